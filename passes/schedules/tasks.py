@@ -1,0 +1,38 @@
+"""The vocabulary of schedules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Task(NamedTuple):
+    """One pass over one micro-batch: F, B (input gradient), W (weight gradient) or BW (both)."""
+
+    kind: str
+    stage: int
+    micro_batch: int
+
+
+class Transfer(NamedTuple):
+    """One end, SEND or RECV, of a message between `stage` and `peer_stage` on another rank.
+
+    A message to a later stage leaves an F task and enters one. A message to an earlier stage
+    leaves a B or BW task and enters one.
+    """
+
+    kind: str
+    stage: int
+    micro_batch: int
+    peer_stage: int
+
+
+Order = tuple[Task | Transfer, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The rank of each stage, and each rank's tasks in the order that it runs them."""
+
+    placement: tuple[int, ...]
+    ranks: tuple[tuple[Task, ...], ...]

@@ -1,0 +1,1 @@
+"""Pipeline parallelism for PaddlePaddle static graphs."""

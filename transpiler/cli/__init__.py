@@ -1,0 +1,1 @@
+"""The command line. Its modules import Paddle only when a command needs it."""

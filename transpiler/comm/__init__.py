@@ -1,0 +1,1 @@
+"""The channel layer: every byte that travels between ranks goes through it."""

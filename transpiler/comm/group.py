@@ -1,0 +1,37 @@
+"""What the runtime asks of a ring, whichever backend carries it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+Tensor = Any  # Paddle's DenseTensor, on this rank's device
+
+
+class Group(Protocol):
+    """The ranks of one ring. `task` says what the caller is doing, for error messages.
+
+    Every call may block until the peers make theirs, or may return before the data has moved:
+    results are valid, and inputs may be overwritten, only after `wait`. The caller has synced the
+    compute stream before it hands over a tensor, and may drop its reference straight afterwards.
+    """
+
+    def send(self, tensors: Sequence[Tensor], task: str) -> None:
+        """Sends one message from a pair ring's first rank. Any dtypes and shapes may be mixed."""
+
+    def recv(self, task: str) -> list[Tensor]:
+        """Takes the next message on a pair ring's second rank, as tensors that the caller owns."""
+
+    def all_reduce(
+        self, tensor: Tensor, task: str, op: str = "sum", wire_dtype: str | None = None
+    ) -> None:
+        """Reduces in place, by "sum" or "max", to the same bits on every rank.
+
+        With a `wire_dtype`, such as "float16", the values travel in that type.
+        """
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int, task: str) -> None:
+        """Overwrites the tensors, in place, with those of the ring's `root`-th rank."""
+
+    def wait(self, task: str) -> None:
+        """Returns once everything issued on this ring may be read or overwritten."""
