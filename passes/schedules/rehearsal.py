@@ -14,29 +14,39 @@ from passes.schedules.tasks import Order, Schedule, Task, Transfer
 
 @dataclass(slots=True, eq=False)
 class Message:
-    """`made` and `needed` are when its two tasks end and start, if no transfer is in the way."""
-
     source: int
     target: int
     micro_batch: int
     sender: int
     receiver: int
     duration: float
-    waiters: list[Message]  # what the task that needs it still lacks
-    made: float = math.inf
-    needed: float = math.inf
+    consumer: int  # the position of the task that needs it, on the receiver
+    arrival: float = math.inf  # at the earliest
+    deadline: float = math.inf  # if it leaves after this, the step takes longer
 
 
 class Rehearsal:
-    """Records `run` and `deliver` calls as orders. A delivery is both ends of a transfer at once."""
+    """Records `run` and `deliver` calls as orders, and keeps each rank's clock.
+
+    A delivery writes both ends of a transfer at once, which is what makes the orders safe.
+    """
 
     def __init__(self, schedule: Schedule, edges: Collection[tuple[int, int]], costs: Costs):
         self._tasks = schedule.ranks
-        self._inputs, self._outputs = _messages(schedule, edges, costs)
-        self._starts, self._ends = self._ideal_times(costs)
+        self._blocking = costs.blocking
+        durations = costs.durations()
+        self._durations = [[durations[kind][s] for kind, s, _ in tasks] for tasks in self._tasks]
+        # By rank and position. One more position stands for the end of the step.
+        self._inputs: list[list[list[Message]]] = [
+            [[] for _ in range(len(tasks) + 1)] for tasks in self._tasks
+        ]
+        self._outputs: list[list[list[Message]]] = [[[] for _ in tasks] for tasks in self._tasks]
+        self._connect(schedule, edges, costs)
+        self._latest = self._latest_starts(*self._ideal_run())
         self._next = [0] * len(self._tasks)
+        self.clock = [0.0] * len(self._tasks)
         self.orders: list[list[Task | Transfer]] = [[] for _ in self._tasks]
-        self.outbox: list[list[Message]] = [[] for _ in self._tasks]
+        self.outbox: list[list[Message]] = [[] for _ in self._tasks]  # most urgent first
 
     def missing(self, rank: int) -> list[Message]:
         """The messages that the rank's next task still waits for."""
@@ -45,90 +55,95 @@ class Rehearsal:
     def can_run(self, rank: int) -> bool:
         return self._next[rank] < len(self._tasks[rank]) and not self.missing(rank)
 
-    def next_start(self, rank: int) -> float:
-        return self._starts[rank][self._next[rank]]
+    def next_duration(self, rank: int) -> float:
+        return self._durations[rank][self._next[rank]]
 
-    def next_end(self, rank: int) -> float:
-        return self._ends[rank][self._next[rank]]
+    def deadline(self, rank: int) -> float:
+        """The time by which the rank must go on computing and sending, not to delay the step."""
+        latest = self._latest[rank][self._next[rank]]
+        return min(latest, self.outbox[rank][0].deadline) if self.outbox[rank] else latest
 
-    def send_deadline(self, rank: int) -> float:
-        """The time by which the rank must go on sending, to delay nobody."""
-        return min([each.needed - each.duration for each in self.outbox[rank]], default=math.inf)
-
-    def run(self, rank: int) -> Task:
+    def run(self, rank: int) -> list[Message]:
+        """Runs the rank's next task, and returns the messages that it made."""
         index = self._next[rank]
         self._next[rank] += 1
-        task = self._tasks[rank][index]
-        self.orders[rank].append(task)
-        if self._outputs[rank][index]:
-            self.outbox[rank] += self._outputs[rank][index]
-            self.outbox[rank].sort(key=lambda message: message.needed)
-        return task
+        self.clock[rank] += self._durations[rank][index]
+        self.orders[rank].append(self._tasks[rank][index])
+        made = self._outputs[rank][index]
+        if made:
+            self.outbox[rank] += made
+            self.outbox[rank].sort(key=lambda message: message.deadline)
+        return made
 
     def deliver(self, message: Message) -> None:
         source, target, batch = message.source, message.target, message.micro_batch
-        self.orders[message.sender].append(Transfer("SEND", source, batch, target))
-        self.orders[message.receiver].append(Transfer("RECV", target, batch, source))
-        self.outbox[message.sender].remove(message)
-        message.waiters.remove(message)
+        sender, receiver, clock = message.sender, message.receiver, self.clock
+        self.orders[sender].append(Transfer("SEND", source, batch, target))
+        self.orders[receiver].append(Transfer("RECV", target, batch, source))
+        self.outbox[sender].remove(message)
+        self._inputs[receiver][message.consumer].remove(message)
+        if self._blocking:
+            clock[sender] = clock[receiver] = max(clock[sender], clock[receiver]) + message.duration
+        else:
+            clock[receiver] = max(clock[receiver], clock[sender] + message.duration)
 
     def result(self) -> tuple[Order, ...]:
         return tuple(map(tuple, self.orders))
 
-    def _ideal_times(self, costs: Costs) -> tuple[list[list[float]], list[list[float]]]:
-        durations = costs.durations()
-        starts: list[list[float]] = [[] for _ in self._tasks]
-        ends: list[list[float]] = [[] for _ in self._tasks]
+    def _connect(
+        self, schedule: Schedule, edges: Collection[tuple[int, int]], costs: Costs
+    ) -> None:
+        position: dict[tuple[bool, int], dict[int, int]] = defaultdict(dict)
+        for tasks in schedule.ranks:
+            for index, (kind, stage, batch) in enumerate(tasks):
+                if kind != "W":
+                    position[kind == "F", stage][batch] = index
+        for source, target in sorted(set(edges)):
+            sender, receiver = schedule.placement[source], schedule.placement[target]
+            duration = costs.message(source, target)
+            consumers = position[source < target, target]
+            for batch, index in position[source < target, source].items():
+                consumer = consumers[batch]
+                message = Message(source, target, batch, sender, receiver, duration, consumer)
+                self._inputs[receiver][consumer].append(message)
+                self._outputs[sender][index].append(message)
+
+    def _ideal_run(self) -> tuple[list[int], float]:
+        """The rank of each task, producers before consumers, and the makespan."""
+        done, clock = [0] * len(self._tasks), [0.0] * len(self._tasks)
+        sequence = []
         awake = set(range(len(self._tasks)))
         while awake:
             rank = awake.pop()
-            tasks, inputs, outputs = self._tasks[rank], self._inputs[rank], self._outputs[rank]
-            now = ends[rank][-1] if ends[rank] else 0.0
-            for index in range(len(ends[rank]), len(tasks)):
-                for message in inputs[index]:
-                    now = max(now, message.made + message.duration)
-                if now == math.inf:
+            for index in range(done[rank], len(self._tasks[rank])):
+                inputs, start = self._inputs[rank][index], clock[rank]
+                for message in inputs:
+                    start = max(start, message.arrival)
+                if start == math.inf:
                     break
-                for message in inputs[index]:
-                    message.needed = now
-                inputs[index].sort(key=lambda message: message.made)
-                starts[rank].append(now)
-                now += durations[tasks[index].kind][tasks[index].stage]
-                ends[rank].append(now)
-                for message in outputs[index]:
-                    message.made = now
+                if len(inputs) > 1:
+                    inputs.sort(key=lambda message: message.arrival)
+                clock[rank] = start + self._durations[rank][index]
+                done[rank] += 1
+                sequence.append(rank)
+                for message in self._outputs[rank][index]:
+                    message.arrival = clock[rank] + message.duration
                     awake.add(message.receiver)
         for rank, tasks in enumerate(self._tasks):
-            if len(ends[rank]) < len(tasks):
+            if done[rank] < len(tasks):
                 raise VerificationError(
-                    f"The schedule deadlocks: rank {rank} at {tasks[len(ends[rank])]}."
+                    f"The schedule deadlocks: rank {rank} at {tasks[done[rank]]}."
                 )
-            starts[rank].append(math.inf)
-            ends[rank].append(math.inf)
-        return starts, ends
+        return sequence, max(clock)
 
-
-_ByTask = list[list[list[Message]]]
-
-
-def _messages(
-    schedule: Schedule, edges: Collection[tuple[int, int]], costs: Costs
-) -> tuple[_ByTask, _ByTask]:
-    """The inputs and the outputs of each task, by rank and position. One more marks the end."""
-    inputs: _ByTask = [[[] for _ in range(len(tasks) + 1)] for tasks in schedule.ranks]
-    outputs: _ByTask = [[[] for _ in tasks] for tasks in schedule.ranks]
-    position: dict[tuple[bool, int], dict[int, int]] = defaultdict(dict)
-    for tasks in schedule.ranks:
-        for index, (kind, stage, batch) in enumerate(tasks):
-            if kind != "W":
-                position[kind == "F", stage][batch] = index
-    for source, target in sorted(set(edges)):
-        sender, receiver = schedule.placement[source], schedule.placement[target]
-        duration = costs.message(source, target)
-        consumers = position[source < target, target]
-        for batch, index in position[source < target, source].items():
-            waiters = inputs[receiver][consumers[batch]]
-            message = Message(source, target, batch, sender, receiver, duration, waiters)
-            waiters.append(message)
-            outputs[sender][index].append(message)
-    return inputs, outputs
+    def _latest_starts(self, sequence: list[int], makespan: float) -> list[list[float]]:
+        latest = [[makespan] * (len(tasks) + 1) for tasks in self._tasks]
+        left = [len(tasks) for tasks in self._tasks]
+        for rank in reversed(sequence):
+            index = left[rank] = left[rank] - 1
+            end = latest[rank][index + 1]
+            for message in self._outputs[rank][index]:
+                message.deadline = latest[message.receiver][message.consumer] - message.duration
+                end = min(end, message.deadline)
+            latest[rank][index] = end - self._durations[rank][index]
+        return latest

@@ -14,11 +14,14 @@ neither can any part of it.
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Collection
 
 from passes.schedules.costs import Costs
 from passes.schedules.rehearsal import Message, Rehearsal
 from passes.schedules.tasks import Order, Schedule
+
+_PATIENCE = (0.0, 0.25, 0.5)  # how much of its next task's time a rank waits for a busy peer
 
 
 def place_transfers(
@@ -28,10 +31,14 @@ def place_transfers(
     if not edges:
         return schedule.ranks
     costs = costs or Costs.uniform(len(schedule.placement))
-    return _overlapping(Rehearsal(schedule, edges, costs))
+    best = _overlapping(Rehearsal(schedule, edges, costs))
+    if costs.blocking:
+        others = (_blocking(Rehearsal(schedule, edges, costs), each) for each in _PATIENCE)
+        best = min(best, *others, key=lambda step: max(step.clock))
+    return best.result()
 
 
-def _overlapping(step: Rehearsal) -> tuple[Order, ...]:
+def _overlapping(step: Rehearsal) -> Rehearsal:
     for first in range(len(step.orders)):
         chain = [first]  # each of these ranks waits for the next
         while chain:
@@ -52,7 +59,7 @@ def _overlapping(step: Rehearsal) -> tuple[Order, ...]:
                 chain.append(peer)
                 continue
             del chain[min(chain.index(each) for each in moved if each in chain) + 1 :]
-    return step.result()
+    return step
 
 
 def _awaited(step: Rehearsal, rank: int) -> Message | None:
@@ -67,14 +74,57 @@ def _break_cycle(step: Rehearsal, cycle: list[int]) -> list[int]:
         if not step.outbox[rank]:
             continue
         message = step.outbox[rank][0]
-        receiver = message.receiver
-        needed = min(step.next_start(receiver), step.send_deadline(receiver))
-        moves.append((needed - message.made - message.duration, rank, message))
+        now = step.clock[rank]
+        moves.append((step.deadline(message.receiver) - now - message.duration, rank, message))
         if step.can_run(rank):
-            moves.append((step.send_deadline(rank) - step.next_end(rank), rank, None))
+            moves.append((message.deadline - now - step.next_duration(rank), rank, None))
     _, rank, early = max(moves, key=lambda move: move[0])
     if early is None:
         step.run(rank)
         return [rank]
     step.deliver(early)
     return [rank, early.receiver]
+
+
+def _blocking(step: Rehearsal, patience: float) -> Rehearsal:
+    """Here a transfer holds up both ends, so it goes where their gaps between tasks are closest."""
+    inbox: list[list[Message]] = [[] for _ in step.orders]
+    events = [(0.0, rank) for rank in range(len(step.orders))]
+    while events:
+        now, rank = heapq.heappop(events)
+        if now < step.clock[rank]:
+            continue
+        ready = step.can_run(rank)
+        offers = []
+        for message in step.outbox[rank] + inbox[rank]:
+            start = max(step.clock[message.sender], step.clock[message.receiver])
+            if not ready or _worth_waiting(step, rank, message, start, patience):
+                offers.append((start, message.deadline, message))
+        if offers:
+            start, _, message = min(offers, key=lambda offer: offer[:2])
+            if start > now and not ready:
+                continue  # the peer will call when it is free, unless another one does first
+            step.deliver(message)
+            inbox[message.receiver].remove(message)
+            moved = [message.sender, message.receiver]
+        elif ready:
+            for message in step.run(rank):
+                inbox[message.receiver].append(message)
+            moved = [rank]
+        else:
+            continue
+        for each in moved:
+            heapq.heappush(events, (step.clock[each], each))
+    return step
+
+
+def _worth_waiting(
+    step: Rehearsal, rank: int, message: Message, start: float, patience: float
+) -> bool:
+    """Whether the rank should wait until `start` for a transfer, rather than run its next task."""
+    now, duration = step.clock[rank], step.next_duration(rank)
+    late_by_waiting = start + message.duration - step.deadline(rank)
+    late_by_running = now + duration - message.deadline
+    return start - now <= patience * duration or (
+        start < now + duration and late_by_waiting <= late_by_running
+    )
