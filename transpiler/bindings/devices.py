@@ -25,9 +25,9 @@ def generators(place: Any) -> tuple[Generator, ...]:
 def device_count(name: str) -> int:
     """How many devices of a kind this process can use."""
     if name == "gpu":
-        return core.get_cuda_device_count() if paddle.is_compiled_with_cuda() else 0
+        return paddle.device.cuda.device_count()
     if name == "xpu":
-        return core.get_xpu_device_count() if paddle.is_compiled_with_xpu() else 0
+        return paddle.device.xpu.device_count()
     return core.get_custom_device_count(name) if name in core.get_all_custom_device_type() else 0
 
 

@@ -32,8 +32,9 @@ class Accelerator(ABC):
     visible_devices_variables: tuple[str, ...] = ()
     """The environment variables with which the vendor's driver hides devices from a process."""
 
-    def __init__(self) -> None:
-        self._use(self._pinned_index() or 0)
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._use(self._index_of(local_rank=0))
 
     def __repr__(self) -> str:
         return f"<Accelerator {self.name}:{self.index} of {self.count}, backend {self.backend}>"
@@ -49,16 +50,12 @@ class Accelerator(ABC):
 
     @property
     def dtypes(self) -> frozenset[str]:
-        """The floating-point types that a model can compute in."""
+        """The floating-point types that Paddle supports on this hardware."""
         return frozenset({"float32", "float64"} | devices.half_precision_types(self.place))
 
     def select(self, local_rank: int) -> None:
         """Makes a rank's device the `place`, and Paddle's current device."""
-        index = self._pinned_index()
-        if index is None:
-            # A scheduler that binds devices to tasks shows each task only its own.
-            index = local_rank if self.count > 1 else 0
-        self._use(index)
+        self._use(self._index_of(local_rank))
         paddle.set_device(self.place)
 
     def synchronize(self) -> None:
@@ -107,17 +104,30 @@ class Accelerator(ABC):
         for generator, saved in zip(self._generators, state, strict=True):
             generator.set_state(saved)
 
-    def _pinned_index(self) -> int | None:
-        """The device that a launcher gave to this process alone, if it did."""
-        selected = os.environ.get(f"FLAGS_selected_{self.name}s", "").strip()
-        return int(selected) if selected.isdecimal() else None
+    def _index_of(self, local_rank: int) -> int:
+        variable = f"FLAGS_selected_{self.name}s"
+        selected = os.environ.get(variable, "").strip()
+        indices = list(range(self.count))
+        if selected:
+            known = {str(index): index for index in indices}
+            try:
+                indices = [known[word.strip()] for word in selected.split(",")]
+            except KeyError:
+                raise TranspileError(
+                    f"{variable} is {selected!r}, but this process sees {self.count} {self.name} "
+                    "devices, numbered from 0. List some of them, or unset it."
+                ) from None
+        if len(indices) == 1:  # A launcher that binds devices shows each rank only its own.
+            return indices[0]
+        if not 0 <= local_rank < len(indices):
+            settings = " and ".join([variable, *self.visible_devices_variables])
+            raise TranspileError(
+                f"Local rank {local_rank} has no {self.name} device: there are {len(indices)}. "
+                f"Start at most that many ranks on this machine, or check {settings}."
+            )
+        return indices[local_rank]
 
     def _use(self, index: int) -> None:
-        # Paddle ends the process, with no exception, on a place that does not exist.
-        if not 0 <= index < self.count:
-            raise TranspileError(
-                f"This process needs {self.name}:{index}, but sees {self.count} such devices."
-            )
         self.index = index
         self.place = self.place_of(index)
         self._generators = devices.generators(self.place)

@@ -1,0 +1,58 @@
+"""A Paddle plug-in for a device named "sim", with asynchronous streams and blocking sends.
+
+Paddle loads plug-ins when it is imported, so code that uses the device runs in a process of its
+own, under `environment`. The C++ files say what is simulated.
+"""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PADDLE = Path(importlib.util.find_spec("paddle").origin).parent
+
+# Enough to keep a small model's step on the device. Any other op falls back to the host.
+KERNELS = frozenset(
+    [
+        *["add", "add_grad", "add_n", "matmul", "matmul_grad", "tanh", "tanh_grad", "mean"],
+        *["mean_grad", "subtract", "subtract_grad", "multiply", "multiply_grad", "divide"],
+        *["square", "square_grad", "scale", "full", "full_like", "sum", "sgd", "momentum", "adamw"],
+    ]
+)
+
+
+def build(cache):
+    """Compiles the plug-in, unless `cache` has it already, and returns its folder."""
+    flags = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-DPADDLE_WITH_CUSTOM_DEVICE", "-w"]
+    libraries = PADDLE / "libs"
+    digest = hashlib.sha256(repr([flags, str(PADDLE)]).encode())
+    for path in [*sorted(HERE.glob("*.[ch]*")), PADDLE / "version" / "__init__.py"]:
+        digest.update(path.read_bytes())
+    library = Path(cache) / digest.hexdigest()[:16] / "libsim.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        unfinished = Path(cache) / f"unfinished-{os.getpid()}"
+        link = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lphi_core", "-lcommon"]
+        sources = sorted(HERE.glob("*.cc"))
+        subprocess.run(
+            ["g++", *flags, f"-I{PADDLE / 'include'}", *sources, *link, "-o", unfinished],
+            check=True,
+        )
+        unfinished.replace(library)
+    return library.parent
+
+
+def can_build():
+    return shutil.which("g++") is not None
+
+
+def environment(plug_in, kernels=KERNELS, lazy=False, **variables):
+    """The variables under which a process finds the device."""
+    settings = {"CUSTOM_DEVICE_ROOT": str(plug_in), "SIM_KERNELS": " ".join(kernels), **variables}
+    if lazy:
+        paths = [str(HERE / "lazy_package"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        settings |= {"SIM_LAZY": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    return settings
