@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -110,6 +109,6 @@ def check_cost(name: str, *values: float) -> None:
             )
 
 
-def fits(memory: float, limit: float) -> bool:
-    """Whether `memory` is within `limit`, forgiving the rounding of a long sum."""
-    return memory <= limit or math.isclose(memory, limit, rel_tol=1e-9)
+def with_tolerance(limit: float) -> float:
+    """A little more than `limit`, to forgive the rounding of a long sum."""
+    return limit * (1 + 1e-11)

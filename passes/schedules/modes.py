@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from passes.errors import TranspileError
 from passes.schedules import fixed
 from passes.schedules.auto import search
-from passes.schedules.costs import Costs, check_cost, fits
+from passes.schedules.costs import Costs, check_cost, with_tolerance
 from passes.schedules.simulator import check_costs_match, peak_memory
 from passes.schedules.tasks import Schedule
 
@@ -60,7 +60,9 @@ def build_schedule(
     1F1B's peak if there is none, and chooses the placement unless one is given.
     """
     mode = canonical_mode(mode)
-    check_size(ranks, chunks if placement is None else -(-len(placement) // ranks), micro_batches)
+    if placement is not None and ranks > 0:
+        chunks = -(-len(placement) // ranks)
+    check_size(ranks, chunks, micro_batches)
     where = _own_placement(mode, ranks, chunks) if placement is None else tuple(placement)
     if set(where) != set(range(ranks)):
         raise TranspileError(f"The placement must give each of {ranks} ranks a stage: {where}.")
@@ -74,7 +76,7 @@ def build_schedule(
     schedule = _fixed_schedule(mode, where, micro_batches)
     if memory_limit is not None:
         peak = max(peak_memory(schedule, costs))
-        if not fits(peak, memory_limit):
+        if peak > with_tolerance(memory_limit):
             raise TranspileError(
                 f"{mode} needs {peak:g} of memory on its fullest rank, but the memory limit is "
                 f"{memory_limit:g}. Raise the limit, or use the auto schedule."

@@ -15,7 +15,7 @@ neither can any part of it.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from passes.schedules.costs import Costs
 from passes.schedules.rehearsal import Message, Rehearsal
@@ -36,6 +36,12 @@ def place_transfers(
         others = (_blocking(Rehearsal(schedule, edges, costs), each) for each in _PATIENCE)
         best = min(best, *others, key=lambda step: max(step.clock))
     return best.result()
+
+
+def chain_edges(placement: Sequence[int]) -> list[tuple[int, int]]:
+    """The messages of a model in which each stage feeds only the next."""
+    cuts = [s for s in range(1, len(placement)) if placement[s - 1] != placement[s]]
+    return [edge for stage in cuts for edge in ((stage - 1, stage), (stage, stage - 1))]
 
 
 def _overlapping(step: Rehearsal) -> Rehearsal:
