@@ -10,10 +10,10 @@ TRANSFERS = ("SEND", "RECV")
 
 # What a kind means, and its shades: one for each stage of a rank, repeating.
 _KINDS = {
-    "F": ("forward", ("#9cc7f0", "#5b9fe0", "#c9e1f7")),
-    "B": ("input gradient", ("#9ddbb0", "#4fb877", "#cdeed8")),
-    "W": ("weight gradient", ("#f9d58b", "#eeab3c", "#fceac4")),
-    "BW": ("backward", ("#9ddbb0", "#4fb877", "#cdeed8")),
+    "F": ("F: forward", ("#9cc7f0", "#5b9fe0", "#c9e1f7")),
+    "B": ("B: input gradient", ("#9ddbb0", "#4fb877", "#cdeed8")),
+    "W": ("W: weight gradient", ("#f9d58b", "#eeab3c", "#fceac4")),
+    "BW": ("BW: backward", ("#9ddbb0", "#4fb877", "#cdeed8")),
     "SEND": ("send", ("#b3b9c4",)),
     "RECV": ("receive", ("#ee8f8f",)),
 }
@@ -45,7 +45,7 @@ class Chart:
     def legend(self) -> list[tuple[str, str]]:
         """The colour and the meaning of each kind that occurs."""
         known = [
-            (shades[0], f"{kind}: {meaning}")
+            (shades[0], meaning)
             for kind, (meaning, shades) in _KINDS.items()
             if kind in self._kinds
         ]

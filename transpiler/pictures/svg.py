@@ -40,6 +40,8 @@ def draw_svg(spans: Iterable[Span], title: str = "", in_seconds: bool = True) ->
         parts.append(f'<rect x="{x:.0f}" y="{axis + 31}" width="14" height="14" fill="{colour}"/>')
         parts.append(_text(x + 20, axis + 42, meaning))
         x += 44 + _CHARACTER * len(meaning)
+    note = "Numbers are micro-batches. A rank's stages differ in shade."
+    parts.append(_text(_WIDTH - _RIGHT, axis + 42, note, 'text-anchor="end" fill="#59636e"'))
     return "\n".join([*parts, "</svg>\n"])
 
 
