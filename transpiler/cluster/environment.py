@@ -1,0 +1,209 @@
+"""Reads a process's place in its job from the variables that launchers set."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from passes.errors import TranspileError
+from transpiler.cluster import slurm
+
+Environment = Mapping[str, str]
+
+LOOPBACK = "127.0.0.1"
+# Holds "rank/size" when a session, not a launcher, set Paddle's variables.
+EXPORTED = "TRANSPILER_EXPORTED"
+
+
+@dataclass(frozen=True)
+class Membership:
+    """Who this process is, and where rank 0 listens."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    master_address: str = LOOPBACK
+    master_port: int = 0
+    launcher: str = "none"
+    local_is_guess: bool = False  # the launcher did not say; a session finds out on connecting
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    """The names of one launcher's variables."""
+
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str  # also shows that the launcher itself ran, rather than a shell's `export`
+
+
+_PADDLE = _Launcher(
+    "paddle", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_RANK_IN_NODE", "PADDLE_LOCAL_SIZE"
+)
+_TORCHRUN = _Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_OPENMPI = _Launcher(
+    "openmpi", *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+)
+_PMI = _Launcher("pmi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+_SLURM = _Launcher("slurm", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "")
+_INNERMOST_FIRST = (_PADDLE, _TORCHRUN, _OPENMPI, _PMI, _SLURM)
+
+RANK_VARIABLES = frozenset(
+    name
+    for each in _INNERMOST_FIRST
+    for name in (each.rank, each.size, each.local_rank, each.local_size)
+    if name
+)
+
+
+def detect(environ: Environment = os.environ) -> Membership:
+    """This process's membership. With no launcher's variables, it is a world of one."""
+    environ = {name: value for name, value in environ.items() if value.strip()}
+    launchers = _launchers_in_charge(environ)
+    if not launchers:
+        return Membership()
+    rank, size = _agreed_position(launchers, environ)
+    name = environ.get("TRANSPILER_LAUNCHER", "paddle") if _PADDLE in launchers else None
+    name = name or launchers[0].name
+    if size == 1:
+        return Membership(launcher=name)
+    local_rank, local_size = _local_position(launchers, environ, rank, size)
+    address, port = _master(launchers, environ, on_one_host=local_size == size)
+    is_guess = local_rank is None or local_size is None
+    if local_rank is None:
+        local_rank = rank if is_loopback(address) else 0
+    if local_size is None:
+        local_size = size if is_loopback(address) else local_rank + 1
+    return Membership(rank, size, local_rank, local_size, address, port, name, is_guess)
+
+
+def is_loopback(address: str) -> bool:
+    return address in ("localhost", "::1") or address.startswith("127.")
+
+
+def _launchers_in_charge(environ: Environment) -> list[_Launcher]:
+    """Those whose variables describe this process, not a launcher or shell above it."""
+    found = [each for each in _INNERMOST_FIRST if each.rank in environ or each.size in environ]
+    if environ.get(EXPORTED) == f"{environ.get(_PADDLE.rank)}/{environ.get(_PADDLE.size)}":
+        found.remove(_PADDLE)
+    if _SLURM in found and slurm.is_allocation_shell(environ):
+        found.remove(_SLURM)
+    if not found or found[0].local_size not in environ:
+        return found
+    # Paddle's launcher and torchrun do not nest, so if both ran they have to agree.
+    if _TORCHRUN in found[1:] and _TORCHRUN.local_size in environ:
+        return found[:2]
+    return found[:1]
+
+
+def _agreed_position(launchers: list[_Launcher], environ: Environment) -> tuple[int, int]:
+    positions = {}
+    for each in launchers:
+        for given, missing in ((each.rank, each.size), (each.size, each.rank)):
+            if missing not in environ:
+                raise TranspileError(f"{given} is set but {missing} is not. Set both, or neither.")
+        size = _integer(environ, each.size, 1)
+        rank = _integer(environ, each.rank, 0, size - 1, f", as {each.size} is {size}")
+        positions[f"{each.rank}={rank}, {each.size}={size}"] = (rank, size)
+    if len(set(positions.values())) > 1:
+        raise TranspileError(
+            f"The launchers' variables conflict: {' against '.join(positions)}. "
+            "Unset those that do not describe this job."
+        )
+    return rank, size
+
+
+def _local_position(
+    launchers: list[_Launcher], environ: Environment, rank: int, size: int
+) -> tuple[int | None, int | None]:
+    local_rank = local_size = None
+    if _PADDLE in launchers and (endpoints := _paddle_endpoints(environ, size)):
+        hosts = [host for host, _ in endpoints]
+        local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    elif _SLURM in launchers:
+        local_size = slurm.tasks_on_this_node(environ)
+    for each in reversed(launchers):
+        if each.local_size in environ:
+            local_size = _integer(environ, each.local_size, 1, size)
+        if each.local_rank in environ:
+            local_rank = _integer(environ, each.local_rank, 0, (local_size or size) - 1)
+    return local_rank, local_size
+
+
+def _master(launchers: list[_Launcher], environ: Environment, on_one_host: bool) -> tuple[str, int]:
+    paddle_master = _paddle_master(environ) if _PADDLE in launchers else None
+    address = paddle_master[0] if paddle_master else _master_address(environ, on_one_host)
+    if address is None:
+        names = "PADDLE_TRAINER_ENDPOINTS or MASTER_ADDR" if _PADDLE in launchers else "MASTER_ADDR"
+        size = launchers[0].size
+        raise TranspileError(
+            f"{size} is {environ[size]}, but nothing says where rank 0 is. Set {names} on every "
+            "rank, to an address of rank 0's host (and MASTER_PORT to a free port there)."
+        )
+    if "TRANSPILER_PORT" in environ:
+        return address, _integer(environ, "TRANSPILER_PORT", 1, 65535)
+    if paddle_master:
+        return paddle_master
+    if "MASTER_PORT" in environ:
+        port = _integer(environ, "MASTER_PORT", 1, 65535)
+        held_by_agent = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return address, port % 65535 + 1 if held_by_agent else port
+    if launchers[0] in (_PADDLE, _TORCHRUN) and len(launchers) == 1:
+        raise TranspileError("MASTER_PORT is not set. Set it to a free port of rank 0's host.")
+    # Jobs that share a host get different ports, below those that Linux hands out itself.
+    job = "/".join(environ.get(name, "") for name in _job_names(launchers))
+    return address, 20000 + zlib.crc32(job.encode()) % 10000
+
+
+def _job_names(launchers: list[_Launcher]) -> tuple[str, ...]:
+    """The variables that tell this job from others, and are the same on all its ranks."""
+    if _SLURM in launchers:
+        return ("SLURM_JOB_ID", "SLURM_STEP_ID")
+    return ("SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+
+
+def _master_address(environ: Environment, on_one_host: bool) -> str | None:
+    if "MASTER_ADDR" in environ:
+        return environ["MASTER_ADDR"]
+    return LOOPBACK if on_one_host else slurm.first_node(environ)
+
+
+def _paddle_master(environ: Environment) -> tuple[str, int] | None:
+    """Rank 0's own endpoint if there is one: Paddle keeps PADDLE_MASTER's port for itself."""
+    for name in ("PADDLE_TRAINER_ENDPOINTS", "PADDLE_MASTER"):
+        if name in environ:
+            return _endpoint(name, environ[name].split(",")[0])
+    return None
+
+
+def _paddle_endpoints(environ: Environment, size: int) -> list[tuple[str, int]]:
+    name = "PADDLE_TRAINER_ENDPOINTS"
+    endpoints = [_endpoint(name, text) for text in environ.get(name, "").split(",") if text]
+    if endpoints and len(endpoints) != size:
+        raise TranspileError(
+            f"{name} lists {len(endpoints)} endpoints, but {_PADDLE.size} is {size}. "
+            "List one for each rank."
+        )
+    return endpoints
+
+
+def _endpoint(name: str, text: str) -> tuple[str, int]:
+    host, _, port = text.strip().rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise TranspileError(f"{name} holds {text!r}. Write it as HOST:PORT.")
+    return host.strip("[]"), int(port)
+
+
+def _integer(
+    environ: Environment, name: str, low: int, high: int | None = None, why: str = ""
+) -> int:
+    text = environ[name].strip()
+    if text.isdecimal() and low <= int(text) and (high is None or int(text) <= high):
+        return int(text)
+    wanted = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise TranspileError(f"{name} is {text!r}. It must be a whole number {wanted}{why}.")

@@ -1,0 +1,144 @@
+"""Collectives for a script's own values: metrics, decisions, small arrays."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from passes.errors import TranspileError
+from transpiler.cluster import session
+
+
+class World:
+    """All the ranks of the job. Every rank makes the same calls, in the same order."""
+
+    def __init__(self, current: session.Session) -> None:
+        self._channels = current.channels
+        self.rank = current.membership.rank
+        self.size = current.membership.size
+        self.local_rank = current.membership.local_rank
+        self.is_primary = self.rank == 0
+        self.is_local_primary = self.local_rank == 0
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size}, local_rank={self.local_rank})"
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it."""
+        self._channels.exchange(range(self.size), "barrier", None, "world().barrier()")
+
+    def reduce_sum(self, x: Any) -> Any:
+        """The sum over ranks: a number for a number, and an array for an array or a tensor."""
+        return self._reduce("reduce_sum", x, mean=False)
+
+    def reduce_mean(self, x: Any) -> Any:
+        """The mean over ranks: a number for a number, and an array for an array or a tensor."""
+        return self._reduce("reduce_mean", x, mean=True)
+
+    def all_gather(self, x: Any) -> list[Any]:
+        """Every rank's value, in rank order. Values are JSON-like, and may hold arrays."""
+        return self._gather("all_gather()", x)
+
+    def broadcast(self, obj: Any, source: int = 0) -> Any:
+        """The value of rank `source`. What the other ranks pass is ignored."""
+        if not isinstance(source, (int, np.integer)) or not 0 <= source < self.size:
+            raise TranspileError(
+                f"world().broadcast() got source={source!r}. Give a rank from 0 to {self.size - 1}."
+            )
+        is_source = self.rank == source or session.current().offline
+        return self._gather(f"broadcast(source={source})", obj if is_source else None)[source]
+
+    def _reduce(self, name: str, x: Any, mean: bool) -> Any:
+        values = self._gather(f"{name}()", x)
+        arrays = [_numbers(value, name, rank) for rank, value in enumerate(values)]
+        for rank, array in enumerate(arrays):
+            if array.shape != arrays[0].shape:
+                raise TranspileError(
+                    f"world().{name}() got shape {arrays[0].shape} on rank 0 and {array.shape} on "
+                    f"rank {rank}. Give the same shape on every rank, or use all_gather()."
+                )
+        dtype = np.result_type(*{array.dtype for array in arrays})
+        is_whole = dtype.kind in "biu"
+        wide = np.int64 if is_whole else np.result_type(dtype, np.float64)
+        total = functools.reduce(np.add, (array.astype(wide) for array in arrays))
+        result = np.asarray(total / self.size if mean else total, None if is_whole else dtype)
+        return result.item() if np.isscalar(x) else result
+
+    def _gather(self, call: str, value: Any) -> list[Any]:
+        """A value that cannot travel is refused on all ranks, so that none is left waiting."""
+        arrays: dict[str, np.ndarray] = {}
+        try:
+            offer = {"value": _encode(value, arrays)}
+        except (TypeError, RecursionError) as error:
+            offer, arrays = {"error": str(error)}, {}
+        task = f"world().{call}"
+        gathered = self._channels.gather(range(self.size), call, offer, arrays, task)
+        for rank, (offer, _) in enumerate(gathered):
+            if "error" in offer:
+                raise TranspileError(
+                    f"{task} cannot send rank {rank}'s value: {offer['error']}. Give numbers, "
+                    "strings, None, arrays or tensors, or lists, tuples and dicts of them."
+                )
+        return [_decode(offer["value"], arrays) for offer, arrays in gathered]
+
+
+def world() -> World:
+    """This rank's view of the job. It connects the ranks if `fleet.init` has not."""
+    return World(session.start())
+
+
+def _numbers(value: Any, call: str, rank: int) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "biufc":
+            return array
+    except ValueError:
+        pass  # ragged
+    raise TranspileError(
+        f"world().{call}() got a {type(value).__name__} on rank {rank}. "
+        "Give a number, or an array or tensor of numbers."
+    )
+
+
+def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """JSON for a value, in which an object stands for what JSON lacks. Arrays go to `arrays`."""
+    if value is None or (isinstance(value, (int, float, str)) and not isinstance(value, np.number)):
+        return value
+    if isinstance(value, list):
+        return [_encode(item, arrays) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": _encode(list(value), arrays)}
+    if isinstance(value, dict):
+        return {"dict": [_encode(list(item), arrays) for item in value.items()]}
+    if isinstance(value, bytes):
+        return {"bytes": _encode(np.frombuffer(value, np.uint8), arrays)}
+    name = str(len(arrays))
+    arrays[name] = _to_array(value)
+    return {"scalar" if np.isscalar(value) else "array": name}
+
+
+def _to_array(value: Any) -> np.ndarray:
+    paddle = sys.modules["paddle"]
+    is_graph_value = isinstance(value, paddle.pir.Value)
+    if is_graph_value or not (isinstance(value, complex) or hasattr(value, "__array__")):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufcSU":
+        raise TypeError(f"it holds an array of type {array.dtype}")
+    if array.dtype == np.uint16 and not isinstance(value, (np.ndarray, np.generic)):
+        return np.asarray(array.astype(np.uint32) << 16).view(np.float32)  # a bfloat16 tensor
+    return array
+
+
+def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind in ("array", "scalar"):
+        return arrays[content] if kind == "array" else arrays[content][()]
+    return {"tuple": tuple, "dict": dict, "bytes": bytes}[kind](_decode(content, arrays))

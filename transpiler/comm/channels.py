@@ -1,0 +1,180 @@
+"""The channel layer's one entrance: rings, exchanges and faults."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from passes.errors import TranspileError
+from transpiler.bindings import gloo
+from transpiler.comm.exchange import exchange
+from transpiler.comm.gloo_pair import PairEnd, Receiver, Sender
+from transpiler.comm.gloo_ring import GlooRing
+from transpiler.comm.group import Group
+from transpiler.comm.packing import pack, unpack
+from transpiler.comm.peers import DEFAULT_TIMEOUT, Fault, Peers
+from transpiler.comm.stores import open_store
+
+Ring = tuple[int, tuple[int, ...], bool]  # id, global ranks, and whether it is a directed pair
+Arrays = dict[str, np.ndarray]
+
+_INLINE_BYTES = 8 << 10  # host data up to this size rides in the exchange itself
+_OPENING = "opening the rings"
+
+
+class Channels:
+    """A rank's connections to the others. One thread at a time may use it.
+
+    Without `peers` (a world of one, or a pretended rank) nothing connects, and every other rank
+    seems to give the same values as this one.
+    """
+
+    def __init__(self, rank: int, size: int, peers: Peers | None = None, device: Any = None):
+        self._rank, self._size = rank, size
+        self._peers, self._device = peers, device
+        self._timeout = peers.timeout if peers else DEFAULT_TIMEOUT
+        self._groups: dict[tuple[tuple[int, ...], bool], Group] = {}
+        self._host_rings: dict[tuple[int, ...], GlooRing] = {}
+
+    @property
+    def timeout(self) -> float:
+        """Seconds that a live peer may keep this rank waiting."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        if not seconds > 0:
+            raise TranspileError(f"`timeout` is {seconds}. Give a positive number of seconds.")
+        self._timeout = seconds
+        if self._peers:
+            self._peers.timeout = seconds
+
+    def describe(self, labels: Mapping[int, str]) -> None:
+        """Names ranks in error messages, as in {1: "stage 1"}."""
+        if self._peers:
+            self._peers.labels.update(labels)
+
+    def open(self, rings: Sequence[Ring]) -> dict[int, Group]:
+        """This rank's groups, by ring id. Every rank passes the same list."""
+        return self.open_among(range(self._size), rings)
+
+    def open_among(self, members: Sequence[int], rings: Sequence[Ring]) -> dict[int, Group]:
+        """Like `open`, for rings inside `members`, who alone call it.
+
+        Rings with the same ranks and kind share one group, and so one order of messages.
+        """
+        keys = [(tuple(ranks), is_pair) for _, ranks, is_pair in rings]
+        for key in _in_rounds(keys):
+            if self._rank in key[0] and key not in self._groups:
+                if not set(key[0]) <= set(members):
+                    raise ValueError(f"ring {key[0]} reaches outside {tuple(members)}")
+                self._groups[key] = self._connect(*key)
+        return {
+            ring[0]: self._groups[key] for ring, key in zip(rings, keys) if self._rank in key[0]
+        }
+
+    def exchange(self, ranks: Sequence[int], tag: str, payload: Any, task: str) -> list[Any]:
+        """Gathers small JSON values, in the order of `ranks`. All raise if their tags differ."""
+        if self._peers is None or len(ranks) == 1:
+            text = json.dumps(payload)
+            return [json.loads(text) for _ in ranks]
+        return exchange(self._peers, ranks, tag, payload, task)
+
+    def gather_arrays(
+        self, ranks: Sequence[int], tag: str, arrays: Mapping[str, np.ndarray], task: str
+    ) -> list[Arrays]:
+        """Gathers host data of any size, in the order of `ranks`. The caller owns the results."""
+        return [arrays for _, arrays in self.gather(ranks, tag, None, arrays, task)]
+
+    def gather(
+        self,
+        ranks: Sequence[int],
+        tag: str,
+        payload: Any,
+        arrays: Mapping[str, np.ndarray],
+        task: str,
+    ) -> list[tuple[Any, Arrays]]:
+        """`exchange` and `gather_arrays` in one round."""
+        own = pack([np.asarray(array) for array in arrays.values()])
+        is_alone = self._peers is None or len(ranks) == 1
+        inline = base64.b64encode(own.data).decode() if own.size <= _INLINE_BYTES else None
+        offers = self.exchange(ranks, tag, [payload, list(arrays), own.size, inline], task)
+        results = []
+        for root, (payload, names, size, inline) in enumerate(offers):
+            if inline is not None:
+                message = np.frombuffer(bytearray(base64.b64decode(inline)), np.uint8)
+            elif is_alone:
+                message = own.copy() if root else own
+            else:
+                message = own if ranks[root] == self._rank else np.empty(size, np.uint8)
+                self._host_ring(tuple(ranks)).broadcast_arrays([message], root, task)
+            results.append((payload, dict(zip(names, unpack(message)))))
+        return results
+
+    def abort(self, reason: str) -> None:
+        """Makes every wait in the job, now or later, raise a PeerError with this reason."""
+        if self._peers:
+            self._peers.report(Fault(self._rank, f"failed: {reason}", False))
+
+    def close(self) -> bool:
+        """Delivers what has been sent, and leaves. Returns whether all threads are out of Gloo."""
+        if self._peers is None:
+            return True
+        ends = [group for group in self._groups.values() if isinstance(group, PairEnd)]
+        for end in ends:
+            end.hang_up()
+        deadline = math.inf if ends else 0
+        for end in ends:
+            while end.thread.is_alive() and time.monotonic() < deadline:
+                patience = 2 if self._peers.fault else gloo.TIMEOUT_SECONDS + 5
+                deadline = min(deadline, time.monotonic() + patience)
+                end.thread.join(0.05)
+        self._peers.close()
+        return not any(end.thread.is_alive() for end in ends)
+
+    def _connect(self, ranks: tuple[int, ...], is_pair: bool) -> Group:
+        peers = self._peers
+        if peers is None:
+            raise TranspileError("This process has no peers, so it cannot run a program's rings.")
+        if self._device is not None and self._device.backend != "gloo":
+            return self._connect_device(peers, ranks)
+        if not is_pair:
+            return self._host_ring(ranks)
+        if self._rank == ranks[0]:
+            return Sender(peers, ranks, _OPENING)
+        return Receiver(peers, ranks, _OPENING, self._device.place if self._device else gloo.HOST)
+
+    def _connect_device(self, peers: Peers, ranks: tuple[int, ...]) -> Group:
+        from transpiler.comm.device_group import open_device_group
+
+        def meet(task: str) -> None:
+            exchange(peers, ranks, f"a call on ring {ranks[0]}-{ranks[-1]}", None, task)
+
+        store, group_id = open_store(peers, ranks, _OPENING)
+        position = ranks.index(self._rank)
+        return open_device_group(store, position, len(ranks), group_id, self._device, meet)
+
+    def _host_ring(self, ranks: tuple[int, ...]) -> GlooRing:
+        assert self._peers is not None
+        return self._host_rings.setdefault(ranks, GlooRing(self._peers, ranks))
+
+
+def _in_rounds(
+    keys: Sequence[tuple[tuple[int, ...], bool]],
+) -> list[tuple[tuple[int, ...], bool]]:
+    """One order for all ranks, in which rings that share no rank connect at the same time."""
+    busy: dict[int, set[int]] = defaultdict(set)
+    rounds = {}
+    for key in dict.fromkeys(keys):
+        taken = set().union(*(busy[rank] for rank in key[0]))
+        rounds[key] = min(set(range(len(taken) + 1)) - taken)
+        for rank in key[0]:
+            busy[rank].add(rounds[key])
+    return sorted(rounds, key=rounds.__getitem__)

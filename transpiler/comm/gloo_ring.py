@@ -1,0 +1,146 @@
+"""Collectives on Gloo, for every type that Paddle has."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from transpiler.bindings import gloo
+from transpiler.bindings.tensors import to_array
+from transpiler.comm.exchange import exchange
+from transpiler.comm.group import Tensor
+from transpiler.comm.peers import Peers
+from transpiler.comm.stores import connect_gloo
+
+_BFLOAT16 = np.dtype("uint16")
+_NATIVE = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
+_CHUNK_BYTES = 16 << 20  # bounds scratch memory, and keeps each call far from Gloo's deadline
+_JOIN_BELOW_BYTES = 64 << 10
+# Gathering everyone's 16 bits moves fewer bytes than a ring's sum of 32 only up to here.
+_GATHER_UP_TO = 3
+
+
+class GlooRing:
+    """The members meet before each call, so Gloo's deadline never runs while one is late."""
+
+    def __init__(self, peers: Peers, ranks: tuple[int, ...]) -> None:
+        self._peers, self._ranks = peers, ranks
+        self._gloo: gloo.Gloo | None = None  # connected on first use
+
+    def send(self, tensors: Sequence[Tensor], task: str) -> None:
+        raise TypeError("only a pair ring sends")
+
+    def recv(self, task: str) -> list[Tensor]:
+        raise TypeError("only a pair ring receives")
+
+    def all_reduce(
+        self, tensor: Tensor, task: str, op: str = "sum", wire_dtype: str | None = None
+    ) -> None:
+        if op not in ("sum", "max") or wire_dtype not in (None, "float16", "bfloat16", "float32"):
+            raise ValueError(f"cannot reduce by {op!r} in {wire_dtype!r}")
+        with _on_host([tensor]) as (values,):
+            if values.dtype.kind == "c":
+                if op != "sum":
+                    raise ValueError("complex numbers have no maximum")
+                values = values.view(values.real.dtype)
+            tag = f"{op} of {values.size} {values.dtype.char} as {wire_dtype}"
+            with self._meet(tag, task) as end:
+                if values.dtype in _NATIVE and (wire_dtype is None or values.dtype.kind == "i"):
+                    if values.size:
+                        end.all_reduce(values, op)
+                    return
+                with np.errstate(over="ignore", invalid="ignore"):
+                    for chunk in _chunks(values):
+                        chunk[:] = self._reduce_converted(end, chunk, op, wire_dtype)
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int, task: str) -> None:
+        with _on_host(tensors) as arrays:
+            self.broadcast_arrays(arrays, root, task)
+
+    def broadcast_arrays(self, arrays: Sequence[np.ndarray], root: int, task: str) -> None:
+        """Overwrites flat arrays with those of the ring's `root`-th rank."""
+        layout = zlib.crc32(repr([(array.dtype.str, array.size) for array in arrays]).encode())
+        parts = [array.view(np.uint8) for array in arrays if array.size]
+        small = [part for part in parts if part.size < _JOIN_BELOW_BYTES]
+        joined = np.concatenate(small) if small else np.empty(0, np.uint8)
+        tag = f"broadcast from {root} of {sum(part.size for part in parts)} bytes ({layout:x})"
+        with self._meet(tag, task) as end:
+            for part in [joined, *(part for part in parts if part.size >= _JOIN_BELOW_BYTES)]:
+                for chunk in _chunks(part):
+                    end.broadcast(chunk, root)
+        if self._ranks[root] != self._peers.rank:
+            for part in small:
+                part[:], joined = joined[: part.size], joined[part.size :]
+
+    def wait(self, task: str) -> None:
+        """Nothing to wait for: every call has finished when it returns."""
+
+    @contextlib.contextmanager
+    def _meet(self, tag: str, task: str) -> Iterator[gloo.Gloo]:
+        """The tag holds all that must agree: given other sizes, Gloo aborts or corrupts."""
+        exchange(self._peers, self._ranks, tag, None, task)
+        if self._gloo is None:
+            end = gloo.Gloo()
+            connect_gloo(end, self._peers, self._ranks, task)
+            self._gloo = end
+        try:
+            yield self._gloo
+        except gloo.ERRORS as error:
+            raise self._peers.explain(error, self._ranks, task) from None
+
+    def _reduce_converted(
+        self, end: gloo.Gloo, values: np.ndarray, op: str, wire_dtype: str | None
+    ) -> np.ndarray:
+        """Reduces a type that Gloo cannot, in a wider one."""
+        if values.dtype.kind != "f" and values.dtype != _BFLOAT16:
+            total = values.astype(np.int32)
+            end.all_reduce(total, op)
+            return total.astype(values.dtype)
+        wire = values
+        if wire_dtype is not None:
+            wire_type = _BFLOAT16 if wire_dtype == "bfloat16" else np.dtype(wire_dtype)
+            wire = _narrow(_widen(values), wire_type)
+        if wire.itemsize == 2 and len(self._ranks) <= _GATHER_UP_TO:
+            gathered = np.empty((len(self._ranks), wire.size), wire.dtype)
+            end.all_gather(gathered.reshape(-1).view(np.uint8), wire.view(np.uint8))
+            total = getattr(_widen(gathered), op)(axis=0)
+        else:
+            total = _widen(wire)
+            end.all_reduce(total, op)
+        return _narrow(total, values.dtype)
+
+
+@contextlib.contextmanager
+def _on_host(tensors: Sequence[Tensor]) -> Iterator[list[np.ndarray]]:
+    """The tensors as flat arrays, whose changes reach the tensors."""
+    views = [gloo.flat_view(tensor) for tensor in tensors]
+    arrays = [
+        to_array(tensor).reshape(-1) if view is None else view
+        for tensor, view in zip(tensors, views)
+    ]
+    yield arrays
+    for tensor, view, array in zip(tensors, views, arrays):
+        if view is None:
+            gloo.overwrite(tensor, array)
+
+
+def _chunks(values: np.ndarray) -> list[np.ndarray]:
+    step = _CHUNK_BYTES // values.itemsize
+    return [values[start : start + step] for start in range(0, values.size, step)]
+
+
+def _widen(values: np.ndarray) -> np.ndarray:
+    if values.dtype == _BFLOAT16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32)
+
+
+def _narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype != _BFLOAT16:
+        return values.astype(dtype, copy=False)
+    bits = values.view(np.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(values), 0x7FC0, nearest_even).astype(_BFLOAT16)

@@ -1,0 +1,215 @@
+"""Control links: lines of JSON between ranks, over TCP, served by one thread.
+
+Gloo cannot wait without a deadline, wait for any of several ranks, or tell a rank that finished
+from one that died. These links carry the few bytes that do those jobs, and no training data.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Address = tuple[str, int]
+
+_HELLO_LIMIT = 4096  # bytes that a stranger may send before it is dropped
+# The kernel answers these probes, so they find a lost host (in 30 s) and never a slow rank.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 4, "TCP_KEEPCNT": 5}
+
+
+@dataclass(eq=False)
+class _Link:
+    socket: socket.socket
+    peer: int | None  # None until an incoming link has said hello
+    received: bytearray = field(default_factory=bytearray)
+    unsent: bytearray = field(default_factory=bytearray)
+    said_goodbye: bool = False
+
+
+def encode(topic: str, body: Any) -> bytes:
+    return json.dumps([topic, body]).encode() + b"\n"
+
+
+class Links:
+    """This rank's links, made on first use. Sending never waits for the peer's process.
+
+    The callbacks run on the links' thread: `on_message(peer, topic, body)`, and
+    `on_end(peer, clean)` once a peer's links have closed, with or without a goodbye.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        on_message: Callable[[int, str, Any], None],
+        on_end: Callable[[int, bool], None],
+    ) -> None:
+        self.addresses: list[Address] = []
+        self._rank, self._size = rank, size
+        self._on_message, self._on_end = on_message, on_end
+        # Two ranks may dial each other at once. Each then writes to the first link that it knew.
+        self._by_peer: dict[int, list[_Link]] = {}
+        self._lock = threading.RLock()
+        self._selector = selectors.DefaultSelector()
+        self._listener: socket.socket | None = None
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="transpiler-links", daemon=True)
+        self._thread.start()
+
+    def listen(self, listener: socket.socket | None) -> None:
+        """Accepts links on this socket, in place of any earlier one."""
+        with self._lock:
+            if self._listener is not None:
+                self._selector.unregister(self._listener)
+                self._listener.close()
+            self._listener = listener
+            if listener is not None:
+                listener.setblocking(False)
+                self._selector.register(listener, selectors.EVENT_READ)
+
+    def adopt(self, peer: int, connection: socket.socket) -> None:
+        """Takes over a connection that this rank dialled."""
+        with self._lock:
+            link = self._register(connection, peer)
+            self._by_peer.setdefault(peer, []).append(link)
+            self._write(link, encode("hello", [self._rank, self._size]))
+
+    def send(self, peer: int, line: bytes) -> None:
+        """Drops the line if the peer has gone, which `on_end` reports."""
+        if peer not in self._by_peer and self.addresses and not self._closed:
+            try:
+                self.adopt(peer, socket.create_connection(self.addresses[peer], timeout=20))
+            except OSError:
+                self._on_end(peer, True)
+        with self._lock:
+            for link in self._by_peer.get(peer, [])[:1]:
+                self._write(link, line)
+
+    def send_to_linked(self, line: bytes) -> None:
+        with self._lock:
+            for peer in self._by_peer:
+                self.send(peer, line)
+
+    def close(self, patience: float) -> None:
+        """Says goodbye, and gives the peers a moment to hang up so that no line is cut off."""
+        with self._lock:
+            self.listen(None)
+            for key in self._selector.get_map().values():
+                self._write(key.data, encode("goodbye", None))
+        deadline = time.monotonic() + patience
+        while any(self._by_peer.values()) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        with self._lock:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Closes this process's descriptors only, as a forked child must."""
+        self._closed = True
+        self._by_peer = {}
+        for key in list((self._selector.get_map() or {}).values()):
+            (key.data.socket if key.data else key.fileobj).close()  # type: ignore[union-attr]
+        self._selector.close()
+
+    def _register(self, connection: socket.socket, peer: int | None) -> _Link:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        link = _Link(connection, peer)
+        self._selector.register(connection, selectors.EVENT_READ, link)
+        return link
+
+    def _write(self, link: _Link, data: bytes) -> None:
+        was_waiting = bool(link.unsent)
+        link.unsent += data
+        try:
+            del link.unsent[: link.socket.send(link.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            link.unsent.clear()  # reading finds out why
+        if bool(link.unsent) != was_waiting:
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if link.unsent else 0)
+            self._selector.modify(link.socket, events, link)
+
+    def _serve(self) -> None:
+        while not self._closed:
+            try:
+                ready = self._selector.select(timeout=1)
+            except (OSError, ValueError):
+                return  # closed under us
+            with self._lock:
+                for key, events in ready if not self._closed else ():
+                    if key.data is None:
+                        self._accept()
+                    elif events & selectors.EVENT_READ:
+                        self._read(key.data)
+                    else:
+                        self._write(key.data, b"")
+
+    def _accept(self) -> None:
+        if self._listener is not None:
+            with contextlib.suppress(OSError):
+                self._register(self._listener.accept()[0], None)
+
+    def _read(self, link: _Link) -> None:
+        try:
+            data = link.socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        link.received += data
+        intact = bool(data)
+        if b"\n" in data:
+            *lines, link.received = link.received.split(b"\n")
+            intact = all(self._deliver(link, line) for line in lines)
+        if not intact or (link.peer is None and len(link.received) > _HELLO_LIMIT):
+            self._drop(link)
+
+    def _deliver(self, link: _Link, line: bytearray) -> bool:
+        """Returns whether the link stays open."""
+        if link.peer is None:
+            return self._greet(link, line)
+        topic, body = json.loads(line)
+        if topic == "goodbye":
+            link.said_goodbye = True
+            return False
+        self._on_message(link.peer, topic, body)
+        return True
+
+    def _greet(self, link: _Link, line: bytearray) -> bool:
+        try:
+            topic, (peer, size) = json.loads(line)
+        except (ValueError, TypeError, RecursionError):
+            return False
+        if topic != "hello" or type(peer) is not int:
+            return False
+        refusal = None
+        if size != self._size or not 0 <= peer < size:
+            refusal = f"it belongs to a job of {self._size} ranks, not {size}"
+        elif peer == self._rank or (self._rank == 0 and peer in self._by_peer):
+            refusal = f"its job already has a rank {peer}"
+        if refusal:
+            self._write(link, encode("refused", refusal))
+            return False
+        link.peer = peer
+        self._by_peer.setdefault(peer, []).append(link)
+        return True
+
+    def _drop(self, link: _Link) -> None:
+        self._selector.unregister(link.socket)
+        link.socket.close()
+        if link.peer is not None:
+            remaining = self._by_peer[link.peer]
+            remaining.remove(link)
+            if not remaining:
+                self._on_end(link.peer, link.said_goodbye)
