@@ -9,6 +9,8 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from transpiler.bindings.device_memory import place_of
+
 Tensor = Any
 Store = Any
 
@@ -56,7 +58,7 @@ def flat_view(tensor: Tensor) -> np.ndarray | None:
 
 def overwrite(tensor: Tensor, values: np.ndarray) -> None:
     """Copies values of the same size and type into a tensor's memory, on any place."""
-    tensor.set(values.reshape(tensor.shape()), tensor._place())
+    tensor.set(values.reshape(tensor.shape()), place_of(tensor))
 
 
 class Gloo:

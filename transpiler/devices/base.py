@@ -108,7 +108,7 @@ class Accelerator(ABC):
         variable = f"FLAGS_selected_{self.name}s"
         selected = os.environ.get(variable, "").strip()
         indices = list(range(self.count))
-        if selected:
+        if selected and len(indices) > 1:
             known = {str(index): index for index in indices}
             try:
                 indices = [known[word.strip()] for word in selected.split(",")]

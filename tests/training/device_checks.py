@@ -1,0 +1,196 @@
+"""Checks that run on the simulated device, as the ranks of a job: `device_checks.py NAME...`."""
+
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import paddle
+import pytest
+
+from passes.errors import PeerError, TranspileError
+from transpiler.bindings import device_memory
+from transpiler.bindings.tensors import from_array, to_array
+from transpiler.cluster import session
+from transpiler.devices import CustomDevice, accelerator
+
+paddle.enable_static()
+job = session.start()
+RANK, SIZE = job.membership.rank, job.membership.size
+device = accelerator()
+HOST = paddle.CPUPlace()
+rings = job.channels.open([(1, tuple(range(SIZE)), False), (20, (0, 1), True), (21, (1, 0), True)])
+everyone = rings[1]
+
+
+def put(array):
+    tensor = from_array(np.asarray(array), device.place)
+    device.synchronize()
+    return tensor
+
+
+def assert_same(tensors, arrays):
+    assert len(tensors) == len(arrays)
+    for tensor, array in zip(tensors, arrays):
+        np.testing.assert_array_equal(to_array(tensor), array, strict=True)
+
+
+def selection():
+    assert (device.name, device.count, device.index) == ("sim", 4, RANK)
+    assert device is accelerator("sim") and isinstance(device, CustomDevice)
+    assert paddle.get_device() == f"sim:{RANK}"
+    assert device.backend == os.environ.get("TRANSPILER_BACKEND", "xccl")
+    assert device.dtypes == {"float16", "float32", "float64"}
+    assert device.visible_devices_variables == ("SIM_VISIBLE_DEVICES",)
+    with pytest.raises(TranspileError, match="only: cpu, sim"):
+        accelerator("npu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLAGS_selected_sims", "3,2")
+        device.select(1)
+        assert device.place.get_device_id() == 2
+        with pytest.raises(TranspileError, match="Local rank 2 has no sim device: there are 2"):
+            device.select(2)
+        patch.setenv("FLAGS_selected_sims", "4")
+        with pytest.raises(TranspileError, match=r"FLAGS_selected_sims is '4'.*sees 4"):
+            device.select(0)
+        patch.delenv("FLAGS_selected_sims")
+        with pytest.raises(TranspileError, match="Local rank 4 has no sim device"):
+            device.select(4)
+    device.select(RANK)
+
+
+def random_state():
+    own = paddle.base.core.default_custom_device_generator(device.place)
+    generators = [own, paddle.base.core.default_cpu_generator()]
+    device.manual_seed(11)
+    assert [device.initial_seed(), *(each.initial_seed() for each in generators)] == [11] * 3
+    state = device.get_rng_state()
+    drawn = [each.random() for each in generators]
+    assert [each.random() for each in generators] != drawn
+    device.set_rng_state(state)
+    assert [each.random() for each in generators] == drawn
+
+
+def memory_figures():
+    before = device.memory().allocated
+    tensor = device_memory.empty_bytes(1 << 20, device.place)
+    assert device.memory().allocated - before == 1 << 20
+    del tensor
+    after = device.memory()
+    assert after.allocated == before
+    assert min(after.peak_allocated, after.reserved) >= before + (1 << 20)
+
+
+def streams():
+    """Needs streams slow enough that the host is surely ahead."""
+    source, target = put(np.ones(4, "float32")), put(np.zeros(4, "float32"))
+    device_memory.copy_into(target, source)
+    event, other = device.event(), device.stream()
+    event.record(device.current_stream())
+    other.wait_event(event)
+    assert not (event.query() or other.query() or device.current_stream().query())
+    device.synchronize()
+    assert event.query() and device.current_stream().query()
+    other.synchronize()
+    assert other.query()
+    assert_same([target], [np.ones(4, "float32")])
+
+
+def messages():
+    random = np.random.default_rng(0)
+
+    def mixed():
+        return [
+            random.normal(size=(3, 5)).astype("float32"),
+            random.integers(2, size=7).astype("bool"),
+            np.array(random.integers(1 << 40)),
+            np.zeros((0, 3), "float32"),
+            random.normal(size=(300, 100)),
+            random.integers(1 << 16, size=5).astype("uint16"),
+            random.normal(size=2).astype("complex64"),
+        ]
+
+    single = [[random.normal(size=shape).astype("float16")] for shape in [(2, 3), (2, 3), (3, 2)]]
+    sent = [[], mixed(), mixed(), *single, [], mixed()]
+    for sender, ring in [(0, 20), (1, 21)]:
+        if sender == RANK:
+            for arrays in sent:
+                # Some are on the host, and the memory of all is free for reuse at once.
+                places = [HOST if index % 4 == 1 else device.place for index in range(len(arrays))]
+                rings[ring].send(list(map(from_array, arrays, places)), "send")
+                put(np.zeros((300, 100)))
+            rings[ring].wait("sync")
+        elif 1 - sender == RANK:
+            received = [rings[ring].recv("receive") for _ in sent]
+            rings[ring].wait("sync")
+            for tensors, arrays in zip(received, sent):
+                assert_same(tensors, arrays)
+                assert all(tensor._place().is_custom_place() for tensor in tensors)
+
+
+def collectives():
+    def values(rank, dtype):
+        return (np.arange(6).reshape(2, 3) * (rank - 0.5) * 2).astype(dtype)
+
+    for place in (device.place, HOST):
+        for op, dtype in [("sum", "float32"), ("max", "float64"), ("sum", "int64")]:
+            tensor = from_array(values(RANK, dtype), place)
+            everyone.all_reduce(tensor, "reduce", op)
+            everyone.wait("sync")
+            expected = getattr(np, op)([values(rank, dtype) for rank in range(SIZE)], axis=0)
+            assert_same([tensor], [expected])
+
+    # 1 + 2**-12 is 1 in float16. A view's neighbours in its bucket must not change.
+    bucket = put(np.full(8, 1 + 2**-12, "float32"))
+    everyone.all_reduce(bucket._slice(2, 5), "reduce", wire_dtype="float16")
+    everyone.all_reduce(put(np.zeros(0, "float32")), "reduce nothing")
+    everyone.wait("sync")
+    expected = np.full(8, 1 + 2**-12, "float32")
+    expected[2:5] = SIZE
+    assert_same([bucket], [expected])
+
+    def state(rank):
+        return [values(rank, "float32"), np.array(rank == 1), np.zeros(0), values(rank, "int16")]
+
+    tensors = list(map(from_array, state(RANK), [device.place] * 3 + [HOST]))
+    everyone.broadcast(tensors, 1, "broadcast")
+    everyone.wait("sync")
+    assert_same(tensors, state(1))
+
+
+def stale_until_wait():
+    """Needs transfers slow enough that the host is surely ahead."""
+    tensor = put(np.ones(4, "float32"))
+    everyone.all_reduce(tensor, "reduce")
+    assert_same([tensor], [np.ones(4, "float32")])
+    everyone.wait("sync")
+    assert_same([tensor], [np.full(4, SIZE, "float32")])
+
+
+def absent_peer():
+    if RANK == 0:
+        job.channels.timeout = 0.3
+        with pytest.raises(PeerError, match=r"waited 0\.3 s for rank 1 at the lost receive"):
+            rings[21].recv("the lost receive")
+        device.synchronize()  # nothing is stuck on the device
+    else:
+        time.sleep(1.5)
+
+
+def killed_in_transfer():
+    everyone.all_reduce(put(np.ones(4, "float32")), "reduce")
+    if RANK == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    everyone.wait("sync")
+
+
+def stuck_transfer():
+    everyone.all_reduce(put(np.ones(4, "float32")), "reduce")
+    with pytest.raises(PeerError, match=r"had not ended after 0\.2 s, at the sync"):
+        everyone.wait("the sync")
+
+
+for name in sys.argv[1:]:
+    globals()[name]()
+    print("passed", name)

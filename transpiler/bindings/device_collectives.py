@@ -1,0 +1,59 @@
+"""Paddle's NCCL, BKCL and XCCL process groups, on dense tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from passes.errors import TranspileError
+
+Tensor = Any
+Task = Any  # `is_completed()` asks the device; `wait()` holds up the compute stream, not the host
+
+_CLASSES = {"nccl": "ProcessGroupNCCL", "bkcl": "ProcessGroupBKCL", "xccl": "ProcessGroupCustom"}
+_OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}
+
+
+class Collectives:
+    """One end of a process group, for one thread.
+
+    A call enqueues its work on the group's stream, after all that is on the compute stream. The
+    first call also connects, and blocks until every member makes its own.
+    """
+
+    def __init__(
+        self, backend: str, place: Any, store: Any, rank: int, size: int, group_id: int
+    ) -> None:
+        group_class = getattr(core, _CLASSES.get(backend, ""), None)
+        if group_class is None:
+            raise TranspileError(
+                f"This build of Paddle has no {backend} backend. Install one that has, or set "
+                "TRANSPILER_BACKEND=gloo to send tensors through the host."
+            )
+        kind = [place.get_device_type()] if backend == "xccl" else []
+        self._group = group_class.create(store, *kind, rank, size, group_id)
+        # Groups take only eager tensors, and making one in static mode crashes.
+        with paddle.base.dygraph.guard(place):
+            self._eager = core.eager.Tensor()
+
+    def send(self, tensor: Tensor, destination: int) -> Task:
+        return self._enqueue(self._group.send, tensor, destination)
+
+    def recv(self, tensor: Tensor, source: int) -> Task:
+        return self._enqueue(self._group.recv, tensor, source)
+
+    def all_reduce(self, tensor: Tensor, op: str) -> Task:
+        return self._enqueue(self._group.all_reduce, tensor, _OPS[op])
+
+    def broadcast(self, tensor: Tensor, root: int) -> Task:
+        return self._enqueue(self._group.broadcast, tensor, root)
+
+    def _enqueue(self, call: Any, tensor: Tensor, argument: Any) -> Task:
+        lent = self._eager.get_tensor()
+        lent._share_data_with(tensor)
+        try:
+            return call(self._eager, argument, False)
+        finally:
+            lent._clear()

@@ -1,0 +1,110 @@
+"""Dense tensors on any place: allocation, views of their bytes, and copies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from transpiler.bindings.tensors import to_array
+
+Tensor = Any
+Signature = tuple[int, Sequence[int]]  # Paddle's number for the dtype, and the shape
+
+_VarType = core.VarDesc.VarType
+_FLOATS = {
+    "float16": _VarType.FP16,
+    "bfloat16": _VarType.BF16,
+    "float32": _VarType.FP32,
+    "float64": _VarType.FP64,
+}
+
+
+def signature(tensor: Tensor) -> Signature:
+    return int(tensor._dtype()), tuple(tensor.shape())
+
+
+def byte_count(of: Signature) -> int:
+    dtype, shape = of
+    return core.size_of_dtype(_VarType(dtype)) * math.prod(shape)
+
+
+def float_type(tensor: Tensor) -> str | None:
+    """The name of a tensor's dtype, if it is a real floating-point one."""
+    return next((name for name, dtype in _FLOATS.items() if tensor._dtype() == dtype), None)
+
+
+def empty(of: Signature, place: Any) -> Tensor:
+    return _retyped(core.DenseTensor(), of, place)
+
+
+def empty_bytes(count: int, place: Any) -> Tensor:
+    return empty((int(_VarType.UINT8), [count]), place)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Another tensor on the same memory, which it keeps alive whatever becomes of the first."""
+    other = core.DenseTensor()
+    other._share_data_with(tensor)
+    return other
+
+
+def as_bytes(tensor: Tensor, place: Any) -> Tensor:
+    """A flat uint8 view of a tensor that is on `place`."""
+    return _retyped(alias(tensor), (int(_VarType.UINT8), [byte_count(signature(tensor))]), place)
+
+
+def view(buffer: Tensor, offset: int, of: Signature, place: Any) -> Tensor:
+    """A tensor on part of a buffer of bytes."""
+    return _retyped(buffer._slice(offset, offset + byte_count(of)), of, place)
+
+
+def place_of(tensor: Tensor) -> Any:
+    """A tensor's place, as the class that `DenseTensor.set` demands."""
+    place = tensor._place()
+    if place.is_custom_place():
+        return paddle.CustomPlace(place.custom_device_type(), place.custom_device_id())
+    if place.is_gpu_place():
+        return paddle.CUDAPlace(place.gpu_device_id())
+    return paddle.XPUPlace(place.xpu_device_id()) if place.is_xpu_place() else paddle.CPUPlace()
+
+
+def is_on(tensor: Tensor, place: Any) -> bool:
+    return tensor._place()._equals(place)
+
+
+def on_place(tensor: Tensor, place: Any) -> Tensor:
+    """An alias of a tensor or, if it is elsewhere, a copy on `place`."""
+    if is_on(tensor, place):
+        return alias(tensor)
+    copy = core.DenseTensor()
+    copy._copy_from(tensor, place)
+    return copy
+
+
+def copy_into(target: Tensor, source: Tensor) -> None:
+    """Overwrites the target's own memory, wherever it is, in the compute stream's order."""
+    if target._place().is_cpu_place():  # `_copy_from` would return before the host has the data
+        target.set(to_array(source), paddle.CPUPlace())
+    else:
+        target._copy_from(source, target._place())
+
+
+def cast(tensor: Tensor, dtype: str, place: Any) -> Tensor:
+    """A converted copy. `DenseTensor._as_type` works only on the CPU and on GPUs."""
+    with paddle.base.dygraph.guard(place):
+        eager = core.eager.Tensor()
+        eager.get_tensor()._share_data_with(tensor)
+        converted = paddle.cast(eager, dtype)  # named, as `get_tensor` does not keep it alive
+        return alias(converted.get_tensor())
+
+
+def _retyped(tensor: Tensor, of: Signature, place: Any) -> Tensor:
+    """Allocates only if the tensor's memory is too small."""
+    dtype, shape = of
+    tensor._set_dims(list(shape))
+    tensor._mutable_data(place, _VarType(dtype))
+    return tensor
