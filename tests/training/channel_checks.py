@@ -98,13 +98,13 @@ def check_all_reduce_in_float16():
 
 
 def check_views_into_a_flat_buffer():
-    flat = tensor(np.full(8, RANK + 1, "float32"))
+    flat = tensor(np.full((8, 20), RANK + 1, "float32"))
     ring.all_reduce(flat._slice(1, 3), "reduce")
     ring.broadcast([flat._slice(5, 7)], SIZE - 1, "broadcast")
     own, total = RANK + 1, SIZE * (SIZE + 1) // 2
-    assert to_array(flat).tolist() == [own, total, total, own, own, SIZE, SIZE, own]
+    assert to_array(flat)[:, 19].tolist() == [own, total, total, own, own, SIZE, SIZE, own]
     outgoing.send([flat._slice(2, 4)], "send")
-    assert to_array(incoming.recv("recv")[0]).tolist() == [total, PREVIOUS + 1]
+    assert to_array(incoming.recv("recv")[0])[:, 0].tolist() == [total, PREVIOUS + 1]
 
 
 def check_broadcast_of_every_type():
@@ -146,7 +146,7 @@ def check_disagreements_are_refused_on_all_ranks():
         channels.exchange(ALL, doing, None, doing)
     with pytest.raises(PeerError, match=r"sum of 1 .*sum of 2 "):
         ring.all_reduce(tensor(np.ones(1 + RANK, "float32")), "reduce")
-    with pytest.raises(TranspileError, match="rank 1's value: it holds a set"):
+    with pytest.raises(TranspileError, match="rank 1's value: .* of type set"):
         world().all_gather({1} if RANK == 1 else 1)
     with pytest.raises(TranspileError, match=r"shape \(1,\) on rank 0 and \(2,\) on rank 1"):
         world().reduce_sum(np.ones(1 + RANK))
@@ -175,9 +175,9 @@ def check_stop_delivers_then_restores_the_environment():
 
 
 def check_a_second_session():
-    value = tensor([RANK])
+    value = tensor([RANK] * 20)
     session.start().channels.open(RINGS)[1].all_reduce(value, "reduce")
-    assert to_array(value).tolist() == [sum(ALL)]
+    assert to_array(value).tolist() == [sum(ALL)] * 20
 
 
 for name, check in list(globals().items()):

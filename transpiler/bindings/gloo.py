@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,8 +21,9 @@ Store = Any
 TIMEOUT_SECONDS = 30  # after which Gloo gives up on any wait and closes the group; not settable
 HOST = paddle.CPUPlace()
 
+_STDERR_LOCK = threading.Lock()
 _OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}
-_Memory = ctypes.c_char * (1 << 46)
+_Memory: Any = ctypes.c_char * (1 << 46)
 _NUMPY_TYPES = {
     getattr(core.VarDesc.VarType, paddle_name): np.dtype(numpy_name)
     for paddle_name, numpy_name in {
@@ -43,7 +48,21 @@ ERRORS = (RuntimeError, ValueError, OSError)
 
 def open_store(host: str, port: int, is_host: bool) -> Store:
     """Serves or joins a key-value store, without waiting for its other users."""
-    return core.TCPStore(host, port, is_host, 0, TIMEOUT_SECONDS)
+    with _STDERR_LOCK, _without_stderr():
+        return core.TCPStore(host, port, is_host, 0, TIMEOUT_SECONDS)
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """The store logs every connection, and Paddle's log level is fixed at import."""
+    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(null, 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(null)
 
 
 def flat_view(tensor: Tensor) -> np.ndarray | None:

@@ -25,7 +25,7 @@ def watch(peers: Peers) -> None:
     def end_unless_noticed() -> None:
         if not peers.fault_was_raised:
             _blame_peer(f"{peers.describe_fault()} Rank {peers.rank} is ending too.")
-            exit_now()
+            exit_now(failed=True)
 
     def start_countdown() -> None:
         timer = threading.Timer(_SECONDS_TO_NOTICE, end_unless_noticed)
@@ -50,12 +50,12 @@ def uncaught_error() -> BaseException | None:
     return None if is_stale else getattr(sys, "last_value", None)
 
 
-def exit_now() -> NoReturn:
-    """Skips Python's shutdown, which a thread that is still inside Gloo would crash."""
+def exit_now(failed: bool) -> NoReturn:
+    """Ends the process without Python's shutdown or Paddle's destructors."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    os._exit(1)
+    os._exit(int(failed))
 
 
 def _blame_peer(message: str) -> None:
@@ -71,5 +71,5 @@ def _keep_peer_errors_short(
     """Leaves the screen to the traceback of the rank that failed first."""
     if isinstance(error, PeerError):
         _blame_peer(str(error))
-    else:
+    elif not isinstance(error, KeyboardInterrupt) or os.environ.get("PADDLE_TRAINER_ID") == "0":
         sys.__excepthook__(kind, error, traceback)

@@ -31,7 +31,6 @@ _INHERITED = RANK_VARIABLES | {
     "PADDLE_MASTER",
     "PADDLE_TRAINER_ENDPOINTS",
     "PADDLE_CURRENT_ENDPOINT",
-    "FLAGS_selected_gpus",
 }
 # Collects process groups until its input closes, as it does however the launcher dies.
 _GUARDIAN = 'while read -r id; do groups="$groups -$id"; done; kill -s KILL -- $groups'
@@ -39,7 +38,9 @@ _GUARDIAN = 'while read -r id; do groups="$groups -$id"; done; kill -s KILL -- $
 
 def rank_environments(count: int, base: Mapping[str, str]) -> list[dict[str, str]]:
     """The whole environment of each rank of a new job on loopback."""
-    shared = {name: value for name, value in base.items() if name not in _INHERITED} | {
+    # A session in this process has narrowed FLAGS_selected_* to its own device.
+    stale = _INHERITED | {n for n in base if EXPORTED in base and n.startswith("FLAGS_selected_")}
+    shared = {name: value for name, value in base.items() if name not in stale} | {
         "TRANSPILER_LAUNCHER": "transpiler",
         "PADDLE_TRAINERS_NUM": str(count),
         "PADDLE_LOCAL_SIZE": str(count),
@@ -73,7 +74,7 @@ def launch(
                 print(ranks[-1].process.pid, file=guard, flush=True)
             culprit = _first_failure(ranks, caught)
         finally:
-            _stop(ranks, signal.SIGINT if signal.SIGINT in caught else signal.SIGTERM)
+            _stop(ranks, caught[0] if caught else None)
     if culprit is None:
         return 128 + caught[0] if caught else 0
     print(culprit.obituary(), file=sys.stderr)
@@ -150,13 +151,16 @@ def _first_failure(ranks: list[_Rank], caught: list[int]) -> _Rank | None:
     return None
 
 
-def _stop(ranks: list[_Rank], first_signal: int) -> None:
-    """Asks, then kills: a crashed Paddle process can ignore everything else."""
-    for rank in ranks:
-        if rank.process.poll() is None:
-            # Paddle answers SIGTERM with a page of C++ stack, which would bury the real error.
-            rank.signal(first_signal)
-    deadline = time.monotonic() + _GRACE_SECONDS
+def _stop(ranks: list[_Rank], forwarded: int | None) -> None:
+    """Gives the ranks a moment to end by themselves, then kills them.
+
+    After a failure they get no SIGTERM: Paddle answers it with a page of C++ stack, which would
+    bury the real error.
+    """
+    if forwarded is not None:
+        for rank in ranks:
+            rank.signal(forwarded)
+    deadline = time.monotonic() + (_GRACE_SECONDS if forwarded else _GRACE_SECONDS / 2)
     for rank in ranks:
         with contextlib.suppress(subprocess.TimeoutExpired):
             rank.process.wait(max(0, deadline - time.monotonic()))

@@ -7,16 +7,15 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from passes.errors import TranspileError
+from transpiler.bindings.ranks import reread_rank
 from transpiler.cluster import exits
 from transpiler.cluster.environment import EXPORTED, Membership, detect
+from transpiler.comm.channels import Channels
 from transpiler.comm.peers import DEFAULT_TIMEOUT, Peers
 from transpiler.comm.rendezvous import interface_of, join
-
-if TYPE_CHECKING:
-    from transpiler.comm.channels import Channels
+from transpiler.devices import accelerator
 
 
 class Session:
@@ -34,6 +33,11 @@ class Session:
     def channels(self) -> Channels:
         return self._channels or self.connect()
 
+    @property
+    def is_forked_rank(self) -> bool:
+        """Whether this process is a child, such as a DataLoader's worker, of a connected rank."""
+        return self._peers is not None and self._pid != os.getpid()
+
     def connect(self) -> Channels:
         if self._channels is None:
             try:
@@ -46,15 +50,12 @@ class Session:
     def close(self, error: BaseException | None = None) -> bool:
         """Leaves the job, which `error` ends for all. Returns whether Python can exit safely."""
         is_safe = True
-        if self._peers is not None and self._pid == os.getpid():
+        if self._peers is not None and not self.is_forked_rank:
             if error is not None:
                 exits.announce(self._peers, error)
-            self._peers.on_fatal = lambda: None
-            self._peers.fault_was_raised = True
-            if self._channels is not None:
-                is_safe = self._channels.close()
-            else:
-                self._peers.close()
+            self._peers.fault_was_raised = True  # calls off the countdown to a forced exit
+            is_safe = self._channels is None or self._channels.close()
+            self._peers.close()
         self._peers = self._channels = None
         for name, value in self._replaced.items():
             if value is None:
@@ -62,26 +63,21 @@ class Session:
             else:
                 os.environ[name] = value
         self._replaced.clear()
+        reread_rank()
         return is_safe
 
     def _open_channels(self) -> Channels:
-        # These import Paddle, whose exit handlers must be registered first to run after ours.
-        from transpiler.comm.channels import Channels
-        from transpiler.devices import accelerator
-
         rank, size = self.membership.rank, self.membership.size
         if self.offline:
             self._export_rank()
             return Channels(rank, size)
-        atexit.unregister(_stop_at_exit)
-        atexit.register(_stop_at_exit)
         if size > 1:
             self._join()
-        self._export_rank()
         device = accelerator()
-        if device.name != "cpu":
-            self._set_default(f"FLAGS_selected_{device.name}s", str(self.membership.local_rank))
         device.select(self.membership.local_rank)
+        if device.name != "cpu":
+            self._set(f"FLAGS_selected_{device.name}s", str(device.index))
+        self._export_rank()
         return Channels(rank, size, self._peers, device)
 
     def _join(self) -> None:
@@ -115,6 +111,7 @@ class Session:
             endpoints = [f"{host}:{port}" for host, port in self._peers.links.addresses]
             self._set_default("PADDLE_TRAINER_ENDPOINTS", ",".join(endpoints))
             self._set_default("PADDLE_CURRENT_ENDPOINT", endpoints[member.rank])
+        reread_rank()
 
     def _set(self, name: str, value: str) -> None:
         self._replaced.setdefault(name, os.environ.get(name))
@@ -172,8 +169,11 @@ def _start_up_timeout() -> float:
 def _stop_at_exit() -> None:
     error = exits.uncaught_error()
     while _sessions:
-        if not _sessions.pop().close(error):
-            exits.exit_now()
+        session = _sessions.pop()
+        if session.is_forked_rank:  # Gloo's destructors would take the parent's groups apart
+            exits.exit_now(failed=error is not None)
+        if not session.close(error):  # a thread is still inside Gloo, waiting for a lost peer
+            exits.exit_now(failed=True)
 
 
 def _let_go_in_child() -> None:
@@ -182,4 +182,5 @@ def _let_go_in_child() -> None:
             session._peers.abandon()
 
 
+atexit.register(_stop_at_exit)  # after importing Paddle, so that it runs before Paddle's handlers
 os.register_at_fork(after_in_child=_let_go_in_child)

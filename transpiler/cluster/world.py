@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any
 
 import numpy as np
+import paddle
 
 from passes.errors import TranspileError
 from transpiler.cluster import session
@@ -121,10 +121,9 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def _to_array(value: Any) -> np.ndarray:
-    paddle = sys.modules["paddle"]
     is_graph_value = isinstance(value, paddle.pir.Value)
     if is_graph_value or not (isinstance(value, complex) or hasattr(value, "__array__")):
-        raise TypeError(f"it holds a {type(value).__name__}")
+        raise TypeError(f"it holds a value of type {type(value).__name__}")
     array = np.asarray(value)
     if array.dtype.kind not in "biufcSU":
         raise TypeError(f"it holds an array of type {array.dtype}")

@@ -124,7 +124,7 @@ class Channels:
             self._peers.report(Fault(self._rank, f"failed: {reason}", False))
 
     def close(self) -> bool:
-        """Delivers what has been sent, and leaves. Returns whether all threads are out of Gloo."""
+        """Delivers what has been sent. Returns whether all threads are out of Gloo."""
         if self._peers is None:
             return True
         ends = [group for group in self._groups.values() if isinstance(group, PairEnd)]
@@ -136,7 +136,6 @@ class Channels:
                 patience = 2 if self._peers.fault else gloo.TIMEOUT_SECONDS + 5
                 deadline = min(deadline, time.monotonic() + patience)
                 end.thread.join(0.05)
-        self._peers.close()
         return not any(end.thread.is_alive() for end in ends)
 
     def _connect(self, ranks: tuple[int, ...], is_pair: bool) -> Group:

@@ -18,6 +18,7 @@ from transpiler.comm.stores import connect_gloo
 _BFLOAT16 = np.dtype("uint16")
 _NATIVE = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
 _CHUNK_BYTES = 16 << 20  # bounds scratch memory, and keeps each call far from Gloo's deadline
+_INLINE_VALUES = 8  # a norm or a flag rides in the meeting itself, which saves a round
 _JOIN_BELOW_BYTES = 64 << 10
 # Gathering everyone's 16 bits moves fewer bytes than a ring's sum of 32 only up to here.
 _GATHER_UP_TO = 3
@@ -41,20 +42,23 @@ class GlooRing:
     ) -> None:
         if op not in ("sum", "max") or wire_dtype not in (None, "float16", "bfloat16", "float32"):
             raise ValueError(f"cannot reduce by {op!r} in {wire_dtype!r}")
-        with _on_host([tensor]) as (values,):
+        with _on_host([tensor]) as (values,), np.errstate(over="ignore", invalid="ignore"):
             if values.dtype.kind == "c":
                 if op != "sum":
                     raise ValueError("complex numbers have no maximum")
                 values = values.view(values.real.dtype)
             tag = f"{op} of {values.size} {values.dtype.char} as {wire_dtype}"
+            is_native = values.dtype in _NATIVE and (wire_dtype is None or values.dtype.kind == "i")
+            if is_native and values.size <= _INLINE_VALUES:
+                found = exchange(self._peers, self._ranks, tag, values.tolist(), task)
+                values[:] = getattr(np.array(found, values.dtype), op)(axis=0)
+                return
             with self._meet(tag, task) as end:
-                if values.dtype in _NATIVE and (wire_dtype is None or values.dtype.kind == "i"):
-                    if values.size:
-                        end.all_reduce(values, op)
+                if is_native:
+                    end.all_reduce(values, op)
                     return
-                with np.errstate(over="ignore", invalid="ignore"):
-                    for chunk in _chunks(values):
-                        chunk[:] = self._reduce_converted(end, chunk, op, wire_dtype)
+                for chunk in _chunks(values):
+                    chunk[:] = self._reduce_converted(end, chunk, op, wire_dtype)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int, task: str) -> None:
         with _on_host(tensors) as arrays:

@@ -29,7 +29,6 @@ class _Link:
     peer: int | None  # None until an incoming link has said hello
     received: bytearray = field(default_factory=bytearray)
     unsent: bytearray = field(default_factory=bytearray)
-    said_goodbye: bool = False
 
 
 def encode(topic: str, body: Any) -> bytes:
@@ -40,7 +39,8 @@ class Links:
     """This rank's links, made on first use. Sending never waits for the peer's process.
 
     The callbacks run on the links' thread: `on_message(peer, topic, body)`, and
-    `on_end(peer, clean)` once a peer's links have closed, with or without a goodbye.
+    `on_end(peer, clean)` once a peer's links have closed, with or without a goodbye. A link
+    that cannot be made shows as a message on the topic "trouble".
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class Links:
         self._on_message, self._on_end = on_message, on_end
         # Two ranks may dial each other at once. Each then writes to the first link that it knew.
         self._by_peer: dict[int, list[_Link]] = {}
+        self._said_goodbye: set[int] = set()
         self._lock = threading.RLock()
         self._selector = selectors.DefaultSelector()
         self._listener: socket.socket | None = None
@@ -85,8 +86,12 @@ class Links:
         if peer not in self._by_peer and self.addresses and not self._closed:
             try:
                 self.adopt(peer, socket.create_connection(self.addresses[peer], timeout=20))
-            except OSError:
+            except ConnectionError:
                 self._on_end(peer, True)
+            except OSError as error:
+                where = "{}:{}".format(*self.addresses[peer])
+                text = f"rank {self._rank} cannot reach rank {peer} at {where}: {error}."
+                self._on_message(peer, "trouble", f"{text} Ranks need all ports between them open.")
         with self._lock:
             for link in self._by_peer.get(peer, [])[:1]:
                 self._write(link, line)
@@ -150,10 +155,11 @@ class Links:
                 for key, events in ready if not self._closed else ():
                     if key.data is None:
                         self._accept()
-                    elif events & selectors.EVENT_READ:
-                        self._read(key.data)
-                    else:
+                        continue
+                    if events & selectors.EVENT_WRITE:
                         self._write(key.data, b"")
+                    if events & selectors.EVENT_READ:
+                        self._read(key.data)
 
     def _accept(self) -> None:
         if self._listener is not None:
@@ -179,9 +185,12 @@ class Links:
         """Returns whether the link stays open."""
         if link.peer is None:
             return self._greet(link, line)
-        topic, body = json.loads(line)
+        try:
+            topic, body = json.loads(line)
+        except (ValueError, TypeError):
+            return False  # this rank dialled some other service
         if topic == "goodbye":
-            link.said_goodbye = True
+            self._said_goodbye.add(link.peer)
             return False
         self._on_message(link.peer, topic, body)
         return True
@@ -195,11 +204,15 @@ class Links:
             return False
         refusal = None
         if size != self._size or not 0 <= peer < size:
-            refusal = f"it belongs to a job of {self._size} ranks, not {size}"
+            refusal = (
+                f"rank {peer} has a world size of {size}, but rank {self._rank} has {self._size}"
+            )
         elif peer == self._rank or (self._rank == 0 and peer in self._by_peer):
-            refusal = f"its job already has a rank {peer}"
+            refusal = f"two processes both have rank {peer}"
         if refusal:
-            self._write(link, encode("refused", refusal))
+            refusal += ". Check the launcher's variables, and give each job its own port."
+            self._write(link, encode("trouble", refusal))
+            self._on_message(peer, "trouble", refusal)
             return False
         link.peer = peer
         self._by_peer.setdefault(peer, []).append(link)
@@ -212,4 +225,4 @@ class Links:
             remaining = self._by_peer[link.peer]
             remaining.remove(link)
             if not remaining:
-                self._on_end(link.peer, link.said_goodbye)
+                self._on_end(link.peer, link.peer in self._said_goodbye)

@@ -53,7 +53,7 @@ class Peers:
             "fault": lambda _, body: self.report(Fault(*body)),
             "probe": self._answer_probe,
             "status": self._note_status,
-            "refused": self._note_refusal,
+            "trouble": lambda _, text: self.report(Fault(None, text, False)),
         }
         self._mailboxes: dict[tuple[str, int], SimpleQueue[Any]] = {}
         self._left: set[int] = set()
@@ -103,7 +103,7 @@ class Peers:
         """Raises if the job has failed."""
         if self.fault is not None:
             self.fault_was_raised |= task is not None
-            where = f" Rank {self.rank} stopped at {task}." if task and self._blames_other() else ""
+            where = f" (Rank {self.rank} was at {task}.)" if task and self._blames_other() else ""
             raise PeerError(self.describe_fault() + where)
 
     def describe_fault(self) -> str:
@@ -144,7 +144,6 @@ class Peers:
         return PeerError(text)
 
     def close(self) -> None:
-        self.on_fatal = lambda: None
         self.links.close(patience=2)
         self.fault = self.fault or Fault(None, "This rank has left the job.", False)
 
@@ -225,10 +224,6 @@ class Peers:
 
     def _note_status(self, peer: int, status: list[str]) -> None:
         self._statuses[peer] = status
-
-    def _note_refusal(self, peer: int, why: str) -> None:
-        text = f"turned rank {self.rank} away: {why}. Check the launcher's rank, size and port."
-        self.report(Fault(peer, text, False))
 
     def _note_end(self, peer: int, clean: bool) -> None:
         self._left.add(peer)

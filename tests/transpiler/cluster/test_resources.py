@@ -1,0 +1,17 @@
+import os
+
+from transpiler.cluster.resources import processor_sets, thread_settings
+
+
+def test_ranks_never_get_more_threads_than_there_are_processors():
+    available = len(os.sched_getaffinity(0))
+    assert 1 <= int(thread_settings(1, {})["OMP_NUM_THREADS"]) <= available
+    assert thread_settings(available + 1, {})["OMP_NUM_THREADS"] == "1"
+    assert processor_sets(available + 1, {}) is None
+
+
+def test_the_users_settings_stay():
+    settings = thread_settings(1, {"OMP_NUM_THREADS": "7", "MKL_DEBUG_CPU_TYPE": "0"})
+    assert settings == {"MKL_NUM_THREADS": "7", "OPENBLAS_NUM_THREADS": "7"}
+    assert processor_sets(1, {"KMP_AFFINITY": "compact"}) is None
+    assert processor_sets(1, {"OMP_NUM_THREADS": "9999"}) is None

@@ -1,0 +1,10 @@
+"""Paddle's own idea of this process's rank."""
+
+from __future__ import annotations
+
+from paddle.distributed import parallel
+
+
+def reread_rank() -> None:
+    """Makes `paddle.distributed.get_rank` and its kin read the environment again: they cache it."""
+    parallel._global_parallel_env = None
