@@ -1,1 +1,31 @@
-"""Pipeline parallelism for PaddlePaddle static graphs."""
+"""Pipeline parallelism for PaddlePaddle static graphs.
+
+Names are imported on first use, so that `import transpiler` neither loads nor changes Paddle.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from passes.errors import TranspileError, TranspileWarning
+
+_HOMES = {
+    "BatchSampler": "cluster.sampler",
+    "PipelineOptimizer": "optimizer",
+    "accelerator": "devices",
+    "for_test": "evaluation",
+    "world": "cluster.world",
+}
+__all__ = ["TranspileError", "TranspileWarning"]
+__all__ += sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'transpiler' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"transpiler.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

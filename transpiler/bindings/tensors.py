@@ -20,3 +20,31 @@ def from_array(array: np.ndarray, place: Any) -> Tensor:
 def to_array(tensor: Tensor) -> np.ndarray:
     """Copies a tensor to the host."""
     return np.array(tensor)
+
+
+def is_tensor(thing: object) -> bool:
+    return isinstance(thing, core.DenseTensor)
+
+
+def view(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+    """A part of a one-dimensional tensor, in the same memory."""
+    part = flat._slice(start, start + int(np.prod(shape, dtype=np.int64)))
+    part._set_dims(list(shape))
+    return part
+
+
+def find(scope: Any, name: str) -> Tensor | None:
+    """The scope's tensor of that name, if it has one that holds data."""
+    variable = scope.find_var(name)
+    tensor = None if variable is None else variable.get_tensor()
+    return tensor if tensor is not None and tensor._is_initialized() else None
+
+
+def store(scope: Any, name: str, tensor: Tensor) -> None:
+    """Puts a tensor in a scope, without copying it."""
+    scope.var(name).get_tensor()._share_data_nocheck_with(tensor)
+
+
+def release(scope: Any, name: str) -> None:
+    if (tensor := find(scope, name)) is not None:
+        tensor._clear()

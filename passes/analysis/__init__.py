@@ -1,0 +1,1 @@
+"""Facts about a program that rewrites and the planner rely on."""

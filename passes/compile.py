@@ -1,0 +1,162 @@
+"""The whole compile pipeline, top to bottom."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from passes.analysis.dataflow import forward_ops, needed_for
+from passes.analysis.facts import Kind
+from passes.analysis.rows import Rows, analyse_rows, likely_batch_inputs
+from passes.errors import TranspileError
+from passes.ir import Pass, Program
+from passes.layout import Layout, resolve_layout
+from passes.rewrites.accumulate import Accumulate
+from passes.rewrites.all_reduce import AllReduce
+from passes.rewrites.broadcast import Broadcast
+from passes.rewrites.copy_shared import CopyShared
+from passes.rewrites.cut_sections import CutSections
+from passes.rewrites.expose_count import ExposeCount
+from passes.rewrites.hoist_state import HoistState
+from passes.rewrites.hold_state import HoldState
+from passes.rewrites.order_transfers import OrderTransfers
+from passes.rewrites.place_stages import PlaceStages
+from passes.rewrites.place_startup import PlaceStartup
+from passes.rewrites.place_updates import PlaceUpdates
+from passes.rewrites.recompute import Recompute
+from passes.rewrites.scale_loss import ScaleLoss
+from passes.rewrites.seed_random import SeedRandom
+from passes.rewrites.send_recv import SendRecv
+from passes.rewrites.split_backward import SplitBackward
+from passes.rewrites.sync_streams import SyncStreams
+from passes.rewrites.weigh_loss import WeighLoss
+from passes.schedules.costs import Costs
+from passes.schedules.modes import build_schedule
+from passes.schedules.tasks import Schedule
+from passes.settings import Settings
+
+Observer = Callable[[str, Program], None]  # gets each pass's name and result
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where each op runs, and in which order."""
+
+    placed: Program  # the imported graph, with a stage for each forward and backward op
+    layout: Layout
+    schedule: Schedule
+    costs: Costs
+    settings: Settings
+
+    @property
+    def gradient_replicas(self) -> int:
+        """How many replicas share a gradient. Under local SGD, each has its own."""
+        return 1 if self.settings.local_steps else self.layout.replicas
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Program
+    plan: Plan
+    rows: Rows
+    batch_inputs: frozenset[str]  # the inputs that were taken to have rows
+
+
+def make_plan(graph: Program, settings: Settings, observe: Observer | None = None) -> Plan:
+    layout = resolve_layout(graph.marks, settings)
+    placed = _apply([PlaceStages(layout.stages)], graph, observe)
+    costs = Costs.uniform(layout.stages, blocking=settings.blocking_transfers)
+    schedule = build_schedule(
+        settings.schedule, layout.ranks, settings.micro_batches, layout.chunks, costs
+    )
+    return Plan(placed, layout, schedule, costs, settings)
+
+
+def compile_training(
+    plan: Plan, batch_inputs: Collection[str] | None = None, observe: Observer | None = None
+) -> Compiled:
+    """The verified programs of all ranks."""
+    inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
+    program, rows = _sections(plan, plan.placed, inputs, plan.gradient_replicas, observe)
+    program = _apply(_training_passes(plan), program, observe)
+    return Compiled(program, plan, rows, inputs)
+
+
+def _sections(
+    plan: Plan, program: Program, inputs: frozenset[str], replicas: int, observe: Observer | None
+) -> tuple[Program, Rows]:
+    """Cuts the graph into sections whose micro-batches add up to the whole batch."""
+    settings = plan.settings
+    first: list[Pass] = [CopyShared(), CutSections(plan.schedule, plan.layout.replicas)]
+    program = _apply(first, program, observe)
+    rows = analyse_rows(program, inputs)
+    inferred = not (settings.loss_reduction or settings.loss_weight)
+    several = settings.micro_batches * replicas > 1
+    if program.loss and inferred and several and rows.facts[program.loss].kind is Kind.QUOTIENT:
+        program = _apply([ExposeCount(rows)], program, observe)
+        rows = analyse_rows(program, inputs)
+    weight = settings.loss_weight if program.loss else None
+    weigh = WeighLoss(rows, settings.micro_batches, replicas, settings.loss_reduction, weight)
+    return _apply([HoistState(rows), weigh], program, observe), rows
+
+
+def _training_passes(plan: Plan) -> Iterator[Pass]:
+    settings, replicas = plan.settings, plan.layout.replicas
+    yield ScaleLoss(settings.micro_batches, plan.gradient_replicas)
+    yield Accumulate()
+    yield Recompute(settings.recompute, frozenset(settings.checkpoints))
+    if any(task.kind == "W" for task in plan.schedule.ranks[0]):
+        yield SplitBackward()
+    yield HoldState()
+    yield PlaceUpdates(plan.gradient_replicas)
+    yield PlaceStartup()
+    yield SeedRandom()
+    yield SendRecv()
+    yield AllReduce(plan.gradient_replicas, settings.bucket_bytes, settings.wire_dtype)
+    yield Broadcast(replicas, settings.bucket_bytes)
+    yield SyncStreams()
+    yield OrderTransfers(plan.costs)
+    yield from settings.passes
+
+
+def compile_evaluation(
+    plan: Plan, wanted: Collection[str], batch_inputs: Collection[str] | None = None
+) -> Compiled:
+    """A forward-only pipeline that computes `wanted`, for one replica on its own."""
+    graph, settings = plan.placed, plan.settings
+    loss = graph.loss if graph.loss in wanted else None
+    roots = [*wanted, *([settings.loss_weight] if loss and settings.loss_weight else [])]
+    ops = [
+        replace(op, random=False) if "is_test" in op.attrs else op
+        for op in needed_for(forward_ops(graph), roots, given=graph.state)
+    ]
+    inputs = likely_batch_inputs(graph) if batch_inputs is None else frozenset(batch_inputs)
+    forward_only = Schedule(
+        plan.schedule.placement,
+        tuple(tuple(task for task in tasks if task.kind == "F") for tasks in plan.schedule.ranks),
+    )
+    plan = replace(plan, schedule=forward_only, layout=replace(plan.layout, replicas=1))
+    program = graph.with_ops(ops, startup=(), loss=loss, loss_gradient=None, gradients={})
+    program, rows = _sections(plan, program, inputs, 1, None)
+    last: list[Pass] = [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
+    return Compiled(_apply(last, program, None), plan, rows, inputs)
+
+
+def pass_name(rewrite: Pass) -> str:
+    """As in `dump --after`: ScaleLoss is scale-loss, and a function goes by its name."""
+    name = getattr(rewrite, "__name__", type(rewrite).__name__)
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|_", "-", name).lower()
+
+
+def _apply(rewrites: Iterable[Pass], program: Program, observe: Observer | None) -> Program:
+    for rewrite in rewrites:
+        program = rewrite(program)
+        if not isinstance(program, Program):
+            raise TranspileError(
+                f"The pass {pass_name(rewrite)} returned {type(program).__name__}. "
+                "A pass takes a passes.ir.Program and returns one."
+            )
+        if observe:
+            observe(pass_name(rewrite), program)
+    return program

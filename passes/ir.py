@@ -1,0 +1,169 @@
+"""The IR: plain data that describes one training step on every rank of a pipeline.
+
+A program is one list of ops. Each op belongs to a section, and a rank runs the ops of a section in
+list order; the order between sections comes from `SECTIONS` and the schedule. A name is defined
+once on a rank, unless an op lists it as both input and output and so overwrites it in place. The
+same name on two ranks is two variables. All replicas run the same program.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from passes.rings import Ring
+from passes.schedules.tasks import Order, Schedule
+
+FORWARD, BACKWARD, OPTIMIZE = "forward", "backward", "optimize"
+
+EVERYWHERE = -1  # the stage mark of "gpu:all"
+
+# The sections of a step, in order. "count" runs once for each micro-batch, before the pipeline.
+BEFORE_TASKS = ("begin", "count", "total")
+TASKS = ("RECV", "F", "B", "BW", "W", "SEND")
+AFTER_TASKS = ("reduce", "update", "report")
+SECTIONS = (*BEFORE_TASKS, *TASKS, *AFTER_TASKS)
+
+# Scalars that the runtime gives each micro-batch. With n rows in it:
+REPLICA_SHARE = "@replica_share"  # n / the replica's rows
+GLOBAL_SHARE = "@global_share"  # n / the rows of all replicas that share a gradient
+ROW_WEIGHT = "@row_weight"  # GLOBAL_SHARE * micro-batches * replicas: 1 when all are equal
+ROW_SCALARS = (REPLICA_SHARE, GLOBAL_SHARE, ROW_WEIGHT)
+
+COLLECTIVES = ("all_reduce", "broadcast")
+COMMUNICATION = ("send_v2", "recv_v2", *COLLECTIVES)
+SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
+
+OPAQUE = "opaque"  # the dtype of a control-flow stack or tensor array, which cannot leave a section
+_ITEM_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
+    **dict.fromkeys(("float64", "int64", "complex64"), 8),
+    "complex128": 16,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """A tensor's dtype and shape; -1 is a size known only at run time."""
+
+    dtype: str
+    shape: tuple[int, ...] = ()
+
+    @property
+    def is_static(self) -> bool:
+        return -1 not in self.shape
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype or "complex" in self.dtype
+
+    @property
+    def is_scalar(self) -> bool:
+        return all(size == 1 for size in self.shape)
+
+    @property
+    def item_bytes(self) -> int:
+        return _ITEM_BYTES.get(self.dtype, 4)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, with unknown sizes counted as 1."""
+        return abs(math.prod(self.shape))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One operation. An empty output name is a result that is not computed."""
+
+    type: str
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    role: str = FORWARD
+    section: str | None = None
+    stage: int | None = None
+    rank: int | None = None  # the position that runs it, if it belongs to no stage
+    key: int | None = None  # names the Paddle op that it stands for; None if a pass made it
+    forward: int | None = None  # for a backward op, the key of its forward op
+    source: str | None = None  # the user's file and line
+    random: bool = False
+
+    @property
+    def overwrites(self) -> tuple[str, ...]:
+        return tuple(name for name in self.outputs if name in self.inputs)
+
+    def reading(self, names: Mapping[str, str]) -> Op:
+        """This op with its inputs renamed."""
+        if names.keys().isdisjoint(self.inputs):
+            return self
+        return replace(self, inputs=tuple(names.get(name, name) for name in self.inputs))
+
+    def beside(self, type: str, inputs: Iterable[str], *outputs: str, **attrs: Any) -> Op:
+        """A new op in the same section, on the same rank."""
+        return Op(
+            type, tuple(inputs), outputs, attrs, self.role, self.section, self.stage, self.rank
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """A tensor that lives in the scope from step to step."""
+
+    kind: str  # "parameter", "buffer" or "optimizer"
+    distributed: bool = False  # each replica has its own
+    stage: int | None = None  # the guard that it was created under
+
+
+@dataclass(frozen=True)
+class Program:
+    """A training step, at any point between import and lowering."""
+
+    ops: tuple[Op, ...]
+    types: Mapping[str, Type]
+    feeds: tuple[str, ...] = ()
+    state: Mapping[str, State] = field(default_factory=dict)
+    startup: tuple[Op, ...] = ()
+    marks: frozenset[int] = frozenset()  # the stage numbers that the user named
+    loss: str | None = None
+    loss_gradient: str | None = None  # the seed of the backward pass
+    gradients: Mapping[str, str] = field(default_factory=dict)  # what updates each parameter
+    # Passes fill in the rest.
+    schedule: Schedule | None = None
+    holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # state -> positions
+    rings: tuple[Ring, ...] = ()
+    orders: tuple[Order, ...] = ()
+    # For a value of the user's that was rewritten, the values that a fetch of it can return.
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def placement(self) -> tuple[int, ...]:
+        assert self.schedule is not None, "stages have no ranks before the schedule is chosen"
+        return self.schedule.placement
+
+    @property
+    def ranks(self) -> int:
+        """The number of positions in the pipeline."""
+        assert self.schedule is not None
+        return len(self.schedule.ranks)
+
+    def rank_of(self, op: Op) -> int:
+        if op.rank is not None:
+            return op.rank
+        assert op.stage is not None, f"{op.type} has not been placed"
+        return self.placement[op.stage]
+
+    def with_ops(
+        self, ops: Iterable[Op], types: Mapping[str, Type] | None = None, **changes: Any
+    ) -> Program:
+        """This program with other ops, and with `types` for the names that they add."""
+        known = {**self.types, **types} if types else self.types
+        return replace(self, ops=tuple(ops), types=known, **changes)
+
+
+Pass = Callable[[Program], Program]

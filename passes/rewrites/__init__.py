@@ -1,0 +1,1 @@
+"""One rewrite to a file. `passes.compile` lists them in order."""

@@ -1,0 +1,28 @@
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Program
+from passes.rings import standard_rings
+from passes.schedules.tasks import Schedule
+
+_SECTION_OF_ROLE = {FORWARD: "F", BACKWARD: "BW", OPTIMIZE: "update"}
+
+
+@dataclass(frozen=True)
+class CutSections:
+    """Puts the stages on ranks, and cuts each into the sections that its tasks run.
+
+    Before: a = f(x) on 0    x@GRAD = f_grad(a@GRAD) on 0    w = sgd_(w, w@GRAD)
+    After:  F: a = f(x)      BW: x@GRAD = f_grad(a@GRAD)     update: w = sgd_(w, w@GRAD)
+    """
+
+    schedule: Schedule
+    replicas: int
+
+    def __call__(self, program: Program) -> Program:
+        return program.with_ops(
+            (replace(op, section=_SECTION_OF_ROLE[op.role]) for op in program.ops),
+            schedule=self.schedule,
+            rings=standard_rings(len(self.schedule.ranks), self.replicas),
+        )

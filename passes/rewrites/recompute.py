@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from passes.ir import BACKWARD, OPAQUE, Op, Program
+from passes.rewrites.builder import Builder
+
+SUFFIX = "@AGAIN"
+# What these overwrite does not affect what they return while training.
+_REPEATABLE = ("batch_norm_",)
+
+
+@dataclass(frozen=True)
+class Recompute:
+    """Runs forward ops again in the backward section, just before their results are needed.
+
+    With `everything`, a stage keeps only its inputs and the checkpoints. Control flow is always
+    run again, because the stack that it leaves for its gradient cannot be kept.
+
+    Before: F: a = f(x)    b = g(a)    BW: a@GRAD = g_grad(a, b@GRAD)
+    After:  F: a = f(x)    b = g(a)    BW: a@AGAIN = f(x)    a@GRAD = g_grad(a@AGAIN, b@GRAD)
+    """
+
+    everything: bool
+    checkpoints: Collection[str] = ()
+
+    def __call__(self, program: Program) -> Program:
+        repeatable: dict[str, int] = {}
+        for index, op in enumerate(program.ops):
+            if op.section == "F":
+                for name in op.outputs:
+                    if name not in op.inputs and self._is_dropped(name, op, program):
+                        repeatable[name] = index
+        if not repeatable:
+            return program
+
+        out = Builder(program)
+        fresh: dict[int | None, dict[str, str]] = defaultdict(dict)
+        for op in program.ops:
+            if op.role == BACKWARD:
+                names = fresh[op.stage]
+                for index in _missing(op, program, repeatable, names):
+                    self._repeat(program.ops[index], op, names, out, repeatable)
+                op = op.reading(names)
+            out.ops.append(op)
+        return out.finish()
+
+    def _is_dropped(self, name: str, op: Op, program: Program) -> bool:
+        if program.types[name].dtype == OPAQUE:
+            return True
+        stateful = (op.overwrites and op.type not in _REPEATABLE) or op.attrs.get("snapshot")
+        kept = name in self.checkpoints or op.key is None
+        return self.everything and not stateful and not kept
+
+    @staticmethod
+    def _repeat(
+        op: Op, user: Op, names: dict[str, str], out: Builder, repeatable: dict[str, int]
+    ) -> None:
+        out.copy(op, names, SUFFIX, user)
+        for name in op.outputs:
+            if name not in repeatable:  # state and checkpoints stay what the forward pass made
+                names.pop(name, None)
+
+
+def _missing(
+    user: Op, program: Program, repeatable: dict[str, int], done: Collection[str]
+) -> list[int]:
+    """The forward ops of `user`'s stage that must run again before it, in the order to run them."""
+    found: set[int] = set()
+    pending = list(user.inputs)
+    while pending:
+        name = pending.pop()
+        index = repeatable.get(name)
+        if index is None or index in found or name in done:
+            continue
+        if program.ops[index].stage == user.stage:
+            found.add(index)
+            pending += program.ops[index].inputs
+    return sorted(found)

@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from passes.ir import OPTIMIZE, Op, Program
+
+
+@dataclass(frozen=True)
+class SeedRandom:
+    """Seeds the generator before each random op, from the step, replica, micro-batch and op.
+
+    A draw then does not depend on the schedule or the layout, and recompute repeats it. Noise in
+    the optimizer is the same on all replicas, which keeps them equal.
+
+    Before: y = dropout(x)
+    After:  seed(stream=7)    y = dropout(x)
+    """
+
+    def __call__(self, program: Program) -> Program:
+        ops: list[Op] = []
+        for op in program.ops:
+            if op.random:
+                ops.append(op.beside("seed", (), stream=op.key, shared=op.role == OPTIMIZE))
+            ops.append(op)
+        return program.with_ops(ops)

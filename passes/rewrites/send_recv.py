@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from passes.errors import TranspileError
+from passes.ir import BACKWARD, FORWARD, TASKS, Op, Program
+from passes.rings import FIRST_PAIR_RING, Ring
+
+
+@dataclass(frozen=True)
+class SendRecv:
+    """Sends each value straight to the ranks that use it, one message for each pair of stages.
+
+    Before: a = f(x) on 0    b = g(a) on 2
+    After:  a = f(x) on 0    send_v2(a) on 0    a = recv_v2() on 2    b = g(a) on 2
+    """
+
+    def __call__(self, program: Program) -> Program:
+        messages = _messages(program)
+        placement = program.placement
+        pairs = {(placement[source], placement[target]) for source, target in messages}
+        ordered = sorted(pairs, key=lambda pair: (sorted(pair), pair))
+        ring_ids = {pair: FIRST_PAIR_RING + index for index, pair in enumerate(ordered)}
+        ops = list(program.ops)
+        for (source, target), names in sorted(messages.items()):
+            role = FORWARD if source < target else BACKWARD
+            ring_id = ring_ids[placement[source], placement[target]]
+            sent = {"ring_id": ring_id, "peer": 1, "peer_stage": target}
+            received = {"ring_id": ring_id, "peer": 0, "peer_stage": source}
+            ops.append(Op("send_v2", tuple(names), (), sent, role, "SEND", source))
+            ops.append(Op("recv_v2", (), tuple(names), received, role, "RECV", target))
+        rings = [Ring(ring_id, pair, pair=True) for pair, ring_id in ring_ids.items()]
+        return program.with_ops(ops, rings=(*program.rings, *rings))
+
+
+def _messages(program: Program) -> dict[tuple[int, int], list[str]]:
+    placement = program.placement
+    local = {(program.rank_of(op), name) for op in program.ops for name in op.outputs}
+    made_by = {
+        name: op
+        for op in program.ops
+        if op.stage is not None
+        for name in op.outputs
+        if name not in op.inputs
+    }
+    # A rank gets a value once, for the first of its stages to run with it.
+    targets: dict[tuple[str, int], int] = {}
+    for op in program.ops:
+        rank = program.rank_of(op)
+        for name in op.inputs:
+            maker = made_by.get(name)
+            if maker is None or (rank, name) in local:
+                continue
+            if op.section not in TASKS or op.stage is None or maker.stage is None:
+                raise _too_early(name, op)
+            if op.role == FORWARD and op.stage < maker.stage:
+                raise _too_late(name, op, maker)
+            known = targets.get((name, rank), op.stage)
+            later = [stage for stage in (known, op.stage) if stage > maker.stage]
+            targets[name, rank] = min(later) if later else max(known, op.stage)
+    messages: dict[tuple[int, int], list[str]] = defaultdict(list)
+    for (name, _), target in targets.items():
+        source = made_by[name].stage
+        assert source is not None and placement[source] != placement[target]
+        messages[source, target].append(name)
+    return messages
+
+
+def _too_early(name: str, op: Op) -> TranspileError:
+    return TranspileError(
+        f"`{op.type}` runs once a step, but reads `{name}` from another rank. "
+        "Compute both on one stage.",
+        op.source,
+    )
+
+
+def _too_late(name: str, op: Op, maker: Op) -> TranspileError:
+    return TranspileError(
+        f"stage {op.stage} needs `{name}` to weight its loss, but stage {maker.stage} computes it. "
+        "Compute it on the loss's stage or an earlier one.",
+        maker.source,
+    )

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from passes.ir import COLLECTIVES, COMMUNICATION, Op, Program
+from passes.rewrites.builder import at
+
+
+@dataclass(frozen=True)
+class SyncStreams:
+    """Orders the compute and communication streams around each transfer.
+
+    What is sent must have been computed, and what arrives must be there before it is read. A run of
+    collectives on one ring is waited for once. Sends are waited for at the end of the pipeline.
+
+    Before: all_reduce(g)
+    After:  c_sync_calc_stream(g)    all_reduce(g)    c_sync_comm_stream(g)
+    """
+
+    def __call__(self, program: Program) -> Program:
+        sends = {
+            (program.rank_of(op), op.attrs["ring_id"]) for op in program.ops if op.type == "send_v2"
+        }
+        drained = [
+            at(rank, "reduce").beside("c_sync_comm_stream", (), ring_id=ring_id)
+            for rank, ring_id in sorted(sends)
+        ]
+        ops = [*drained, *_with_syncs(program.ops, program)]
+        return program.with_ops(ops, startup=tuple(_with_syncs(program.startup, program)))
+
+
+def _with_syncs(ops: Iterable[Op], program: Program) -> list[Op]:
+    synced: list[Op] = []
+    in_flight: dict[tuple[int, str | None], list[Op]] = {}
+
+    def wait(run: list[Op]) -> None:
+        names = tuple(name for op in run for name in op.outputs)
+        attrs = _chosen(run[0], "ring_id", "peer_stage")
+        synced.append(run[0].beside("c_sync_comm_stream", names, *names, **attrs))
+
+    for op in ops:
+        place = program.rank_of(op), op.section
+        run = in_flight.get(place)
+        if run and not _continues(run, op):
+            wait(in_flight.pop(place))
+        if op.type in COMMUNICATION and op.inputs:
+            attrs = _chosen(op, "peer_stage")
+            synced.append(op.beside("c_sync_calc_stream", op.inputs, *op.inputs, **attrs))
+        synced.append(op)
+        if op.type == "recv_v2":
+            wait([op])
+        elif op.type in COLLECTIVES:
+            in_flight.setdefault(place, []).append(op)
+    for run in in_flight.values():
+        wait(run)
+    return synced
+
+
+def _continues(run: list[Op], op: Op) -> bool:
+    if op.type not in COLLECTIVES or op.attrs["ring_id"] != run[0].attrs["ring_id"]:
+        return False
+    names = set(op.inputs)
+    return all(names.isdisjoint(earlier.outputs) for earlier in run)
+
+
+def _chosen(op: Op, *names: str) -> dict[str, Any]:
+    return {name: op.attrs[name] for name in names if name in op.attrs}

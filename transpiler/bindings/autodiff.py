@@ -1,0 +1,100 @@
+"""Runs an optimizer's own `minimize`, and watches what Paddle's autodiff does meanwhile."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import paddle
+from paddle.autograd import ir_backward
+from paddle.base import core
+
+from transpiler.bindings import pir
+
+
+@dataclass
+class Derivation:
+    """Op ids grow with time, so a span of ids is a span of work."""
+
+    last_forward: int = -1
+    last_backward: int = -1
+    # (the last id before, the last id of its gradient ops, the forward op's id), in order
+    spans: list[tuple[int, int, int]] = field(default_factory=list)
+    gradient_of: dict[int, int] = field(default_factory=dict)  # between identities of values
+    gradients: list[tuple[pir.Value, pir.Value]] = field(default_factory=list)
+    optimize_ops: list[pir.Operation] = field(default_factory=list)
+
+
+def minimize(
+    optimizer: Any,
+    loss: pir.Value,
+    startup: pir.Program,
+    parameters: Sequence[pir.Value] | None,
+    no_grad_set: Sequence[pir.Value],
+) -> Derivation:
+    block, seen = loss.block, Derivation()
+    call_vjp, grad = core.call_vjp, ir_backward.grad
+
+    def watched_vjp(op: pir.Operation, inputs: Any, *rest: Any) -> Any:
+        if op.get_parent_block() != block:
+            return call_vjp(op, inputs, *rest)
+        before = block.back().id()
+        gradients = call_vjp(op, inputs, *rest)
+        seen.spans.append((before, block.back().id(), op.id()))
+        for values, results in zip(inputs, gradients):
+            for value, result in zip(values, results):
+                if result is not None and result.initialized():
+                    seen.gradient_of[pir.identity(result)] = pir.identity(value)
+        return gradients
+
+    def watched_grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        gradients, taken = list(grad(outputs, inputs, *args, **kwargs)), set()
+        for index, (parameter, gradient) in enumerate(zip(inputs, gradients)):
+            if gradient is not None:
+                if pir.identity(gradient) in taken:  # each parameter needs a value of its own
+                    gradient = gradients[index] = pir.ops.assign(gradient)
+                taken.add(pir.identity(gradient))
+                seen.gradients.append((parameter, gradient))
+        seen.last_backward = block.back().id()
+        return gradients
+
+    # Autodiff may replace a loop, so an op that it leaves alone marks the end of the forward ops.
+    marker = pir.ops.full_int_array([0], pir.data_type("int64"), core.CPUPlace())
+    seen.last_forward = marker.get_defining_op().id()
+    with (
+        mock.patch.object(core, "call_vjp", watched_vjp),
+        mock.patch.object(ir_backward, "grad", watched_grad),
+    ):
+        frozen = ir_backward.ValueSet(no_grad_set) if no_grad_set else None
+        seen.optimize_ops, _ = optimizer.minimize(loss, startup, parameters, frozen)
+    return seen
+
+
+def fresh_optimizer(optimizer: Any) -> Any:
+    """A copy to build ops with, so that a refusal leaves the user's optimizer usable."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, paddle.optimizer.Optimizer):
+            return fresh_optimizer(value)
+        if isinstance(value, dict):
+            result = copy.copy(value)
+            result.update({key: copied(item) for key, item in value.items()})
+            return result
+        return copy.copy(value) if isinstance(value, list | set) else value
+
+    fresh = copy.copy(optimizer)
+    vars(fresh).update({name: copied(value) for name, value in vars(optimizer).items()})
+    return fresh
+
+
+def own_parameters(optimizer: Any) -> list[Any] | None:
+    """The `parameters` that the optimizer was made with."""
+    parameters: list[Any] | None = getattr(optimizer, "_parameter_list", None)
+    return parameters
+
+
+def updates_lazily(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_lazy_mode", False))

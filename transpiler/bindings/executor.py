@@ -1,0 +1,80 @@
+"""Runs a PIR program again and again, with its inputs and outputs shared rather than copied."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from paddle.base import core
+
+from transpiler.bindings import pir
+from transpiler.bindings.tensors import Tensor
+
+Scope = Any
+
+# By default ops race on a pool of threads. In program order on the calling thread they start
+# sooner, random draws repeat, and memory is used as the passes planned.
+_IN_ORDER = ("FLAGS_enable_pir_in_executor_trace_run", "FLAGS_new_executor_sequential_run")
+
+
+@contextlib.contextmanager
+def ops_in_order() -> Iterator[None]:
+    flags = core.globals()
+    before = [flags[name] for name in _IN_ORDER]
+    for name in _IN_ORDER:
+        flags[name] = True
+    try:
+        yield
+    finally:
+        for name, value in zip(_IN_ORDER, before):
+            flags[name] = value
+
+
+class Executable:
+    """Make and run it under `ops_in_order`. It finds persistent values in `scope`."""
+
+    def __init__(
+        self,
+        program: pir.Program,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        persistent: Iterable[str],
+        scope: Scope,
+        place: Any,
+    ) -> None:
+        self._program, self._scope = program, scope.new_scope()
+        self._inputs = [self._scope.var(name).get_tensor() for name in inputs]
+        job, where = core.Job("default"), core.Place()
+        job.set_skip_gc_vars({*outputs, *persistent})
+        where.set_place(place)
+        self._executor = core.StandaloneExecutor(
+            where, core.Plan([job], {"default": program}), self._scope
+        )
+        self._output_names = outputs
+        self._outputs: list[Tensor] | None = None
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Empties `inputs`, so that each one's memory can be freed at its last use."""
+        for slot, tensor in zip(self._inputs, inputs):
+            slot._share_data_nocheck_with(tensor)
+        tensor = None
+        inputs.clear()
+        self._executor.run([], False)
+        for slot in self._inputs:
+            slot._clear()
+        results = []
+        for slot in self._outputs if self._outputs is not None else self._find_outputs():
+            result = core.DenseTensor()
+            result._share_data_nocheck_with(slot)
+            slot._clear()
+            results.append(result)
+        return results
+
+    def _find_outputs(self) -> list[Tensor]:
+        (inner,) = self._scope._kids()
+        # Python takes itself for the owner of the child scope, and would free it a second time.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inner))
+        self._outputs = [inner.find_var(name).get_tensor() for name in self._output_names]
+        return self._outputs

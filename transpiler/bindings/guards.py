@@ -1,0 +1,74 @@
+"""Makes `device_guard` leave a mark on PIR ops, which Paddle itself does not."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle.base import framework
+from paddle.base.libpaddle import pir
+
+from passes.errors import TranspileError
+from passes.ir import EVERYWHERE
+
+# The mark is the op's chunk id, which survives cloning and saving, and which nothing else reads
+# outside Paddle's auto-parallel mode.
+_UNMARKED, _ALL = -1, 2**30
+
+
+def stage_of(chunk_id: int | None) -> int | None:
+    if chunk_id is None or chunk_id == _UNMARKED:
+        return None
+    return EVERYWHERE if chunk_id == _ALL else chunk_id
+
+
+def chunk_id_of(device: str | None) -> int:
+    """The mark for a device as `device_guard` takes it, such as "gpu:1"."""
+    index = (device or "").partition(":")[2]
+    if not index:
+        return _UNMARKED
+    if index == "all":
+        return _ALL
+    if not index.isdecimal() or int(index) >= _ALL:
+        raise TranspileError(
+            f'device_guard("{device}") names no stage. Use "gpu:0", "gpu:1", ... or "gpu:all".'
+        )
+    return int(index)
+
+
+@contextlib.contextmanager
+def unmarked() -> Iterator[None]:
+    mark = pir.get_chunk_id()
+    pir.set_chunk_id(_UNMARKED)
+    try:
+        yield
+    finally:
+        pir.set_chunk_id(mark)
+
+
+@functools.cache
+def install() -> None:
+    switch_device = framework.switch_device
+
+    @functools.wraps(switch_device)
+    def marking_switch(device: str | None) -> str | None:
+        pir.set_chunk_id(chunk_id_of(device))
+        previous: str | None = switch_device(device)
+        return previous
+
+    framework.switch_device = marking_switch
+    # A mark on these two ops makes a program impossible to save.
+    for name in ("parameter", "set_parameter"):
+        setattr(paddle.pir.core, name, _without_mark(getattr(paddle.pir.core, name)))
+
+
+def _without_mark(build: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(build)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with unmarked():
+            return build(*args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,126 @@
+"""Reading and copying PIR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.base.libpaddle import pir
+
+from passes.ir import OPAQUE, Type
+
+Operation = Value = Program = Mapping = Any
+
+_EVERYTHING = pir.CloneOptions(True, True, True)
+_DTYPES = {
+    getattr(core.DataType, name.upper()): name
+    for name in ["bool", "int8", "uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+}
+_DATA_TYPES = {name: dtype for dtype, name in _DTYPES.items()}
+# Paddle keeps these beside a parameter, where a clone does not find them.
+_PARAMETER_PROPERTIES = ("optimize_attr", "regularizer", "do_model_average")
+
+ops = paddle._C_ops  # Paddle's builders, one for each op, without the checks of its Python API
+new_mapping = pir.IrMapping
+captured_values = pir.get_used_external_value
+
+
+def is_value(thing: object) -> bool:
+    return isinstance(thing, pir.Value)
+
+
+def is_program(thing: object) -> bool:
+    return isinstance(thing, pir.Program)
+
+
+def identity(value: Value) -> int:
+    """A key for dictionaries. `==` on values builds an op."""
+    return int(value.hash())
+
+
+def data_type(dtype: str) -> Any:
+    return _DATA_TYPES[dtype]
+
+
+def dtype_name(dtype: Any) -> str:
+    return _DTYPES.get(dtype, str(dtype))
+
+
+def is_data_type(thing: object) -> bool:
+    return isinstance(thing, core.DataType)
+
+
+def type_of(value: Value) -> Type:
+    if value.is_dense_tensor_type():
+        return Type(dtype_name(value.dtype), tuple(value.shape))
+    return Type(OPAQUE)
+
+
+def is_list(value: Value) -> bool:
+    return bool(value.is_combine())
+
+
+def clone_program(program: Program) -> tuple[Program, Mapping]:
+    """A copy that optimizers treat like the original, and the map from old values to new."""
+    mapping = pir.IrMapping()
+    copy = program.clone(mapping)
+    for parameter in program.global_block().all_parameters():
+        for name in _PARAMETER_PROPERTIES:
+            if (setting := getattr(parameter, name)) is not None:
+                setattr(mapping.look_up(parameter), name, setting)
+    return copy, mapping
+
+
+def clone_op(op: Operation, mapping: Mapping) -> Operation:
+    """Appends a copy, with its blocks, to the current program. `mapping` gains its results."""
+    return op.clone(mapping, _EVERYTHING)
+
+
+def drop_result(value: Value) -> None:
+    """Tells a gradient op not to compute this result."""
+    value.set_type(pir.fake_value().type())
+
+
+def overwritten_operands(op: Operation) -> dict[int, int]:
+    """For each result that an op writes in place, the operand that it overwrites."""
+    name = op.name()
+    # The table also lists views, and `share_data_` (detach) only aliases its operand.
+    if not name.endswith("_") or name == "pd_op.share_data_":
+        return {}
+    return dict(pir.get_op_inplace_info(op))
+
+
+def nested_ops(op: Operation) -> Iterator[Operation]:
+    for block in op.blocks():
+        for inner in block.ops:
+            yield inner
+            yield from nested_ops(inner)
+
+
+def declare(name: str, type: Type, persistent: bool = False) -> Value:
+    """A value that the current program finds in the scope, by name."""
+    value = paddle._pir_ops.data(name, list(type.shape), data_type(type.dtype), core.Place())
+    if persistent:
+        value.persistable = True
+    return value
+
+
+def publish(value: Value, name: str) -> None:
+    """Leaves a value in the scope when the current program has run, without copying it."""
+    paddle._pir_ops.set_persistable_value(value, name)
+
+
+def combine(values: Sequence[Value]) -> Value:
+    return paddle._pir_ops.builtin_combine(list(values))
+
+
+def enter_test_mode(program: Program) -> None:
+    """Turns off dropout and batch statistics, and the pushes that only gradients would pop."""
+    for op in program.global_block().ops:
+        for inner in [op, *nested_ops(op)]:
+            if inner.has_attr("is_test"):
+                inner.set_bool_attr("is_test", True)
+            if inner.name() == "cf.tuple_push":
+                inner.erase()

@@ -1,0 +1,1 @@
+"""From the user's PIR program to the IR."""

@@ -1,0 +1,64 @@
+"""Turns what Paddle knows of an op into plain data."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import paddle
+
+from transpiler.bindings import pir
+
+_BOOKKEEPING = frozenset(
+    ["op_callstack", "stop_gradient", "chunk_id", "struct_name", "persistable", "place", "op_role", "origin_id", "trainable", "need_clip", "is_parameter", "is_distributed", "grad_comp_op_name"]
+)
+_LONGEST_LIST = 32
+_FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (paddle.__file__, os.path.dirname(__file__))
+)
+_RANDOM = frozenset(
+    ["uniform", "gaussian", "randint", "randperm", "bernoulli", "binomial", "multinomial", "poisson", "dirichlet", "random", "truncated_gaussian_random", "standard_gamma", "exponential", "gumbel_softmax", "rrelu", "top_p_sampling", "uniform_inplace", "gaussian_inplace", "shuffle_batch", "class_center_sample", "dpsgd"]
+)
+
+
+def plain_attributes(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in attrs.items() if name not in _BOOKKEEPING}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        if len(value) > _LONGEST_LIST:
+            return f"<{len(value)} values, checksum {zlib.crc32(repr(value).encode()):08x}>"
+        return tuple(_plain(item) for item in value)
+    return pir.dtype_name(value) if pir.is_data_type(value) else str(value)
+
+
+def source_line(callstack: Sequence[str]) -> str | None:
+    """The innermost frame that is the user's, as "train.py:41"."""
+    return next(filter(None, map(_users_frame, reversed(callstack))), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _users_frame(line: str) -> str | None:
+    frame = _FRAME.match(line)
+    if frame is None or frame[1].startswith((*_LIBRARIES, "<frozen", "<decorator")):
+        return None
+    return f"{os.path.basename(frame[1])}:{frame[2]}"
+
+
+def is_random(type: str, attrs: Mapping[str, Any]) -> bool:
+    if type.rstrip("_") in _RANDOM:
+        return True
+    if type.endswith("_grad") or attrs.get("is_test"):
+        return False
+    rates = [v for name, v in attrs.items() if "dropout" in name and isinstance(v, float)]
+    if rates:
+        return any(rates)
+    return "seed" in attrs and attrs.get("p") != 0

@@ -1,0 +1,290 @@
+"""Reads PIR into the IR.
+
+The IR has no plumbing: lists of tensors are flattened, constant operands become attributes, and
+feeds and state are names rather than ops. An in-place op on a temporary gets a new name for its
+result, so that only state is ever overwritten.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from passes.errors import TranspileError
+from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, State, Type
+from transpiler.bindings import guards, pir
+from transpiler.frontend.attributes import is_random, plain_attributes, source_line
+from transpiler.frontend.originals import Original
+
+_CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
+_DATA_OPERANDS = frozenset(("", *["x", "y", "input", "output", "label", "out", "out_grad", "condition", "cond"]))
+_STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
+_IGNORED = ("builtin.combine", "cf.stack_create", "pd_op.fetch")
+
+
+class Importer:
+    """Takes the ops of the startup program and then of the main program, one by one."""
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.types: dict[str, Type] = {}
+        self.state: dict[str, State] = {}
+        self.feeds: list[str] = []
+        self.marks: set[int] = set()
+        self.originals: list[Original] = []
+        self.names: dict[int, str] = {}  # by the identity of a value: its latest version
+        self.labels: dict[str, str] = {}  # names that the user gave to values
+        self.keys: dict[int, int] = {}  # by the id of a PIR op
+        self.gradient_of: dict[int, int] = {}
+        self._stored_as: dict[int, str] = {}
+        self._lists: dict[int, list[pir.Value]] = {}
+        self._constants: dict[int, tuple[pir.Operation, dict[str, Any]]] = {}
+        self._constant_roles: dict[int, str] = {}
+        self._counts: Counter[str] = Counter()
+        self._read_as: dict[tuple[int | None, int], str] = {}
+
+    def read_startup(self, program: pir.Program, optimizer_from: int) -> tuple[Op, ...]:
+        ops = program.global_block().ops
+        for index, op in enumerate(ops):
+            if (attribute := _STORES.get(op.name())) is not None:
+                name, value = op.str_attr(attribute), op.operand_source(0)
+                self._stored_as.setdefault(pir.identity(value), name)
+                kind = "optimizer" if index >= optimizer_from else "buffer"
+                stage = guards.stage_of(value.get_defining_op().chunk_id)
+                self.state[name], self.types[name] = State(kind, stage=stage), pir.type_of(value)
+        for op in ops:
+            self.read(op, FORWARD)
+        startup, self.ops = self.ops, []
+        self.marks.clear()
+        return tuple(replace(op, stage=None) for op in startup)
+
+    def read(self, op: pir.Operation, role: str, forward: int | None = None) -> None:
+        name = op.name()
+        if name in _IGNORED:
+            return
+        if name in _CONSTANTS:
+            # Left out unless an op takes it as data, or it is state.
+            self._constants[pir.identity(op.result(0))] = op, op.attrs()
+            if pir.identity(op.result(0)) in self._stored_as:
+                self._name(op.result(0), role)
+        elif name in ("builtin.parameter", "pd_op.data", "pd_op.feed"):
+            self._declare(op)
+        elif name in ("builtin.split", "builtin.slice"):
+            self._take_apart(op)
+        elif name in _STORES:
+            self._store(op, op.str_attr(_STORES[name]), role)
+        else:
+            self._compute(op, op.attrs(), role, forward)
+
+    def name_of(self, value: pir.Value) -> str:
+        return self._name(value, FORWARD)
+
+    def _declare(self, op: pir.Operation) -> None:
+        value = op.result(0)
+        is_parameter = op.name() == "builtin.parameter"
+        name = op.str_attr("parameter_name" if is_parameter else "name")
+        self.names[pir.identity(value)], self.types[name] = name, pir.type_of(value)
+        if is_parameter or value.persistable:
+            state = self.state.get(name, State("buffer"))
+            if is_parameter and state.kind != "optimizer":
+                state = replace(state, kind="parameter", distributed=bool(value.is_distributed))
+            self.state[name] = state
+        elif name not in self.feeds:
+            self.feeds.insert(0, name)  # Paddle puts each new input first
+            self._mark(op.chunk_id)
+
+    def _take_apart(self, op: pir.Operation) -> None:
+        parts = self._elements(op.operand_source(0))
+        if op.name() == "builtin.slice":
+            parts = [parts[op.attrs()["index"]]]
+        for result, part in zip(op.results(), parts):
+            if part.initialized():
+                self.names[pir.identity(result)] = self._name(part, FORWARD)
+
+    def _store(self, op: pir.Operation, target: str, role: str) -> None:
+        name = self._name(op.operand_source(0), role)
+        if target not in self.state:
+            self.labels[target] = name
+        elif name != target and pir.identity(op.operand_source(0)) in self._stored_as:
+            self.ops.append(Op("assign", (name,), (target,), role=role))
+        elif name != target:
+            self.ops.append(Op("overwrite", (target, name), (target,), role=role))
+
+    def _compute(
+        self, op: pir.Operation, raw: dict[str, Any], role: str, forward: int | None
+    ) -> None:
+        original, attrs = Original(op), plain_attributes(raw)
+        type = op.name().removeprefix("pd_op.")
+        slots = self._collect_operands(op, original, attrs)
+        stacks = self._collect_captures(op, original) if op.num_regions() else []
+        inputs = tuple(self._input(value, role, forward) for value in original.inputs)
+        self._collect_results(op, original, slots)
+        original.outputs += stacks
+        random = is_random(type, attrs)
+        if op.num_regions():
+            random = self._look_inside(op, original)
+
+        key = self.keys[op.id()] = len(self.originals)
+        self.originals.append(original)
+        if role == FORWARD:
+            self._read_as.update(
+                ((key, pir.identity(value)), name) for value, name in zip(original.inputs, inputs)
+            )
+        outputs = self._name_outputs(type, original, inputs, role)
+        stage = self._mark(raw.get("chunk_id")) if role == FORWARD else None
+        source = source_line(raw.get("op_callstack", ())) if role != BACKWARD else None
+        self.ops.append(
+            Op(type, inputs, outputs, attrs, role, None, stage, None, key, forward, source, random)
+        )
+
+    def _collect_operands(
+        self, op: pir.Operation, original: Original, attrs: dict[str, Any]
+    ) -> dict[int, range]:
+        """Returns the positions among the inputs that each operand takes."""
+        slots = {}
+        labels: list[str] | None = None
+        for index, value in enumerate(op.operands_source()):
+            if not value.initialized():
+                continue
+            if (constant := self._constants.get(pir.identity(value))) is not None:
+                labels = _operand_labels(op) if labels is None else labels
+                label = labels[index] if index < len(labels) else ""
+                if _is_setting(label, *constant):
+                    original.before.append(constant[0])
+                    attrs.update(plain_attributes({label: constant[1]["value"]}))
+                    continue
+            start = len(original.inputs)
+            if pir.is_list(value):
+                original.inputs += self._elements(value)
+                original.lists.append((value, range(start, len(original.inputs))))
+            else:
+                original.inputs.append(value)
+            slots[index] = range(start, len(original.inputs))
+        return slots
+
+    def _collect_captures(self, op: pir.Operation, original: Original) -> list[pir.Value]:
+        """Adds what the op's blocks read from outside. Returns the stacks that they fill."""
+        operands = {pir.identity(value) for value in op.operands_source()}
+        stacks: list[pir.Value] = []
+        for value in pir.captured_values(op):
+            if pir.identity(value) in operands or not value.initialized():
+                continue
+            maker = value.get_defining_op()
+            if maker.name() == "cf.stack_create" and pir.identity(value) not in self.names:
+                original.before.append(maker)
+                stacks += maker.results()
+            elif pir.is_list(value):
+                start = len(original.inputs)
+                original.inputs += self._elements(value)
+                original.lists.append((value, range(start, len(original.inputs))))
+            else:
+                original.inputs.append(value)
+        return stacks
+
+    def _collect_results(
+        self, op: pir.Operation, original: Original, slots: dict[int, range]
+    ) -> None:
+        overwritten = pir.overwritten_operands(op)
+        for index, result in enumerate(op.results()):
+            if not result.initialized():
+                continue
+            parts = [result]
+            if pir.is_list(result):
+                splits = [user for user in result.all_used_ops() if user.name() == "builtin.split"]
+                if not splits:
+                    splits = [pir.ops.builtin_split(result)[0].get_defining_op()]
+                original.after.append(splits[0])
+                parts = self._lists[pir.identity(result)] = splits[0].results()
+            sources = slots.get(overwritten.get(index, -1), ())
+            for position, part in enumerate(parts):
+                if part.initialized():
+                    if position < len(sources):
+                        original.overwrites[len(original.outputs)] = sources[position]
+                    original.outputs.append(part)
+
+    def _look_inside(self, op: pir.Operation, original: Original) -> bool:
+        """Notes which outer values the op's blocks overwrite. Returns whether they draw numbers."""
+        positions = {pir.identity(value): i for i, value in enumerate(original.inputs)}
+        random = False
+        for inner in pir.nested_ops(op):
+            random |= is_random(inner.name().removeprefix("pd_op."), inner.attrs())
+            for operand in pir.overwritten_operands(inner).values():
+                position = positions.pop(pir.identity(inner.operand_source(operand)), None)
+                if position is not None:
+                    original.overwrites[len(original.outputs)] = position
+                    original.outputs.append(None)
+        return random
+
+    def _name_outputs(
+        self, type: str, original: Original, inputs: tuple[str, ...], role: str
+    ) -> tuple[str, ...]:
+        stem = self._fresh(type.rpartition(".")[2].rstrip("_"), "_", always=True)
+        outputs = []
+        for position, value in enumerate(original.outputs):
+            target = original.overwrites.get(position)
+            known = -1 if value is None else pir.identity(value)
+            if target is not None and inputs[target] in self.state:
+                name = inputs[target]
+            elif known in self._stored_as:
+                name = self._stored_as[known]
+            else:
+                of = self.names.get(self.gradient_of.get(known, -1))
+                if type == "add_n" and role == BACKWARD and "@GRAD" in inputs[0]:
+                    of = inputs[0].rpartition("@GRAD")[0]
+                name = self._fresh(f"{of}@GRAD", ".") if of else f"{stem}.tmp_{position}"
+                self.types[name] = (
+                    self.types[inputs[target or 0]] if value is None else pir.type_of(value)
+                )
+            self.names[known] = name
+            if target is not None:
+                self.names[pir.identity(original.inputs[target])] = name
+                self._constants.pop(pir.identity(original.inputs[target]), None)
+            outputs.append(name)
+        return tuple(outputs)
+
+    def _input(self, value: pir.Value, role: str, forward: int | None) -> str:
+        # A gradient op reads the version that its forward op read.
+        return self._read_as.get((forward, pir.identity(value))) or self._name(value, role)
+
+    def _name(self, value: pir.Value, role: str) -> str:
+        known = pir.identity(value)
+        # The optimizer gets its own copy of a constant that micro-batches use too.
+        stale = role == OPTIMIZE and self._constant_roles.get(known, role) != role
+        if known in self._constants and (known not in self.names or stale):
+            self._constant_roles[known] = role
+            self._compute(*self._constants[known], role, None)
+        if known not in self.names:
+            maker = value.get_defining_op()
+            raise TranspileError(
+                f"A result of `{maker.name() if maker else 'a block'}` is used before it is "
+                "computed, or belongs to another program. Build the model in one program."
+            )
+        return self.names[known]
+
+    def _elements(self, value: pir.Value) -> list[pir.Value]:
+        known = self._lists.get(pir.identity(value))
+        return list(known if known is not None else value.get_defining_op().operands_source())
+
+    def _fresh(self, stem: str, separator: str, always: bool = False) -> str:
+        count = self._counts[stem]
+        self._counts[stem] += 1
+        return f"{stem}{separator}{count}" if count or always else stem
+
+    def _mark(self, chunk_id: int | None) -> int | None:
+        stage = guards.stage_of(chunk_id)
+        if stage is not None and stage >= 0:
+            self.marks.add(stage)
+        return stage
+
+
+def _operand_labels(op: pir.Operation) -> list[str]:
+    described = op.name().startswith("pd_op.") and not op.num_regions()
+    return list(op.get_input_names()) if described else []
+
+
+def _is_setting(label: str, constant: pir.Operation, attrs: Any) -> bool:
+    """Whether a constant operand is a setting, such as an axis, rather than data."""
+    if label in _DATA_OPERANDS:
+        return False
+    return bool(constant.name() == "pd_op.full_int_array" or attrs["shape"] == [1])

@@ -1,0 +1,22 @@
+"""What lowering needs in order to rebuild an imported op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from transpiler.bindings import pir
+
+
+@dataclass
+class Original:
+    """A PIR op, with the plumbing that the IR leaves out."""
+
+    op: pir.Operation
+    # In the order of the IR op's inputs and outputs. An output is None if it is a value that a
+    # block of the op overwrites, and so no result of the op.
+    inputs: list[pir.Value] = field(default_factory=list)
+    outputs: list[pir.Value | None] = field(default_factory=list)
+    overwrites: dict[int, int] = field(default_factory=dict)  # output -> input, by position
+    lists: list[tuple[pir.Value, range]] = field(default_factory=list)  # operands made of inputs
+    before: list[pir.Operation] = field(default_factory=list)  # constant operands, stacks
+    after: list[pir.Operation] = field(default_factory=list)  # these split its list results

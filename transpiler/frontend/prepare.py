@@ -1,0 +1,180 @@
+"""Differentiates a copy of the user's program, adds the optimizer's ops, and imports the result."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from passes.errors import TranspileError
+from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPTIMIZE, ROW_SCALARS, Program, Type
+from transpiler.bindings import autodiff, guards, pir
+from transpiler.frontend.importer import Importer
+from transpiler.frontend.originals import Original
+from transpiler.frontend.snapshots import with_snapshots
+
+_OPTIMIZER_OPS = frozenset(
+    f"pd_op.{name}_"
+    for name in ["sgd", "momentum", "adam", "adamw", "adamax", "adagrad", "adadelta", "rmsprop", "lamb", "nadam", "radam"]
+)
+
+
+@dataclass
+class Prepared:
+    """The imported graph, and its ties to Paddle."""
+
+    graph: Program
+    originals: list[Original]
+    main: pir.Program  # the copies, which own the original ops
+    startup: pir.Program
+    mapping: pir.Mapping  # from the user's values to the copy's
+    names: dict[int, str]
+    labels: dict[str, str]
+    optimize_ops: list[pir.Operation]
+    params_grads: list[tuple[pir.Value, pir.Value]]
+
+    @property
+    def scheduler(self) -> Any:
+        return getattr(self.main, "lr_scheduler", None)
+
+    def name_of(self, value: Any, what: str) -> str:
+        """The IR's name for one of the user's values, or for a name that the user gave."""
+        name = None
+        if isinstance(value, str):
+            name = value if value in self.graph.types else self.labels.get(value)
+        elif pir.is_value(value):
+            own = self.mapping.look_up(value) if self.mapping.has(value) else value
+            name = self.names.get(pir.identity(own))
+        if name is None:
+            shown = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
+            raise TranspileError(
+                f"{what} has {shown}, which is not a value of the program as it was at minimize. "
+                "Give values of that program, and build them before minimize."
+            )
+        return name
+
+
+def prepare(
+    optimizer: Any,
+    loss: pir.Value,
+    user_startup: pir.Program,
+    parameters: Iterable[Any] | None = None,
+    no_grad_set: Iterable[Any] | None = None,
+) -> Prepared:
+    user_main = loss.block.program
+    main, mapping = pir.clone_program(user_main)
+    startup = user_startup.clone()
+    startup_ops = startup.global_block().num_ops()
+    by_name = {p.name: p for p in user_main.global_block().all_parameters()}
+
+    def copies(values: Iterable[Any] | None, what: str) -> list[pir.Value]:
+        found = []
+        for given in values or ():
+            value = by_name.get(given) if isinstance(given, str) else given
+            if not pir.is_value(value) or not mapping.has(value):
+                shown = repr(given) if isinstance(given, str) else f"a {type(given).__name__}"
+                raise TranspileError(
+                    f"{what} has {shown}, which is not a value of the loss's program. "
+                    "Give its parameters, or their names."
+                )
+            found.append(mapping.look_up(value))
+        return found
+
+    trained = copies(parameters or autodiff.own_parameters(optimizer), "The list of parameters")
+    frozen = copies(no_grad_set, "no_grad_set")
+    with guards.unmarked(), paddle.static.program_guard(main, startup):
+        _adapt_forward(main, optimizer)
+        try:
+            derivation = autodiff.minimize(
+                autodiff.fresh_optimizer(optimizer),
+                mapping.look_up(loss),
+                startup,
+                trained or None,
+                frozen,
+            )
+        except Exception as error:
+            raise TranspileError(
+                f"Paddle's own {type(optimizer).__name__}.minimize fails on this program, with or "
+                f"without a pipeline: {type(error).__name__}: {error}"
+            ) from error
+        if not derivation.gradients:
+            raise TranspileError(
+                "The loss depends on no trainable parameter, so there is nothing to learn. "
+                "Check stop_gradient, parameter_list and no_grad_set."
+            )
+        importer = Importer()
+        graph = _import(importer, main, startup, startup_ops, mapping.look_up(loss), derivation)
+    return Prepared(
+        graph,
+        importer.originals,
+        main,
+        startup,
+        mapping,
+        importer.names,
+        importer.labels,
+        derivation.optimize_ops,
+        [(by_name[parameter.name], gradient) for parameter, gradient in derivation.gradients],
+    )
+
+
+def _adapt_forward(main: pir.Program, optimizer: Any) -> None:
+    for op in main.global_block().ops:
+        name = op.name()
+        if name in _OPTIMIZER_OPS:
+            raise TranspileError(
+                "minimize was already called on this program: it holds an optimizer's ops. "
+                "Call it once, on the distributed optimizer only."
+            )
+        if name == "pd_op.embedding" and op.attrs()["sparse"]:
+            if autodiff.updates_lazily(optimizer):
+                raise TranspileError(
+                    "lazy_mode needs sparse gradients, but micro-batches add theirs up densely. "
+                    "Turn off lazy_mode."
+                )
+            op.set_bool_attr("sparse", False)
+
+
+def _import(
+    importer: Importer,
+    main: pir.Program,
+    startup: pir.Program,
+    startup_ops: int,
+    loss: pir.Value,
+    derivation: autodiff.Derivation,
+) -> Program:
+    initialisers = importer.read_startup(startup, optimizer_from=startup_ops)
+    importer.gradient_of = derivation.gradient_of
+    ends = [end for _, end, _ in derivation.spans]
+    role = FORWARD
+    for op in main.global_block().ops:
+        number, forward = op.id(), None
+        if role == BACKWARD and (index := bisect.bisect_left(ends, number)) < len(ends):
+            start, _, forward_id = derivation.spans[index]
+            forward = importer.keys.get(forward_id) if start < number else None
+        importer.read(op, role, forward)
+        if number == derivation.last_forward:
+            loss_name, role = importer.name_of(loss), BACKWARD
+        elif number == derivation.last_backward:
+            role = OPTIMIZE
+
+    declared = {importer.names[pir.identity(p)] for p in main.global_block().all_parameters()}
+    used = {name for op in importer.ops if op.role == FORWARD for name in op.inputs}
+    guarded = {name for op in importer.ops if op.stage is not None for name in op.inputs}
+    # A layer that is built under a guard, and called under none, runs where it was built.
+    built_on = {importer.state[name].stage for name in declared & (used - guarded)}
+    real = Type("float64" if importer.types[loss_name].dtype == "float64" else "float32")
+    graph = Program(
+        tuple(importer.ops),
+        {**importer.types, **dict.fromkeys(ROW_SCALARS, real)},
+        tuple(importer.feeds),
+        importer.state,
+        initialisers,
+        frozenset(importer.marks | {s for s in built_on if s is not None and s != EVERYWHERE}),
+        loss_name,
+        next(op.outputs[0] for op in importer.ops if op.role == BACKWARD),
+        {p.name: importer.name_of(gradient) for p, gradient in derivation.gradients},
+    )
+    return with_snapshots(graph)

@@ -1,0 +1,54 @@
+"""Routes `Executor.run` to the pipeline for transpiled programs, and leaves all others alone."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+
+from transpiler.bindings import guards, tensors
+from transpiler.evaluation import Evaluation
+from transpiler.pipeline import Pipeline
+from transpiler.startup import Startup
+
+
+@functools.cache
+def install() -> None:
+    guards.install()
+    plain_run = paddle.static.Executor.run
+    names = list(inspect.signature(plain_run).parameters)[2:]
+
+    @functools.wraps(plain_run)
+    def run(executor: Any, program: Any = None, *args: Any, **kwargs: Any) -> Any:
+        target = paddle.static.default_main_program() if program is None else program
+        if isinstance(target, paddle.static.CompiledProgram):
+            target = vars(target).get("_program")
+        pipeline, startup = Pipeline.find(target), Startup.find(target)
+        if not (pipeline or startup or isinstance(target, Evaluation)):
+            return plain_run(executor, program, *args, **kwargs)
+
+        given = {**dict(zip(names, args)), **kwargs}
+        scope = given.get("scope") or paddle.static.global_scope()
+        if startup:
+            startup.run(target, scope, lambda: plain_run(executor, target, scope=scope))
+            return []
+        feed, fetch_list = given.get("feed"), list(_flattened(given.get("fetch_list")))
+        arrays = (
+            pipeline.train(feed, fetch_list, scope) if pipeline else target._run(feed, fetch_list)
+        )
+        if given.get("return_numpy", True):
+            return arrays
+        return [None if a is None else tensors.from_array(a, paddle.CPUPlace()) for a in arrays]
+
+    paddle.static.Executor.run = run
+
+
+def _flattened(values: Any) -> Iterator[Any]:
+    if isinstance(values, list | tuple):
+        for value in values:
+            yield from _flattened(value)
+    elif values is not None:
+        yield values

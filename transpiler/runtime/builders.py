@@ -1,0 +1,134 @@
+"""Builds, from Paddle's ops, the ops that passes insert."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+
+from passes.errors import TranspileError
+from passes.ir import Op, Type
+from transpiler.bindings import pir
+
+Builder = Callable[..., Any]  # takes the first output's type, the inputs and the attributes
+_BUILDERS: dict[str, Builder] = {}
+_ops = pir.ops
+
+
+def build(op: Op, result: Type | None, inputs: Sequence[pir.Value]) -> list[pir.Value]:
+    """An op without a builder here is Paddle's, and takes its inputs and then its attributes."""
+    if op.type in _BUILDERS:
+        built = _BUILDERS[op.type](result, *inputs, **op.attrs)
+    elif hasattr(_ops, op.type):
+        built = getattr(_ops, op.type)(*inputs, *op.attrs.values())
+    else:
+        raise TranspileError(f"A pass inserted `{op.type}`, which is not one of Paddle's ops.")
+    return list(built) if isinstance(built, list | tuple) else [built]
+
+
+def builder(function: Builder) -> Builder:
+    _BUILDERS[function.__name__] = function
+    return function
+
+
+def _cast(x: pir.Value, dtype: str) -> pir.Value:
+    return x if pir.type_of(x).dtype == dtype else _ops.cast(x, pir.data_type(dtype))
+
+
+def _scalar(x: pir.Value, dtype: str) -> pir.Value:
+    return _cast(_ops.reshape(x, []) if x.shape else x, dtype)
+
+
+def _is_zero(x: pir.Value) -> pir.Value:
+    return _ops.equal(x, paddle.full([], 0, x.dtype))
+
+
+def _unless_zero(x: pir.Value, gate: pir.Value) -> pir.Value:
+    """Zeros if the gate is zero. Multiplying would let NaN through."""
+    return _ops.masked_fill(x, _is_zero(gate), paddle.full([], 0, x.dtype))
+
+
+@builder
+def fill_constant(result: Type, value: float) -> pir.Value:
+    return paddle.full(list(result.shape), value, pir.data_type(result.dtype))
+
+
+@builder
+def assign(result: Type, x: pir.Value, snapshot: bool = False) -> pir.Value:
+    return _ops.assign(x)
+
+
+@builder
+def overwrite(result: Type, target: pir.Value, x: pir.Value) -> pir.Value:
+    return _ops.assign_out_(x, target)
+
+
+@builder
+def convert(result: Type, x: pir.Value) -> pir.Value:
+    """A copy with the result's dtype and shape."""
+    same_shape = tuple(x.shape) == result.shape
+    y = _cast(x if same_shape else _ops.reshape(x, list(result.shape)), result.dtype)
+    return _ops.assign(x) if y is x else y
+
+
+@builder
+def scale(result: Type, x: pir.Value, scale: float, bias: float = 0.0) -> pir.Value:
+    # Paddle's own scale op rounds its factor to float32.
+    if result.dtype == "float64" and not bias:
+        return _ops.multiply(x, paddle.full([], scale, "float64"))
+    return _ops.scale(x, scale, bias, True)
+
+
+@builder
+def weigh(result: Type, x: pir.Value, weight: pir.Value) -> pir.Value:
+    """x * weight, and zero if the weight is, whatever x."""
+    weight = _scalar(weight, result.dtype)
+    return _unless_zero(_ops.multiply(_cast(x, result.dtype), weight), weight)
+
+
+@builder
+def ratio(result: Type, x: pir.Value, divisor: pir.Value) -> pir.Value:
+    """x / divisor, and zero if the divisor is."""
+    divisor = _scalar(divisor, result.dtype)
+    return _unless_zero(_ops.divide(_cast(x, result.dtype), divisor), divisor)
+
+
+@builder
+def accumulate(
+    result: Type, total: pir.Value, x: pir.Value, gate: pir.Value | None = None
+) -> pir.Value:
+    x = _cast(x, result.dtype)
+    return _ops.add_(total, x if gate is None else _unless_zero(x, gate))
+
+
+@builder
+def add_scalars(result: Type, *scalars: pir.Value) -> pir.Value:
+    if not scalars:
+        return fill_constant(result, 0.0)
+    flat = [x if x.shape == [1] else _ops.reshape(x, [1]) for x in scalars]
+    return paddle.concat([_cast(x, result.dtype) for x in flat]).sum()
+
+
+@builder
+def nonzero_or_one(result: Type, x: pir.Value) -> pir.Value:
+    return _ops.add(x, _cast(_is_zero(x), result.dtype))
+
+
+@builder
+def count_nonzero(result: Type, x: pir.Value) -> pir.Value:
+    return _cast(_cast(x, "bool"), result.dtype).sum()
+
+
+@builder
+def count_labels(
+    result: Type, labels: pir.Value, weights: pir.Value | None = None, *, ignore_index: int
+) -> pir.Value:
+    """What `nll_loss` divides by."""
+    labels = labels.flatten()
+    counted = labels != ignore_index
+    each = _cast(counted, result.dtype)
+    if weights is not None:
+        classes = labels * _ops.cast(counted, labels.dtype)
+        each = each * _cast(paddle.gather(weights, classes), result.dtype)
+    return each.sum()

@@ -1,0 +1,97 @@
+"""Checks one rank's feed, and describes it for the step's opening exchange."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from passes.errors import FeedError, TranspileWarning
+from passes.ir import Program, Type
+from transpiler.bindings import tensors
+
+_FINGERPRINT_BYTES = 1 << 20
+
+
+def read_feed(
+    feed: Any, program: Program, needed: Collection[str], micro_batches: int
+) -> dict[str, np.ndarray]:
+    """The program's inputs among `feed`, as arrays of the declared types."""
+    given = _by_name(feed)
+    for name in program.feeds:
+        if name in needed and name not in given:
+            raise FeedError(
+                f"The feed has no `{name}` ({program.types[name]}), which this rank's stages use. "
+                f"It has {sorted(map(str, given)) or 'nothing'}."
+            )
+    if unknown := sorted(map(str, given.keys() - set(program.feeds))):
+        warnings.warn(f"The program has no inputs named {unknown}.", TranspileWarning, stacklevel=2)
+    arrays = {}
+    for name in program.feeds:
+        if name in given:
+            arrays[name] = _as_array(name, given[name], program.types[name])
+            _check_shape(name, arrays[name].shape, program.types[name].shape, micro_batches)
+    return arrays
+
+
+def fingerprint(array: np.ndarray) -> int:
+    """A checksum of all of a small array, and of evenly spread elements of a large one."""
+    flat = array.reshape(-1)
+    # An odd stride does not keep landing on one column of a power-of-two width.
+    sample = flat[:: (array.nbytes // _FINGERPRINT_BYTES) | 1]
+    return zlib.crc32(np.ascontiguousarray(sample).view(np.uint8))
+
+
+def _by_name(feed: Any) -> Mapping[Any, Any]:
+    if isinstance(feed, list | tuple) and len(feed) == 1:  # a DataLoader's batch for one place
+        feed = feed[0]
+    if feed is None or isinstance(feed, Mapping):
+        return feed or {}
+    raise FeedError(
+        f"The feed is a {type(feed).__name__}. Give a dict from input names to arrays; a "
+        "DataLoader makes one with feed_list=[...] and return_list=False."
+    )
+
+
+def _as_array(name: str, value: Any, declared: Type) -> np.ndarray:
+    dtype = np.dtype("uint16" if declared.dtype == "bfloat16" else declared.dtype)
+    if tensors.is_tensor(value):
+        array = tensors.to_array(value)
+    elif isinstance(value, paddle.Tensor):
+        array = value.numpy()
+    elif isinstance(value, np.ndarray):
+        array = value
+    else:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise FeedError(f"`{name}` is not an array of one shape: {error}") from None
+        # Python's numbers have no width of their own.
+        if declared.dtype != "bfloat16" and np.can_cast(array.dtype, dtype, "same_kind"):
+            array = array.astype(dtype)
+    if array.dtype != dtype:
+        raise FeedError(
+            f"`{name}` is declared as {declared.dtype}, but was fed {array.dtype}. "
+            "Convert it with astype."
+        )
+    return array
+
+
+def _check_shape(
+    name: str, shape: tuple[int, ...], declared: tuple[int, ...], micro_batches: int
+) -> None:
+    fits = len(shape) == len(declared)
+    if not (fits and all(want in (-1, got) for want, got in zip(declared[1:], shape[1:]))):
+        raise FeedError(
+            f"`{name}` is declared with shape {list(declared)}, but was fed {list(shape)}."
+        )
+    if shape and declared[0] not in (-1, shape[0]) and shape[0] != declared[0] * micro_batches:
+        raise FeedError(
+            f"`{name}` is declared with {declared[0]} rows, so with {micro_batches} micro-batches "
+            f"it takes {declared[0] * micro_batches} (or {declared[0]}, to go whole to each), but "
+            f"was fed {shape[0]}. Declare its first dimension as -1 to allow any number."
+        )

@@ -1,0 +1,162 @@
+"""Runs the units of one rank, and carries values between them."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from passes.errors import TranspileError
+from passes.ir import TASKS, Op, Type
+from transpiler.bindings import tensors
+from transpiler.bindings.executor import Executable, Scope
+from transpiler.bindings.tensors import Tensor
+from transpiler.comm.group import Group
+from transpiler.devices import Accelerator
+from transpiler.runtime.host_ops import Host
+from transpiler.runtime.lowering import Lowering, published
+from transpiler.runtime.units import SectionKey, Unit
+
+Values = dict[str, Tensor]
+_KEPT = None  # stands for the caller among the readers of a value
+
+
+@dataclass
+class Frame:
+    """The values of one micro-batch. Each waits in a box of its reader's, and goes with it."""
+
+    given: Callable[[str], Tensor]  # makes a feed or a row scalar
+    boxes: dict[Unit | None, Values] = field(default_factory=lambda: defaultdict(dict))
+
+    @property
+    def kept(self) -> Values:
+        return self.boxes[_KEPT]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    unit: Unit
+    inputs: tuple[str, ...]
+    # Each output's name and readers. One without readers is a value of the whole step.
+    outputs: tuple[tuple[str, tuple[Unit | None, ...]], ...]
+    run: Callable[[list[Tensor]], Sequence[Tensor] | None]
+
+
+class Machine:
+    def __init__(
+        self,
+        sections: Mapping[SectionKey, Sequence[Unit]],
+        state: Collection[str],
+        lowering: Lowering,
+        scope: Scope,
+        groups: Mapping[int, Group],
+        device: Accelerator,
+    ) -> None:
+        self.sections, self.state, self.lowering = sections, state, lowering
+        self.scope, self.device = scope, device
+        self.host = Host(groups, device, lowering.types, self._zeros)
+        self.values: Values = {}  # of the whole step
+        self.busy_seconds = 0.0
+        self._readers: dict[str, list[Unit]] = defaultdict(list)
+        for units in sections.values():
+            for unit in units:
+                for name in unit.reads:
+                    self._readers[name].append(unit)
+        self._executables: dict[object, Executable] = {}
+        self._code: dict[tuple[SectionKey, frozenset[str]], list[Instruction]] = {}
+
+    def run(self, key: SectionKey, keep: frozenset[str], frame: Frame | None = None) -> None:
+        """Runs a section. Of what it defines, `keep` goes to `frame.kept` or to `values`."""
+        code = self._code.get((key, keep))
+        if code is None:
+            repeats = key[0] in (*TASKS, "count")
+            units = self.sections.get(key, ())
+            code = self._code[key, keep] = [self._compile(unit, keep, repeats) for unit in units]
+        for instruction in code:
+            box = frame.boxes.pop(instruction.unit, {}) if frame else {}
+            inputs = [box.pop(n) if n in box else self._find(n, frame) for n in instruction.inputs]
+            results = instruction.run(inputs)
+            self._deliver(instruction, results or (), frame)
+            del results, inputs
+
+    def _deliver(
+        self, instruction: Instruction, results: Sequence[Tensor], frame: Frame | None
+    ) -> None:
+        for (name, readers), tensor in zip(instruction.outputs, results):
+            if name in self.state:
+                tensors.store(self.scope, name, tensor)
+            elif frame is None:
+                self.values[name] = tensor
+            else:
+                for reader in readers:
+                    frame.boxes[reader][name] = tensor
+
+    def _find(self, name: str, frame: Frame | None) -> Tensor:
+        if name in self.values:
+            return self.values[name]
+        if name in self.state:
+            return self._held(name)
+        assert frame is not None, f"{name} is read before it is written"
+        return frame.given(name)
+
+    def _held(self, name: str) -> Tensor:
+        tensor = tensors.find(self.scope, name)
+        if tensor is None:
+            raise TranspileError(
+                f"`{name}` has no value in this scope. Run the startup program, or load it, first."
+            )
+        return tensor
+
+    def _compile(self, unit: Unit, keep: frozenset[str], repeats: bool) -> Instruction:
+        outputs = []
+        for name in unit.defines:
+            readers: list[Unit | None] = [r for r in self._readers.get(name, ()) if r is not unit]
+            readers += [_KEPT] if name in keep else []
+            if readers or unit.on_host or name in self.state:
+                outputs.append((name, tuple(readers) if repeats else ()))
+        if unit.on_host:
+            (op,) = unit.ops
+            perform = getattr(self.host, op.type)
+            return Instruction(unit, unit.reads, tuple(outputs), lambda given: perform(op, given))
+
+        inputs = tuple(name for name in unit.reads if name not in self.state)
+        state = [name for name in unit.reads if name in self.state]
+        names = tuple(name for name, _ in outputs)
+        executable = self._executable((unit, names), self.lowering, unit.ops, inputs, names, state)
+
+        def compute(given: list[Tensor]) -> list[Tensor]:
+            start = time.perf_counter()
+            results = executable.run(given)
+            self.device.after_section()
+            self.busy_seconds += time.perf_counter() - start
+            return results
+
+        return Instruction(unit, inputs, tuple(outputs), compute)
+
+    def _executable(
+        self,
+        key: object,
+        lowering: Lowering,
+        ops: Sequence[Op],
+        inputs: Sequence[str],
+        outputs: Iterable[str],
+        state: Sequence[str] = (),
+    ) -> Executable:
+        if key not in self._executables:
+            for name in state:
+                self._held(name)
+            program = lowering.lower(ops, inputs, tuple(outputs), state)
+            self._executables[key] = Executable(
+                program, inputs, list(map(published, outputs)), state, self.scope, self.device.place
+            )
+        return self._executables[key]
+
+    def _zeros(self, type: Type, tensor: Tensor | None) -> Tensor:
+        lowering = Lowering((), {"bucket": type})
+        if tensor is None:
+            make = [Op("fill_constant", (), ("bucket",), {"value": 0.0})]
+            return self._executable(("make", type), lowering, make, (), ["bucket"]).run([])[0]
+        clear = [Op("fill_", ("bucket",), ("bucket",), {"value": 0.0})]
+        self._executable(("clear", type), lowering, clear, ["bucket"], ()).run([tensor])
+        return tensor

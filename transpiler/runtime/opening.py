@@ -1,0 +1,136 @@
+"""The exchange that opens a step, so that all ranks go on together or refuse together."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from passes.errors import FeedError, PeerError, TranspileError, TranspileWarning
+from passes.ir import Program
+from transpiler.runtime.feeds import fingerprint
+
+Offer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What all ranks know of a step's data."""
+
+    split: frozenset[str]  # the inputs that are cut into micro-batches
+    whole: frozenset[str]
+    rows: int  # of this replica
+    all_rows: int  # of all replicas in the exchange
+    micro_batches: int  # of this replica, without the empty ones
+
+    def bounds(self, micro_batch: int, rows: int) -> tuple[int, int]:
+        """The rows of an input that go to a micro-batch. The first ones take the remainder."""
+        each, extra = divmod(rows, self.micro_batches)
+        start = micro_batch * each + min(micro_batch, extra)
+        return start, start + each + (micro_batch < extra)
+
+
+def offer(
+    program_id: str, arrays: Mapping[str, np.ndarray], error: TranspileError | None, compare: bool
+) -> Offer:
+    inputs = {n: [a.shape, fingerprint(a) if compare else 0] for n, a in arrays.items()}
+    refusal = error and [isinstance(error, FeedError), str(error)]
+    return {"program": program_id, "error": refusal, "inputs": inputs}
+
+
+def check_same_program(ranks: Sequence[int], program_ids: Sequence[str]) -> None:
+    other = next((r for r, found in zip(ranks, program_ids) if found != program_ids[0]), None)
+    if other is not None:
+        raise PeerError(
+            f"Ranks {ranks[0]} and {other} are running different programs. Every rank must build "
+            "the same model with the same settings, and run its programs in the same order."
+        )
+
+
+def agree(
+    offers: Sequence[Offer],
+    ranks: Sequence[int],
+    rank: int,
+    program: Program,
+    micro_batches: int,
+    expected: Collection[str],
+) -> Batch:
+    """Every rank gets the same offers, and so raises the same error if there is one."""
+    check_same_program(ranks, [each["program"] for each in offers])
+    for peer, each in zip(ranks, offers):
+        if each["error"]:
+            of_feed, message = each["error"]
+            raise (FeedError if of_feed else TranspileError)(
+                f"Rank {peer}: {message}" if len(ranks) > 1 else message
+            )
+    size = program.ranks
+    parts = [
+        _replica(offers[start : start + size], ranks[start], program, micro_batches, expected)
+        for start in range(0, len(offers), size)
+    ]
+    split = frozenset().union(*(part.split for part in parts))
+    whole = frozenset().union(*(part.whole for part in parts))
+    if both := sorted(split & whole):
+        raise FeedError(
+            f"`{both[0]}` is fed at its declared shape on one replica, and with a part for each "
+            "micro-batch on another. Feed it in the same way on all."
+        )
+    if not (all_rows := sum(part.rows for part in parts)):
+        raise FeedError("The batch has no rows.")
+    own = parts[ranks.index(rank) // size]
+    return Batch(split, whole, own.rows, all_rows, own.micro_batches)
+
+
+def _replica(
+    offers: Sequence[Offer],
+    first_rank: int,
+    program: Program,
+    micro_batches: int,
+    expected: Collection[str],
+) -> Batch:
+    shapes = _common_inputs(offers, first_rank)
+    rows = {name: shape[0] for name, shape in shapes.items() if shape}
+    declared = {name: program.types[name].shape[0] for name in rows}
+    split = {name for name in rows if rows[name] != declared[name]}
+    if not split:
+        if micro_batches > 1 and shapes:
+            warnings.warn(
+                "All inputs are fed at exactly their declared shapes, so the step is one "
+                f"micro-batch. Feed {micro_batches} times the rows, or declare them as -1.",
+                TranspileWarning,
+                stacklevel=2,
+            )
+        split = rows.keys() & set(expected)
+        count = min((rows[name] for name in split), default=1)
+        return Batch(frozenset(split), frozenset(shapes.keys() - split), count, count, 1)
+    leader = min(split, key=lambda name: (declared[name] != -1, program.feeds.index(name)))
+    for name in sorted(split):
+        if rows[name] != rows[leader] and declared[leader] == -1:
+            raise FeedError(
+                f"`{leader}` has {rows[leader]} rows and `{name}` has {rows[name]}. Inputs are "
+                "split on axis 0, so give them the same number; declare an input without a "
+                "batch axis at its exact shape."
+            )
+    if micro_batches == 1:  # an input of fixed rows looks the same whether it is split or not
+        split |= {name for name in rows if rows[name] == rows[leader] and name in expected}
+    count = rows[leader]
+    whole = frozenset(shapes.keys() - split)
+    return Batch(frozenset(split), whole, count, count, min(count, micro_batches))
+
+
+def _common_inputs(offers: Sequence[Offer], first_rank: int) -> dict[str, list[int]]:
+    seen: dict[str, tuple[int, list[int], int]] = {}
+    for rank, each in enumerate(offers, first_rank):
+        for name, (shape, checksum) in each["inputs"].items():
+            other, first_shape, first_checksum = seen.setdefault(name, (rank, shape, checksum))
+            if (shape, checksum) != (first_shape, first_checksum):
+                what = f"shapes, {first_shape} and {shape}" if shape != first_shape else "values"
+                raise FeedError(
+                    f"Ranks {other} and {rank} are one pipeline, but were fed `{name}` with "
+                    f"different {what}. Give all ranks of a replica the same batch, as "
+                    "transpiler.BatchSampler does."
+                )
+    return {name: shape for name, (_, shape, _) in seen.items()}

@@ -1,0 +1,55 @@
+"""Divides one rank's sections into what the executor runs and what the host does between."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+
+from passes.ir import COMMUNICATION, SYNCS, TASKS, Op
+
+HOST_OPS = frozenset((*COMMUNICATION, *SYNCS, "seed"))
+
+# (section, stage, peer stage). The last two are None where they do not apply.
+SectionKey = tuple[str | None, int | None, int | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """One host op, or a run of other ops."""
+
+    ops: tuple[Op, ...]
+    on_host: bool
+    reads: tuple[str, ...]  # names that it does not define first
+    defines: tuple[str, ...]
+
+
+def on_host(op: Op) -> bool:
+    return op.type in HOST_OPS or (op.type == "fill_constant" and len(op.outputs) > 1)
+
+
+def units_of(ops: Iterable[Op]) -> list[Unit]:
+    units = []
+    for host, run in groupby(ops, on_host):
+        parts = [(op,) for op in run] if host else [tuple(run)]
+        units += [_unit(part, host) for part in parts]
+    return units
+
+
+def sections_of(ops: Iterable[Op]) -> dict[SectionKey, list[Unit]]:
+    grouped: dict[SectionKey, list[Op]] = defaultdict(list)
+    for op in ops:
+        stage = op.stage if op.section in TASKS else None
+        grouped[op.section, stage, op.attrs.get("peer_stage")].append(op)
+    return {key: units_of(section) for key, section in grouped.items()}
+
+
+def _unit(ops: tuple[Op, ...], host: bool) -> Unit:
+    reads: dict[str, None] = {}
+    defines: dict[str, None] = {}
+    for op in ops:
+        if op.type not in SYNCS:  # they wait for a stream, and touch no tensor
+            reads.update((name, None) for name in op.inputs if name not in defines)
+            defines.update((name, None) for name in op.outputs if name and name not in reads)
+    return Unit(ops, host, tuple(reads), tuple(defines))

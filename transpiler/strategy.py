@@ -1,0 +1,65 @@
+"""Reads Paddle's `DistributedStrategy` into keyword options, and refuses what it cannot honour."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from passes.errors import TranspileError
+
+# These tune how Paddle's own runtime goes about its work. They change no result.
+_HARMLESS = frozenset(
+    ["mode", "sync_nccl_allreduce", "nccl_comm_num", "use_hierarchical_allreduce", "hierarchical_allreduce_inter_nranks", "fuse_grad_size_in_TFLOPS", "fuse_grad_size_in_num", "fuse_grad_merge", "last_comm_group_size_MB", "find_unused_parameters", "without_graph_optimization", "calc_comm_same_stream", "cudnn_exhaustive_search", "conv_workspace_size_limit", "cudnn_batchnorm_spatial_persistent", "pipeline_configs.p2p_cache_shape", "pipeline_configs.enable_partial_send_recv", "sharding_configs.segment_broadcast_MB", "sharding_configs.use_calc_stream", "sharding_configs.pp_allreduce_in_optimize", "hybrid_configs.enable_optimizer_timer"]
+)
+_OPTIONS = {
+    "pipeline_configs.accumulate_steps": "accumulate_steps",
+    "pipeline_configs.micro_batch_size": "micro_batch_size",
+    "pipeline_configs.schedule_mode": "schedule_mode",
+    "hybrid_configs.pp_degree": "pipeline_degree",
+    "sharding_configs.pp_degree": "pipeline_degree",
+    "recompute": "recompute",
+    "recompute_configs.checkpoints": "checkpoints",
+    "fuse_grad_size_in_MB": "fuse_grad_size_in_MB",
+}
+
+
+def options_of(strategy: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Merges the strategy into `options`. A field left at Paddle's default counts as unset."""
+    changed = dict(_changed_fields(strategy.strategy))
+    merged = {name: value for name, value in options.items() if value is not None}
+    merged.setdefault("pipeline", bool(changed.pop("pipeline", False)))
+    if not changed.pop("fuse_all_reduce_ops", True):
+        changed["fuse_grad_size_in_MB"] = 0
+    if changed.get("a_sync") is False:
+        del changed["a_sync"]
+    for field, value in changed.items():
+        if field in _OPTIONS:
+            name = _OPTIONS[field]
+            if name in merged and (name == "checkpoints" or merged[name] != value):
+                raise TranspileError(
+                    f"strategy.{field} is {value!r}, but {name} is also set, to another value. "
+                    "Set it in one place."
+                )
+            merged[name] = value
+        elif field not in _HARMLESS and _is_switched_on(field, strategy):
+            raise TranspileError(
+                f"strategy.{field} = {value!r} is not supported, and would change training. "
+                "Leave it at its default."
+            )
+    return merged
+
+
+def _changed_fields(message: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field, value in message.ListFields():
+        if not isinstance(value, bool | int | float | str) and not hasattr(value, "ListFields"):
+            yield prefix + field.name, list(value)
+        elif field.message_type is not None:
+            yield from _changed_fields(value, f"{prefix}{field.name}.")
+        elif value != field.default_value:
+            yield prefix + field.name, value
+
+
+def _is_switched_on(field: str, strategy: Any) -> bool:
+    """As in Paddle, `dgc_configs` and its kin do nothing while their switch is off."""
+    switch, is_config, _ = field.partition("_configs.")
+    return not is_config or switch == "pipeline" or bool(getattr(strategy.strategy, switch, True))
