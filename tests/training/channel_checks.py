@@ -146,7 +146,7 @@ def check_disagreements_are_refused_on_all_ranks():
         channels.exchange(ALL, doing, None, doing)
     with pytest.raises(PeerError, match=r"sum of 1 .*sum of 2 "):
         ring.all_reduce(tensor(np.ones(1 + RANK, "float32")), "reduce")
-    with pytest.raises(TranspileError, match="rank 1's value: .* of type set"):
+    with pytest.raises(TranspileError, match=r"rank 1's value: .* of type set"):
         world().all_gather({1} if RANK == 1 else 1)
     with pytest.raises(TranspileError, match=r"shape \(1,\) on rank 0 and \(2,\) on rank 1"):
         world().reduce_sum(np.ones(1 + RANK))

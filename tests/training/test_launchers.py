@@ -32,8 +32,8 @@ for pair in current.channels.open([(20, (here.size - 1, 0), True)]).values():
         pair.send([from_array(np.arange(3), paddle.CPUPlace())], "send")
     else:
         assert to_array(pair.recv("recv")[0]).tolist() == [0, 1, 2]
-own = f"{current.membership.launcher} {here.rank} {here.local_rank} {os.getenv('GLOO_SOCKET_IFNAME')}"
-report = here.all_gather(own)
+own = (current.membership.launcher, here.rank, here.local_rank, os.getenv("GLOO_SOCKET_IFNAME"))
+report = here.all_gather(" ".join(map(str, own)))
 if here.is_primary:
     pathlib.Path(__file__).with_name("report").write_text("\\n".join(report))
 """
@@ -51,7 +51,7 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
-NodeName={host} NodeAddr=10.77.0.1 CPUs=4 State=IDLE
+NodeName={host} NodeAddr=10.77.0.1 CPUs=4
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
@@ -147,12 +147,21 @@ def test_slurm(hosts, tmp_path):
     """A cluster of one node, inside a namespace so that nothing else can reach it."""
     inside, host = hosts[0], socket.gethostname().partition(".")[0]
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(host=host, folder=tmp_path))
+    # Nothing here uses control groups, but the plug-in for version 2 fails without them.
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     env = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
     srun, sbatch = [*inside, program("srun")], [*inside, program("sbatch"), "--wait", "-n2"]
     batch_script = tmp_path / "batch.sh"
     batch_script.write_text('#!/bin/sh\nexec "$@"\n')
     daemons = [[*inside, program(name), "-D"] for name in ("slurmctld", "slurmd")]
-    with running(daemons, tmp_path, env):
+    states = [*inside, program("sinfo"), "--noheader", "--format=%t"]
+    with running(daemons, tmp_path, env) as processes:
+        while (
+            subprocess.run(states, env=job_environment(env), capture_output=True).stdout
+            != b"idle\n"
+        ):
+            assert all(each.poll() is None for each in processes), (tmp_path / "log").read_text()
+            time.sleep(0.5)
         assert report_of([[*srun, "-n2", sys.executable]], tmp_path, env) == on_one_host("slurm")
         nested = [*srun, "-n1", *torchrun("--master-addr=127.0.0.1")]
         assert report_of([nested], tmp_path, env) == on_one_host("torchrun")

@@ -79,6 +79,15 @@ world().barrier()
     assert errors.endswith("Rank 1 failed first, with exit code 1: ValueError: bad batch\n")
 
 
+def test_rank_0_keeps_the_terminal(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import os, sys; sys.exit(os.isatty(1) != (os.environ[sys.argv[1]] == '0'))")
+    controller, terminal = os.openpty()
+    with open(controller), open(terminal):
+        command = [*RUN, "-n", "2", script, "PADDLE_TRAINER_ID"]
+        subprocess.run(command, stdout=terminal, env=job_environment(), timeout=60, check=True)
+
+
 def test_a_killed_rank_stops_the_rest(tmp_path):
     with launcher(tmp_path, STUBBORN) as process:
         lines = sorted(process.stdout.readline() for _ in range(2))

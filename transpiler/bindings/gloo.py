@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import socket
+import stat
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -49,7 +51,24 @@ ERRORS = (RuntimeError, ValueError, OSError)
 def open_store(host: str, port: int, is_host: bool) -> Store:
     """Serves or joins a key-value store, without waiting for its other users."""
     with _STDERR_LOCK, _without_stderr():
-        return core.TCPStore(host, port, is_host, 0, TIMEOUT_SECONDS)
+        store = core.TCPStore(host, port, is_host, 0, TIMEOUT_SECONDS)
+    _send_at_once((host, port))
+    return store
+
+
+def _send_at_once(address: tuple[str, int]) -> None:
+    """Turns off Nagle's algorithm on this process's connection to a store.
+
+    The store writes a request in pieces, so each would wait 40 ms for a delayed acknowledgement.
+    """
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                # With SOCK_NONBLOCK, Python leaves the descriptor's mode as it is.
+                kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+                with socket.fromfd(int(name), socket.AF_INET, kind) as candidate:
+                    if candidate.getpeername() == address:
+                        candidate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 @contextlib.contextmanager
