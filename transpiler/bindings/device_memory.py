@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from transpiler.bindings.devices import kind_and_index
 from transpiler.bindings.tensors import to_array
 
 Tensor = Any
@@ -64,12 +65,11 @@ def view(buffer: Tensor, offset: int, of: Signature, place: Any) -> Tensor:
 
 def place_of(tensor: Tensor) -> Any:
     """A tensor's place, as the class that `DenseTensor.set` demands."""
-    place = tensor._place()
-    if place.is_custom_place():
-        return paddle.CustomPlace(place.custom_device_type(), place.custom_device_id())
-    if place.is_gpu_place():
-        return paddle.CUDAPlace(place.gpu_device_id())
-    return paddle.XPUPlace(place.xpu_device_id()) if place.is_xpu_place() else paddle.CPUPlace()
+    kind, index = kind_and_index(tensor._place())
+    if kind == "cpu":
+        return paddle.CPUPlace()
+    built_in = {"gpu": paddle.CUDAPlace, "xpu": paddle.XPUPlace}
+    return built_in[kind](index) if kind in built_in else paddle.CustomPlace(kind, index)
 
 
 def is_on(tensor: Tensor, place: Any) -> bool:

@@ -31,6 +31,17 @@ def device_count(name: str) -> int:
     return core.get_custom_device_count(name) if name in core.get_all_custom_device_type() else 0
 
 
+def kind_and_index(place: Any) -> tuple[str, int]:
+    """A place of any class as, say, ("gpu", 1). All kinds of host memory are ("cpu", 0)."""
+    general = core.Place()
+    general.set_place(place)
+    if general.is_custom_place():
+        return general.custom_device_type(), general.custom_device_id()
+    if general.is_gpu_place():
+        return "gpu", general.gpu_device_id()
+    return ("xpu", general.xpu_device_id()) if general.is_xpu_place() else ("cpu", 0)
+
+
 def half_precision_types(place: Any) -> set[str]:
     """The 16-bit float types that Paddle says it can compute in on a place."""
     checks = {"float16": core.is_float16_supported, "bfloat16": core.is_bfloat16_supported}

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 from passes.errors import TranspileError
 from passes.ir import TASKS, Op, Type
-from transpiler.bindings import tensors
+from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.executor import Executable, Scope
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
+from transpiler.runtime.executables import build_executable
 from transpiler.runtime.host_ops import Host
-from transpiler.runtime.lowering import Lowering, published
+from transpiler.runtime.lowering import Lowering
 from transpiler.runtime.units import SectionKey, Unit
 
 Values = dict[str, Tensor]
@@ -85,6 +86,8 @@ class Machine:
     ) -> None:
         for (name, readers), tensor in zip(instruction.outputs, results):
             if name in self.state:
+                if self.device.name != "cpu":  # an op with no kernel leaves its result on the host
+                    tensor = device_memory.on_place(tensor, self.device.place)
                 tensors.store(self.scope, name, tensor)
             elif frame is None:
                 self.values[name] = tensor
@@ -146,9 +149,8 @@ class Machine:
         if key not in self._executables:
             for name in state:
                 self._held(name)
-            program = lowering.lower(ops, inputs, tuple(outputs), state)
-            self._executables[key] = Executable(
-                program, inputs, list(map(published, outputs)), state, self.scope, self.device.place
+            self._executables[key] = build_executable(
+                lowering, ops, inputs, tuple(outputs), state, self.scope, self.device
             )
         return self._executables[key]
 
