@@ -108,7 +108,7 @@ def warn_of_mixed_rows(compiled: Compiled) -> None:
         more = f" and {len(places) - 3} more" if len(places) > 3 else ""
         warnings.warn(
             f"Some ops mix the rows of a batch: {', '.join(places[:3])}{more}. They will see one "
-            "micro-batch at a time, as under gradient accumulation, and so differ from one process.",
+            "micro-batch at a time, as under gradient accumulation, unlike in one process.",
             TranspileWarning,
             stacklevel=3,
         )

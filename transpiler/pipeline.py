@@ -153,7 +153,7 @@ class Pipeline:
         return opening.agree(offers, ranks, self.rank, self.program, self.micro_batches, expected)
 
     def batch_inputs(self, batch: opening.Batch) -> frozenset[str]:
-        """The feed settles which inputs have rows. If `minimize` guessed wrong, we compile again."""
+        """The feed settles which inputs have rows. A wrong guess means compiling again."""
         return (self.compiled.batch_inputs - batch.whole) | batch.split
 
     def new_runner(self, compiled: Compiled, ranks: range, test_mode: bool = False) -> Runner:

@@ -9,7 +9,14 @@ from passes.errors import TranspileError
 
 # These tune how Paddle's own runtime goes about its work. They change no result.
 _HARMLESS = frozenset(
-    ["mode", "sync_nccl_allreduce", "nccl_comm_num", "use_hierarchical_allreduce", "hierarchical_allreduce_inter_nranks", "fuse_grad_size_in_TFLOPS", "fuse_grad_size_in_num", "fuse_grad_merge", "last_comm_group_size_MB", "find_unused_parameters", "without_graph_optimization", "calc_comm_same_stream", "cudnn_exhaustive_search", "conv_workspace_size_limit", "cudnn_batchnorm_spatial_persistent", "pipeline_configs.p2p_cache_shape", "pipeline_configs.enable_partial_send_recv", "sharding_configs.segment_broadcast_MB", "sharding_configs.use_calc_stream", "sharding_configs.pp_allreduce_in_optimize", "hybrid_configs.enable_optimizer_timer"]
+    "mode sync_nccl_allreduce nccl_comm_num use_hierarchical_allreduce "
+    "hierarchical_allreduce_inter_nranks fuse_grad_size_in_TFLOPS fuse_grad_size_in_num "
+    "fuse_grad_merge last_comm_group_size_MB find_unused_parameters without_graph_optimization "
+    "calc_comm_same_stream cudnn_exhaustive_search conv_workspace_size_limit "
+    "cudnn_batchnorm_spatial_persistent pipeline_configs.p2p_cache_shape "
+    "pipeline_configs.enable_partial_send_recv sharding_configs.segment_broadcast_MB "
+    "sharding_configs.use_calc_stream sharding_configs.pp_allreduce_in_optimize "
+    "hybrid_configs.enable_optimizer_timer".split()
 )
 _OPTIONS = {
     "pipeline_configs.accumulate_steps": "accumulate_steps",

@@ -8,15 +8,20 @@ from collections.abc import Mapping, Sequence
 from passes.ir import Op, Type
 
 REDUCTIONS = frozenset(
-    ["sum", "nansum", "mean", "max", "min", "amax", "amin", "prod", "all", "any", "logsumexp", "argmax", "argmin", "p_norm", "frobenius_norm", "median", "nanmedian", "var", "std", "kthvalue", "mode"]
+    "sum nansum mean max min amax amin prod all any logsumexp argmax argmin p_norm "
+    "frobenius_norm median nanmedian var std kthvalue mode".split()
 )
 RESHAPES = frozenset(("reshape", "flatten", "view_shape"))
 _BROADCASTING = frozenset(
-    ["add", "subtract", "multiply", "divide", "maximum", "minimum", "where", "elementwise_pow", "equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal", "logical_and", "logical_or", "logical_xor", "remainder", "floor_divide", "expand", "expand_as", "tile", "masked_fill"]
+    "add subtract multiply divide maximum minimum where elementwise_pow equal not_equal "
+    "less_than less_equal greater_than greater_equal logical_and logical_or logical_xor "
+    "remainder floor_divide expand expand_as tile masked_fill".split()
 )
 # Ops whose result for one row depends on the others when they work along the batch axis.
 _ALONG_AN_AXIS = frozenset(
-    ["softmax", "log_softmax", "cross_entropy_with_softmax", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "argsort", "topk", "flip", "roll", "slice", "strided_slice", "split", "split_with_num", "unbind", "unstack", "norm", "gumbel_softmax", "set_value", "set_value_with_tensor"]
+    "softmax log_softmax cross_entropy_with_softmax cumsum cumprod cummax cummin logcumsumexp "
+    "argsort topk flip roll slice strided_slice split split_with_num unbind unstack norm "
+    "gumbel_softmax set_value set_value_with_tensor".split()
 )
 _BATCH_NORMS = frozenset(("batch_norm", "batch_norm_", "sync_batch_norm_", "data_norm"))
 _GATHERS = frozenset(

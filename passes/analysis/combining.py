@@ -8,11 +8,12 @@ from passes.analysis.facts import Fact, Kind
 from passes.ir import Op, Type
 
 _MOVING = frozenset(
-    ["assign", "cast", "reshape", "squeeze", "unsqueeze", "flatten", "transpose", "share_data", "share_data_", "memcpy"]
+    "assign cast reshape squeeze unsqueeze flatten transpose share_data share_data_ memcpy".split()
 )
 # Linear in all inputs at once.
 _ADDING = _MOVING | frozenset(
-    ["add", "subtract", "add_n", "sum", "mean", "mean_all", "stack", "concat", "slice", "split", "split_with_num", "unbind", "unstack", "expand", "tile", "cumsum", "trace", "diagonal"]
+    "add subtract add_n sum mean mean_all stack concat slice split split_with_num unbind unstack "
+    "expand tile cumsum trace diagonal".split()
 )
 # Linear in the inputs at these positions, while the others are known.
 _LINEAR_IN = {
@@ -47,9 +48,9 @@ def combine(op: Op, inputs: Sequence[Fact], types: Mapping[str, Type]) -> Fact:
         if len(unknown) == 1 and in_proportion and not op.attrs.get("bias"):
             return Fact(Kind.QUOTIENT, learns=learns, cause=cause)
         return Fact(Kind.OPAQUE, learns=learns, cause=cause)
-    if op.type == "divide" and inputs[0].kind is Kind.LINEAR and inputs[1].kind in _OF_SUMS:
-        if not inputs[1].learns and types[op.inputs[1]].is_scalar:
-            return Fact(Kind.QUOTIENT, learns=learns, cause=op)
+    divides = op.type == "divide" and inputs[0].kind is Kind.LINEAR and inputs[1].kind in _OF_SUMS
+    if divides and not inputs[1].learns and types[op.inputs[1]].is_scalar:
+        return Fact(Kind.QUOTIENT, learns=learns, cause=op)
     earlier = (f.cause for f in inputs if f.kind in (Kind.OPAQUE, Kind.NONLINEAR))
     kind = Kind.OPAQUE if Kind.OPAQUE in kinds else Kind.NONLINEAR
     return Fact(kind, learns=learns, cause=next(earlier, op))

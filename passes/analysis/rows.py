@@ -16,7 +16,7 @@ from passes.ir import OPAQUE, Op, Program
 _SELECTING = {"masked_select": 1, "nonzero": 0}  # the input that is the mask
 _SHAPES = ("shape", "shape64", "numel")
 _SUMS = frozenset(
-    ["sum", "nansum", "squared_l2_norm", "l1_norm", "matmul", "dot", "einsum", "count_nonzero", "count_labels"]
+    "sum nansum squared_l2_norm l1_norm matmul dot einsum count_nonzero count_labels".split()
 )
 _MEANS = ("mean", "mean_all", "accuracy")
 
@@ -29,7 +29,7 @@ class Rows:
 
 
 def likely_batch_inputs(program: Program) -> frozenset[str]:
-    """The inputs that have rows. For those of a fixed first size, only the feed can say for sure."""
+    """The inputs that have rows. For those of a fixed first size, only a feed can tell."""
     shapes = {name: program.types[name].shape for name in program.feeds}
     first = Counter(s[0] for s in sorted(shapes.values(), key=len, reverse=True) if s)
     rows = -1 if -1 in first or not first else max(first, key=lambda n: (n > 1, first[n]))
@@ -125,7 +125,9 @@ class _Analysis:
             return self._statistic(op, index, selector, early)
         positional = any(fact.positional for fact in rows.values())
         picks = batch_axis.picks_rows(op, axes, self.types)
-        if (picks and not any(fact.positional for fact in inputs[1:])) or (index == 0 and batch_axis.mixes_rows(op, axes, self.types)):
+        if (picks and not any(fact.positional for fact in inputs[1:])) or (
+            index == 0 and batch_axis.mixes_rows(op, axes, self.types)
+        ):
             self.rows.mixing.append(op)
         axis = self._axis_in_shape(inputs[1:], len(self.types[output].shape))
         if axis is None or op.type not in ("reshape", "expand"):

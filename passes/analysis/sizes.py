@@ -9,7 +9,8 @@ from passes.ir import Op, Type
 
 _KEEPING = frozenset(("cast", "assign", "reshape", "squeeze", "unsqueeze", "flatten"))
 SIZE_ARITHMETIC = _KEEPING | frozenset(
-    ["slice", "stack", "concat", "multiply", "scale", "prod", "add", "subtract", "floor_divide", "maximum", "minimum", "gather", "clip", "split_with_num", "unbind", "unstack", "remainder"]
+    "slice stack concat multiply scale prod add subtract floor_divide maximum minimum gather "
+    "clip split_with_num unbind unstack remainder".split()
 )
 
 

@@ -34,7 +34,7 @@ class PlaceStages:
         if self.stages == 1:
             return [replace(op, stage=0) for op in ops]
         guarded = {name for op in ops if op.stage not in (None, EVERYWHERE) for name in op.inputs}
-        earliest = {
+        earliest: dict[str, int | None] = {
             name: state.stage
             for name, state in program.state.items()
             if state.stage in program.marks and name not in guarded

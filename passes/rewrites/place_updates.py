@@ -113,7 +113,8 @@ def _refuse_activations(updates: list[Op], program: Program) -> None:
 def _fold_sums(ops: list[Op], subjects: dict[str, str], program: Program) -> list[Op]:
     """Writes sum(stack(scalars)) and add_n(scalars) over several parameters as `add_scalars`."""
     made_by = producers(ops)
-    folded, bypassed = [], set()
+    folded: list[Op] = []
+    bypassed: set[str] = set()
     for op in ops:
         source = made_by.get(op.inputs[0]) if op.type == "sum" else op
         if source and source.type in (("stack", "concat") if op.type == "sum" else ("add_n",)):

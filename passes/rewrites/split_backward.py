@@ -7,7 +7,8 @@ from passes.ir import OPAQUE, Op, Program
 # Gradient ops whose results can be computed apart. That of layer norm cannot: its input gradient
 # changes when the others are left out.
 DIVISIBLE = frozenset(
-    ["matmul_grad", "conv2d_grad", "depthwise_conv2d_grad", "conv3d_grad", "conv2d_transpose_grad", "add_grad", "linear_v2_grad"]
+    "matmul_grad conv2d_grad depthwise_conv2d_grad conv3d_grad conv2d_transpose_grad add_grad "
+    "linear_v2_grad".split()
 )
 _DIVISIBLE_DTYPES = ("float32", "float64")  # a bfloat16 matmul_grad crashes without both results
 

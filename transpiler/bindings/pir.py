@@ -11,13 +11,14 @@ from paddle.base.libpaddle import pir
 
 from passes.ir import OPAQUE, Type
 
-Operation = Value = Program = Mapping = Any
+Operation = Any
+Value = Any
+Program = Any
+Mapping = Any
 
 _EVERYTHING = pir.CloneOptions(True, True, True)
-_DTYPES = {
-    getattr(core.DataType, name.upper()): name
-    for name in ["bool", "int8", "uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
-}
+_NAMES = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+_DTYPES = {getattr(core.DataType, name.upper()): name for name in _NAMES.split()}
 _DATA_TYPES = {name: dtype for dtype, name in _DTYPES.items()}
 # Paddle keeps these beside a parameter, where a clone does not find them.
 _PARAMETER_PROPERTIES = ("optimize_attr", "regularizer", "do_model_average")

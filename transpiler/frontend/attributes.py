@@ -14,7 +14,8 @@ import paddle
 from transpiler.bindings import pir
 
 _BOOKKEEPING = frozenset(
-    ["op_callstack", "stop_gradient", "chunk_id", "struct_name", "persistable", "place", "op_role", "origin_id", "trainable", "need_clip", "is_parameter", "is_distributed", "grad_comp_op_name"]
+    "op_callstack stop_gradient chunk_id struct_name persistable place op_role origin_id "
+    "trainable need_clip is_parameter is_distributed grad_comp_op_name".split()
 )
 _LONGEST_LIST = 32
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
@@ -22,7 +23,9 @@ _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (paddle.__file__, os.path.dirname(__file__))
 )
 _RANDOM = frozenset(
-    ["uniform", "gaussian", "randint", "randperm", "bernoulli", "binomial", "multinomial", "poisson", "dirichlet", "random", "truncated_gaussian_random", "standard_gamma", "exponential", "gumbel_softmax", "rrelu", "top_p_sampling", "uniform_inplace", "gaussian_inplace", "shuffle_batch", "class_center_sample", "dpsgd"]
+    "uniform gaussian randint randperm bernoulli binomial multinomial poisson dirichlet random "
+    "truncated_gaussian_random standard_gamma exponential gumbel_softmax rrelu top_p_sampling "
+    "uniform_inplace gaussian_inplace shuffle_batch class_center_sample dpsgd".split()
 )
 
 

@@ -18,7 +18,7 @@ from transpiler.frontend.attributes import is_random, plain_attributes, source_l
 from transpiler.frontend.originals import Original
 
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
-_DATA_OPERANDS = frozenset(("", *["x", "y", "input", "output", "label", "out", "out_grad", "condition", "cond"]))
+_DATA_OPERANDS = frozenset(("", *("x y input output label out out_grad condition cond".split())))
 _STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 _IGNORED = ("builtin.combine", "cf.stack_create", "pd_op.fetch")
 

@@ -18,7 +18,7 @@ from transpiler.frontend.snapshots import with_snapshots
 
 _OPTIMIZER_OPS = frozenset(
     f"pd_op.{name}_"
-    for name in ["sgd", "momentum", "adam", "adamw", "adamax", "adagrad", "adadelta", "rmsprop", "lamb", "nadam", "radam"]
+    for name in ("sgd momentum adam adamw adamax adagrad adadelta rmsprop lamb nadam radam".split())
 )
 
 

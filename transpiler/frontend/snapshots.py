@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from passes.ir import BACKWARD, FORWARD, Op, Program
+from passes.ir import BACKWARD, FORWARD, Op, Program, Type
 
 
 def with_snapshots(program: Program) -> Program:
@@ -15,7 +15,8 @@ def with_snapshots(program: Program) -> Program:
         return program
     read = {name for op in readers for name in _reads(op, changed)}
     ops: list[Op] = []
-    types, current = {}, {}
+    types: dict[str, Type] = {}
+    current: dict[str, str] = {}
     seen_by: dict[int | None, dict[str, str]] = defaultdict(dict)
 
     def take(name: str) -> None:

@@ -43,7 +43,7 @@ def fingerprint(array: np.ndarray) -> int:
     flat = array.reshape(-1)
     # An odd stride does not keep landing on one column of a power-of-two width.
     sample = flat[:: (array.nbytes // _FINGERPRINT_BYTES) | 1]
-    return zlib.crc32(np.ascontiguousarray(sample).view(np.uint8))
+    return zlib.crc32(sample.tobytes())
 
 
 def _by_name(feed: Any) -> Mapping[Any, Any]:

@@ -32,7 +32,8 @@ def on_host(op: Op) -> bool:
 def units_of(ops: Iterable[Op]) -> list[Unit]:
     units = []
     for host, run in groupby(ops, on_host):
-        parts = [(op,) for op in run] if host else [tuple(run)]
+        together = tuple(run)
+        parts = [(op,) for op in together] if host else [together]
         units += [_unit(part, host) for part in parts]
     return units
 
