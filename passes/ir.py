@@ -120,6 +120,19 @@ class State:
     stage: int | None = None  # the guard that it was created under
 
 
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """A part of some optimizer state, which only one replica's holders have in their scope.
+
+    The tensor `name` is rows start:stop of the state, or all of it if those are None.
+    """
+
+    name: str
+    replica: int
+    start: int | None = None
+    stop: int | None = None
+
+
 @dataclass(frozen=True)
 class Program:
     """A training step, at any point between import and lowering."""
@@ -136,6 +149,9 @@ class Program:
     # Passes fill in the rest.
     schedule: Schedule | None = None
     holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # state -> positions
+    # The state that replicas split. A part has its own `state`, `types` and `holders`; state that
+    # is divided by rows keeps those too, but is in no scope under its own name.
+    shards: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
     rings: tuple[Ring, ...] = ()
     orders: tuple[Order, ...] = ()
     # For a value of the user's that was rewritten, the values that a fetch of it can return.
