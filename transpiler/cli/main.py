@@ -1,0 +1,36 @@
+"""The `transpiler` command.
+
+Paddle takes seconds to import, so commands import what needs it only once they run.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from passes.errors import TranspileError
+from transpiler.cli.run import run
+from transpiler.cli.schedule import schedule
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except TranspileError as error:
+            raise _Refusal(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="paddle-pipeline-transpiler")
+def main() -> None:
+    """Pipeline parallelism for PaddlePaddle static graphs."""
+
+
+main.add_command(run)
+main.add_command(schedule)

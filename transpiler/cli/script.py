@@ -1,0 +1,183 @@
+"""Runs a user's training script as far as its `minimize`, for `dump`, `check` and `plan`."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import click
+
+from passes.errors import TranspileError
+
+if TYPE_CHECKING:
+    from transpiler.capture import Captured
+
+_HOW = (
+    "Use `from transpiler import fleet`, and call "
+    "fleet.distributed_optimizer(optimizer, strategy).minimize(loss)."
+)
+
+
+def script_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the parameters `script`, `arguments`, `world_size` and `loss`."""
+    decorators = [
+        click.argument("script"),
+        click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]"),
+        click.option(
+            "--world-size", type=int, required=True, metavar="N", help="Ranks in the whole job."
+        ),
+        click.option("--loss", metavar="NAME", help="The loss, if SCRIPT is a saved program."),
+    ]
+    for decorate in reversed(decorators):
+        command = decorate(command)
+    return command
+
+
+def capture(
+    path: str | Path,
+    arguments: Sequence[str],
+    world_size: int,
+    rank: int = 0,
+    loss: str | None = None,
+) -> Captured:
+    """What the script gives to `minimize`, when it runs as this rank of a job with no peers."""
+    if not Path(path).is_file():
+        raise TranspileError(f"There is no file {path}. Give a training script or a saved program.")
+    if world_size < 1:
+        raise TranspileError(f"--world-size is {world_size}, but a job has at least 1 rank.")
+    if loss is not None:
+        raise TranspileError("--loss is for saved programs. A script gives its loss to minimize.")
+    with stdout_to_stderr():
+        from transpiler.capture import Captured
+        from transpiler.cluster import session
+
+        try:
+            with session.pretend(rank, world_size):
+                session.start()
+                raise _run_script(str(path), arguments)
+        except Captured as captured:
+            return captured
+        finally:
+            atexit.register(_give_up_stdout)  # runs before the script's own exit handlers
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps stdout for our own result: Python, C++ and child processes all write to stderr."""
+    _flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def _give_up_stdout() -> None:
+    _flush()
+    os.dup2(2, 1)
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.__stdout__)):
+        with contextlib.suppress(OSError, ValueError):  # closed, or a broken pipe
+            stream.flush()
+    ctypes.CDLL(None).fflush(None)
+
+
+class _PlainTraining(BaseException):
+    """Stops a script that is about to train without a pipeline."""
+
+
+def _run_script(path: str, arguments: Sequence[str]) -> TranspileError:
+    """Raises `Captured`, or returns the reason why the script did not get that far."""
+    with _as_main(path, arguments), _watching_plain_minimize() as plain_calls:
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except _PlainTraining:
+            pass
+        except TranspileError as error:
+            own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
+            if error.source or not own:
+                return error
+            return TranspileError(str(error), f"{path}:{own[-1].lineno}")
+        except SystemExit as stop:
+            if not plain_calls:
+                return TranspileError(
+                    f"{path} exited before it called minimize, with status {stop.code or 0!r}. "
+                    "If it needs arguments, give them after `--`."
+                )
+        except Exception as error:
+            return TranspileError(f"{path} failed before minimize.\n{_traceback(error, path)}")
+    if plain_calls:
+        return TranspileError(
+            f"This is plain Paddle's minimize, which makes no pipeline. {_HOW}", plain_calls[0]
+        )
+    return TranspileError(f"{path} never calls minimize on a distributed optimizer. {_HOW}")
+
+
+def _traceback(error: Exception, path: str) -> str:
+    """As Python would show it, without the frames that lead to the script."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != path:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+@contextlib.contextmanager
+def _as_main(path: str, arguments: Sequence[str]) -> Iterator[None]:
+    before, folder = sys.argv, os.getcwd()
+    sys.argv = [path, *arguments]
+    sys.path.insert(0, str(Path(path).resolve().parent))  # stays, for the script's own passes
+    try:
+        yield
+    finally:
+        sys.argv = before
+        os.chdir(folder)
+
+
+@contextlib.contextmanager
+def _watching_plain_minimize() -> Iterator[list[str]]:
+    """Lists the lines that call Paddle's own minimize. After one, no program may run."""
+    import paddle
+
+    from transpiler import hooks
+
+    hooks.install()  # first, so that undoing the patches below leaves it in place
+    calls: list[str] = []
+    plain_minimize, plain_run = paddle.optimizer.Optimizer.minimize, paddle.static.Executor.run
+
+    def minimize(*args: Any, **kwargs: Any) -> Any:
+        callers = (
+            (frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}:{line}")
+            for frame, line in traceback.walk_stack(sys._getframe(1))
+        )
+        module, place = next(each for each in callers if not each[0].startswith("paddle."))
+        if not module.startswith("transpiler."):
+            calls.append(place)
+            if paddle.in_dynamic_mode():
+                raise _PlainTraining
+        return plain_minimize(*args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if calls:
+            raise _PlainTraining
+        return plain_run(*args, **kwargs)
+
+    with (
+        mock.patch.object(paddle.optimizer.Optimizer, "minimize", minimize),
+        mock.patch.object(paddle.static.Executor, "run", run),
+    ):
+        yield calls
