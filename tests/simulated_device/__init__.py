@@ -51,6 +51,7 @@ def can_build():
 
 def environment(plug_in, kernels=KERNELS, lazy=False, **variables):
     """The variables under which a process finds the device."""
+    kernels = ["assign", "assign_raw", *kernels]  # Paddle fails to run these on the host
     settings = {"CUSTOM_DEVICE_ROOT": str(plug_in), "SIM_KERNELS": " ".join(kernels), **variables}
     if lazy:
         paths = [str(HERE / "lazy_package"), *filter(None, [os.environ.get("PYTHONPATH")])]

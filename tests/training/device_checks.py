@@ -4,16 +4,18 @@ import os
 import signal
 import sys
 import time
+import warnings
 
 import numpy as np
 import paddle
 import pytest
 
-from passes.errors import PeerError, TranspileError
+from passes.errors import PeerError, TranspileError, TranspileWarning
 from transpiler.bindings import device_memory
 from transpiler.bindings.tensors import from_array, to_array
 from transpiler.cluster import session
 from transpiler.devices import CustomDevice, accelerator
+from transpiler.devices.places import check_executor_place
 
 paddle.enable_static()
 job = session.start()
@@ -58,6 +60,20 @@ def selection():
         with pytest.raises(TranspileError, match="Local rank 4 has no sim device"):
             device.select(4)
     device.select(RANK)
+
+
+def executor_places():
+    with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
+        warnings.simplefilter("error")
+        check_executor_place(paddle.static.Executor().place)
+        check_executor_place(paddle.CustomPlace("sim", 0))
+        with pytest.warns(TranspileWarning, match=f"for sim:3, but this rank trains on sim:{RANK}"):
+            check_executor_place(paddle.CustomPlace("sim", 3))
+        with pytest.raises(TranspileError, match="TRANSPILER_DEVICE=cpu"):
+            check_executor_place(HOST)
+        patch.setenv("TRANSPILER_DEVICE", "sim")
+        with pytest.warns(TranspileWarning, match="takes precedence"):
+            check_executor_place(HOST)
 
 
 def random_state():

@@ -20,7 +20,8 @@ def check(plug_in, tmp_path):  # noqa: F811
 
 
 def test_the_device_and_its_rings(check):
-    names = ["selection", "random_state", "memory_figures", "messages", "collectives"]
+    names = ["selection", "executor_places", "random_state", "memory_figures"]
+    names += ["messages", "collectives"]
     for outcome in check(*names, ranks=3):
         assert outcome.output.count("passed") == len(names)
 

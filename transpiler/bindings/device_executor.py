@@ -1,8 +1,10 @@
-"""Makes in-place ops safe on a device.
+"""Guards against two ways in which Paddle's executor goes wrong on a device, with no error.
 
-Paddle runs an op that has no kernel for the device on the host, and one whose operand is on the
-host on the device, both times on a copy. If the op works in place it changes only that copy, and
-a model stops learning with no error.
+It runs an op that has no kernel for the device on the host, and one whose operand is on the host on
+the device, both times on a copy. An in-place op then changes only that copy.
+
+And it copies host values to a plug-in's device on a stream of their own, but by default reuses a
+copy's memory as soon as its reader is enqueued. The next copy can overwrite it before it is read.
 """
 
 from __future__ import annotations
@@ -11,14 +13,18 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import paddle
 from paddle.base import core
 
 from transpiler.bindings import device_memory, pir, tensors
 from transpiler.bindings.executor import Executable, Scope
 from transpiler.bindings.tensors import Tensor
 
+# When off, memory is freed only once an event shows that its last reader has run.
+_FREE_EARLY = "FLAGS_fast_eager_deletion_mode"
 
-class WritingBack(Executable):
+
+class DeviceExecutable(Executable):
     """Its last outputs are the final values of `overwritten`, which are inputs or persistent.
 
     Each one that turns out not to be in its tensor's own memory is copied there.
@@ -36,6 +42,7 @@ class WritingBack(Executable):
     ) -> None:
         super().__init__(program, inputs, outputs, persistent, scope, place)
         positions = {name: index for index, name in enumerate(inputs)}
+        self._is_plug_in = isinstance(place, paddle.CustomPlace)
         self._targets = [positions.get(name, name) for name in overwritten]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -43,7 +50,13 @@ class WritingBack(Executable):
             inputs[target] if isinstance(target, int) else tensors.find(self._scope, target)
             for target in self._targets
         ]
-        results = super().run(inputs)
+        flags = core.globals()
+        frees_early = flags[_FREE_EARLY]
+        flags[_FREE_EARLY] = frees_early and not self._is_plug_in
+        try:
+            results = super().run(inputs)
+        finally:
+            flags[_FREE_EARLY] = frees_early
         for target in reversed(targets):
             result = results.pop()
             if target._numel() and result._ptr() != target._ptr():
@@ -71,5 +84,6 @@ def lost_inside(op: pir.Operation, device: str) -> str | None:
 @functools.cache
 def _kernels(name: str) -> set[tuple[str, str]]:
     """The devices and dtypes of a kernel. Paddle lists them like "(GPU, NCHW, float32)"."""
-    keys = (key.strip("()").split(", ") for key in core._get_registered_phi_kernels().get(name, ()))
+    registered = core._get_registered_phi_kernels()  # type: ignore[attr-defined]
+    keys = (key.strip("()").split(", ") for key in registered.get(name, ()))
     return {(backend.lower(), dtype) for backend, _, dtype in keys}

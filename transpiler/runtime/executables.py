@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from passes.errors import TranspileError
 from passes.ir import Op
-from transpiler.bindings.device_executor import WritingBack, lost_inside
+from transpiler.bindings.device_executor import DeviceExecutable, lost_inside
 from transpiler.bindings.executor import Executable, Scope
 from transpiler.devices import Accelerator
 from transpiler.runtime.lowering import Lowering, published
@@ -22,16 +22,15 @@ def build_executable(
     device: Accelerator,
 ) -> Executable:
     """Whatever the ops overwrite, of `inputs` and `state`, has changed after each run."""
-    overwritten: list[str] = []
-    if device.name != "cpu":
-        _refuse_lost_updates(lowering, ops, device.name)
-        written = {name for op in ops for name in op.overwrites}
-        overwritten = [name for name in (*inputs, *state) if name in written]
+    if device.name == "cpu":
+        program = lowering.lower(ops, inputs, outputs, state)
+        return Executable(program, inputs, [*map(published, outputs)], state, scope, device.place)
+    _refuse_lost_updates(lowering, ops, device.name)
+    written = {name for op in ops for name in op.overwrites}
+    overwritten = [name for name in (*inputs, *state) if name in written]
     program = lowering.lower(ops, inputs, (*outputs, *overwritten), state)
     names = [published(name) for name in (*outputs, *overwritten)]
-    if overwritten:
-        return WritingBack(program, inputs, names, state, scope, device.place, overwritten)
-    return Executable(program, inputs, names, state, scope, device.place)
+    return DeviceExecutable(program, inputs, names, state, scope, device.place, overwritten)
 
 
 def _refuse_lost_updates(lowering: Lowering, ops: Sequence[Op], device: str) -> None:
