@@ -18,9 +18,10 @@ from dataclasses import dataclass
 from passes.schedules.costs import Costs, with_tolerance
 from passes.schedules.tasks import Schedule, Task
 
-_REACH = 6  # how many tasks a move may jump over
+_REACH = 5  # how many tasks a move may jump over
 _NOISE = 0.1  # lets moves of about equal price happen
 _HOT, _COLD = 0.8, 0.03  # temperatures, in units of the mean task's time
+_SWEEPS_TO_COOL = 150  # from _HOT; a shorter run starts cooler
 
 
 @dataclass
@@ -40,13 +41,14 @@ def anneal(schedule: Schedule, costs: Costs, limit: float, sweeps: int, goal: fl
     """
     state = _Annealer(schedule, costs, limit)
     unit = sum(state.durations) / len(state.durations)
+    hot = _HOT * min(1.0, math.sqrt(sweeps / _SWEEPS_TO_COOL))
     for _ in range(2):
         state.sweep(temperature=0.0)
     best, shortest = state.snapshot(), state.makespan
     for left in reversed(range(sweeps)):
         if shortest <= with_tolerance(goal):
             break
-        state.sweep(unit * (_COLD + _HOT * left / sweeps))
+        state.sweep(unit * (_COLD + hot * left / sweeps))
         if state.makespan < shortest:
             best, shortest = state.snapshot(), state.makespan
     return Schedule(schedule.placement, tuple(tuple(state.tasks[n] for n in row) for row in best))
@@ -63,6 +65,9 @@ class _Annealer:
         self._rank_of = [schedule.placement[task.stage] for task in self.tasks]
         self._room = [with_tolerance(limit) - costs.resident(r) for r in range(len(self._orders))]
         self._before, self._after = _links(number, schedule.placement, costs)
+        # Idle time arises while the pipeline fills and drains, so only so many tasks at each end of
+        # an order may move: those of about two micro-batches for each rank of the pipeline.
+        self._margin = max(100, 6 * len(schedule.placement))
         self._mirrored = False
         self._tails: list[float] = []  # from each task's start to the end of the step
         self._old_ends: list[float] = []  # from the last sweep in this direction
@@ -94,7 +99,7 @@ class _Annealer:
         while events:
             start, rank = heapq.heappop(events)
             order, index = orders[rank], position[rank]
-            if temperature:
+            if temperature and not self._margin <= index < len(order) - self._margin:
                 jump = self._best_jump(order, index, clock[rank], start, room[rank], temperature)
                 if jump:
                     self._pull(order, index, jump)

@@ -22,8 +22,8 @@ from passes.schedules.tasks import Schedule, Task
 from passes.schedules.transfers import chain_edges, place_transfers
 
 # The most tasks that tuning and annealing may each visit, over all their rounds.
-_TUNING_STEPS = 3_000_000
-_ANNEALING_STEPS = 1_200_000
+_TUNING_STEPS = 2_000_000
+_ANNEALING_STEPS = 900_000
 
 # A policy as a flat list of numbers: three phases, then the rest. The range of each, and the
 # policies that tuning starts from.
@@ -34,7 +34,8 @@ _RANGES = (
     *((0, 1.5), (0, 1)),
 )
 _STARTS = (
-    (2.6, -0.3, 1.4, 0.3, 2.0, -0.6, 1.4, 0.1, 3.4, 0.3, 1.8, 0.1, 0.1, 0.6),
+    (2.6, -0.3, 1.4, 0.32, 2.0, -0.6, 1.4, 0.0, 3.3, 0.0, 2.9, 0.14, 0.1, 0.9),
+    (2.4, -0.3, 1.56, 0.32, 2.0, -0.6, 1.4, 0.0, 2.2, 0.0, 2.8, 0.42, 0.2, 0.85),
     (0.3, -0.2, 2.2, 0.0, -0.6, -0.7, 1.7, 0.0, 3.2, 0.3, 2.0, 0.3, 1.0, 0.8),
 )
 
@@ -146,12 +147,14 @@ def _tune(
     for trial in range(trials):
         if trial < len(openings):
             where, numbers = openings[trial]
-        elif trial < trials // 5:
+        elif trial < trials // 5 - 10:  # a short search does better to stay near the known ones
             where, numbers = rng.choice(placements), [rng.uniform(*each) for each in _RANGES]
         else:
             where, numbers = best_where, list(best_numbers)
             for index in rng.sample(range(len(_RANGES)), rng.randint(1, 4)):
-                numbers[index] = rng.uniform(*_RANGES[index])
+                low, high = _RANGES[index]
+                # Halfway or all the way to a random value.
+                numbers[index] += (rng.uniform(low, high) - numbers[index]) / rng.randint(1, 2)
         scheduler = ListScheduler(where, micro_batches, costs, limit, _policy(numbers))
         makespan = scheduler.run()
         if makespan <= shortest:
