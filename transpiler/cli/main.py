@@ -10,6 +10,8 @@ from typing import Any
 import click
 
 from passes.errors import TranspileError
+from transpiler.cli.demo import demo
+from transpiler.cli.dump import dump
 from transpiler.cli.run import run
 from transpiler.cli.schedule import schedule
 
@@ -32,5 +34,7 @@ def main() -> None:
     """Pipeline parallelism for PaddlePaddle static graphs."""
 
 
+main.add_command(demo)
+main.add_command(dump)
 main.add_command(run)
 main.add_command(schedule)

@@ -9,6 +9,7 @@ import os
 import runpy
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 _HOW = (
     "Use `from transpiler import fleet`, and call "
     "fleet.distributed_optimizer(optimizer, strategy).minimize(loss)."
+)
+
+blocking_option = click.option(
+    "--blocking", is_flag=True, help="Order transfers as for accelerators, where each one blocks."
 )
 
 
@@ -56,6 +61,7 @@ def capture(
         raise TranspileError(f"--world-size is {world_size}, but a job has at least 1 rank.")
     if loss is not None:
         raise TranspileError("--loss is for saved programs. A script gives its loss to minimize.")
+    warnings.filterwarnings("ignore", "No ccache found")
     with stdout_to_stderr():
         from transpiler.capture import Captured
         from transpiler.cluster import session

@@ -1,0 +1,85 @@
+"""`transpiler dump`: shows the programs that a script's ranks would run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+import click
+
+from passes.errors import TranspileError
+from passes.ir import Program
+from passes.settings import Settings
+from transpiler.cli.script import blocking_option, capture, script_options, stdout_to_stderr
+from transpiler.dumps import as_dot, as_json, as_text
+from transpiler.dumps.listing import list_ranks
+
+_IMPORT = "import"  # stands for the graph before the first pass
+
+
+@click.command()
+@script_options
+@click.option("--rank", type=int, metavar="R", help="Show only this rank.")
+@click.option("--after", metavar="PASS", help="Stop after this pass. A wrong name lists them all.")
+@blocking_option
+@click.option(
+    "--format", "output", type=click.Choice(["text", "json", "pir", "dot"]), default="text"
+)
+def dump(
+    script: str,
+    arguments: tuple[str, ...],
+    world_size: int,
+    loss: str | None,
+    rank: int | None,
+    after: str | None,
+    blocking: bool,
+    output: str,
+) -> None:
+    """Show the transformed programs, as they would run.
+
+    SCRIPT runs up to its minimize, with no peers, devices or weights. Arguments after -- go to it.
+    """
+    captured = capture(script, arguments, world_size, rank or 0, loss)
+    with stdout_to_stderr():
+        settings = replace(captured.settings, blocking_transfers=blocking)
+        program = _program_after(after, captured.prepared.graph, settings)
+        listing = list_ranks(program, world_size, range(world_size) if rank is None else [rank])
+        if output == "pir":
+            from transpiler.dumps import as_pir
+
+            shown = as_pir.render(listing, captured.prepared)
+        else:
+            renderers = {"text": as_text.render, "json": as_json.render, "dot": as_dot.render}
+            shown = renderers[output](listing)
+    click.echo(shown)
+
+
+class _Reached(BaseException):
+    """Ends the compilation early, so that a program which a later pass refuses can be seen."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+
+def _program_after(wanted: str | None, graph: Program, settings: Settings) -> Program:
+    from passes.compile import compile_training, make_plan
+
+    names: list[str] = []
+    runs: Counter[str] = Counter()
+
+    def observe(name: str, program: Program) -> None:
+        runs[name] += 1
+        names.append(name if runs[name] == 1 else f"{name}-{runs[name]}")
+        if names[-1] == wanted:
+            raise _Reached(program)
+
+    try:
+        observe(_IMPORT, graph)
+        compiled = compile_training(make_plan(graph, settings, observe), observe=observe)
+    except _Reached as reached:
+        return reached.program
+    if wanted is not None:
+        raise TranspileError(
+            f"No pass named {wanted!r} runs on this program. These do: {', '.join(names)}."
+        )
+    return compiled.program

@@ -1,0 +1,1 @@
+"""`transpiler demo`: a byte-level GPT on two ranks, checked against plain Paddle."""

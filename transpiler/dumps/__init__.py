@@ -1,0 +1,1 @@
+"""The formats of `transpiler dump`. Each renders the same `Listing`."""
