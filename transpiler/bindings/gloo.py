@@ -1,14 +1,8 @@
-"""Paddle's Gloo process group and its store, on NumPy arrays."""
+"""Paddle's Gloo process group, on NumPy arrays."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import os
-import socket
-import stat
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,14 +10,13 @@ import paddle
 from paddle.base import core
 
 from transpiler.bindings.device_memory import place_of
+from transpiler.bindings.store import Store
 
 Tensor = Any
-Store = Any
 
 TIMEOUT_SECONDS = 30  # after which Gloo gives up on any wait and closes the group; not settable
 HOST = paddle.CPUPlace()
 
-_STDERR_LOCK = threading.Lock()
 _OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}
 _Memory: Any = ctypes.c_char * (1 << 46)
 _NUMPY_TYPES = {
@@ -46,42 +39,6 @@ _NUMPY_TYPES = {
 
 # What Paddle's bindings turn Gloo's and the store's failures into.
 ERRORS = (RuntimeError, ValueError, OSError)
-
-
-def open_store(host: str, port: int, is_host: bool) -> Store:
-    """Serves or joins a key-value store, without waiting for its other users."""
-    with _STDERR_LOCK, _without_stderr():
-        store = core.TCPStore(host, port, is_host, 0, TIMEOUT_SECONDS)
-    _send_at_once((host, port))
-    return store
-
-
-def _send_at_once(address: tuple[str, int]) -> None:
-    """Turns off Nagle's algorithm on this process's connection to a store.
-
-    The store writes a request in pieces, so each would wait 40 ms for a delayed acknowledgement.
-    """
-    for name in os.listdir("/dev/fd"):
-        with contextlib.suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
-                # With SOCK_NONBLOCK, Python leaves the descriptor's mode as it is.
-                kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
-                with socket.fromfd(int(name), socket.AF_INET, kind) as candidate:
-                    if candidate.getpeername() == address:
-                        candidate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-
-@contextlib.contextmanager
-def _without_stderr() -> Iterator[None]:
-    """The store logs every connection, and Paddle's log level is fixed at import."""
-    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(null, 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-        os.close(null)
 
 
 def flat_view(tensor: Tensor) -> np.ndarray | None:

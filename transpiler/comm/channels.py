@@ -14,13 +14,14 @@ import numpy as np
 
 from passes.errors import TranspileError
 from transpiler.bindings import gloo
+from transpiler.bindings.store import disconnect_clients
 from transpiler.comm.exchange import exchange
 from transpiler.comm.gloo_pair import PairEnd, Receiver, Sender
 from transpiler.comm.gloo_ring import GlooRing
 from transpiler.comm.group import Group
 from transpiler.comm.packing import pack, unpack
 from transpiler.comm.peers import DEFAULT_TIMEOUT, Fault, Peers
-from transpiler.comm.stores import open_store
+from transpiler.comm.stores import share_store
 
 Ring = tuple[int, tuple[int, ...], bool]  # id, global ranks, and whether it is a directed pair
 Arrays = dict[str, np.ndarray]
@@ -136,6 +137,7 @@ class Channels:
                 patience = 2 if self._peers.fault else gloo.TIMEOUT_SECONDS + 5
                 deadline = min(deadline, time.monotonic() + patience)
                 end.thread.join(0.05)
+        disconnect_clients()
         return not any(end.thread.is_alive() for end in ends)
 
     def _connect(self, ranks: tuple[int, ...], is_pair: bool) -> Group:
@@ -156,7 +158,7 @@ class Channels:
         def meet(task: str) -> None:
             exchange(peers, ranks, f"a call on ring {ranks[0]}-{ranks[-1]}", None, task)
 
-        store, group_id = open_store(peers, ranks, _OPENING)
+        store, group_id = share_store(peers, ranks, _OPENING)
         position = ranks.index(self._rank)
         return open_device_group(store, position, len(ranks), group_id, self._device, meet)
 

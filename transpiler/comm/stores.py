@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from transpiler.bindings import gloo
+from transpiler.bindings.store import Store, open_store
 from transpiler.comm.exchange import exchange
 from transpiler.comm.peers import Peers
 from transpiler.comm.rendezvous import free_port
@@ -14,9 +15,9 @@ _FIRST_ID = 10_000  # clear of the groups that a script makes through paddle.dis
 _hosted = itertools.count()
 
 
-def open_store(
+def share_store(
     peers: Peers, ranks: Sequence[int], task: str | None, topic: str | None = None
-) -> tuple[gloo.Store, int]:
+) -> tuple[Store, int]:
     """A store on the first of the ranks, and a group id that no other group has.
 
     Each group has its own, so that none depends on a rank outside it. The store's and Gloo's
@@ -27,17 +28,17 @@ def open_store(
     host, store, offer = peers.links.addresses[ranks[0]][0], None, None
     if peers.rank == ranks[0]:
         port = free_port()
-        store = gloo.open_store(host, port, is_host=True)
+        store = open_store(host, port, is_host=True)
         offer = [port, _FIRST_ID + next(_hosted) * peers.size + peers.rank]
     port, group_id = exchange(peers, ranks, tag, offer, task, topic)[0]
-    return store or gloo.open_store(host, port, is_host=False), group_id
+    return store or open_store(host, port, is_host=False), group_id
 
 
 def connect_gloo(
     end: gloo.Gloo, peers: Peers, ranks: Sequence[int], task: str | None, topic: str | None = None
 ) -> None:
     try:
-        store, group_id = open_store(peers, ranks, task, topic)
+        store, group_id = share_store(peers, ranks, task, topic)
         end.connect(store, ranks.index(peers.rank), len(ranks), group_id)
     except gloo.ERRORS as error:
         raise peers.explain(error, ranks, task) from None
