@@ -9,17 +9,21 @@ from dataclasses import dataclass, replace
 from passes.analysis.dataflow import forward_ops, needed_for
 from passes.analysis.facts import Kind
 from passes.analysis.rows import Rows, analyse_rows, likely_batch_inputs
+from passes.degrees import check_degrees
 from passes.errors import TranspileError
 from passes.ir import Pass, Program
 from passes.layout import Layout, resolve_layout
 from passes.rewrites.accumulate import Accumulate
 from passes.rewrites.all_reduce import AllReduce
+from passes.rewrites.average_parameters import AverageParameters
 from passes.rewrites.broadcast import Broadcast
 from passes.rewrites.copy_shared import CopyShared
 from passes.rewrites.cut_sections import CutSections
+from passes.rewrites.dynamic_loss_scale import DynamicLossScale
 from passes.rewrites.expose_count import ExposeCount
 from passes.rewrites.hoist_state import HoistState
 from passes.rewrites.hold_state import HoldState
+from passes.rewrites.merge_gradients import MergeGradients
 from passes.rewrites.order_transfers import OrderTransfers
 from passes.rewrites.place_stages import PlaceStages
 from passes.rewrites.place_startup import PlaceStartup
@@ -28,6 +32,7 @@ from passes.rewrites.recompute import Recompute
 from passes.rewrites.scale_loss import ScaleLoss
 from passes.rewrites.seed_random import SeedRandom
 from passes.rewrites.send_recv import SendRecv
+from passes.rewrites.shard_updates import ShardUpdates
 from passes.rewrites.split_backward import SplitBackward
 from passes.rewrites.sync_streams import SyncStreams
 from passes.rewrites.weigh_loss import WeighLoss
@@ -111,6 +116,7 @@ def _training_passes(plan: Plan) -> Iterator[Pass]:
     yield HoldState()
     yield PlaceUpdates(plan.gradient_replicas)
     yield PlaceStartup()
+    yield from _strategy_passes(settings, plan.layout)
     yield SeedRandom()
     yield SendRecv()
     yield AllReduce(plan.gradient_replicas, settings.bucket_bytes, settings.wire_dtype)
@@ -118,6 +124,21 @@ def _training_passes(plan: Plan) -> Iterator[Pass]:
     yield SyncStreams()
     yield OrderTransfers(plan.costs)
     yield from settings.passes
+
+
+def _strategy_passes(settings: Settings, layout: Layout) -> Iterator[Pass]:
+    """Each wraps the update section as the ones before it left it."""
+    check_degrees(settings, layout)
+    if settings.sharding:
+        yield ShardUpdates(layout.replicas, settings.bucket_bytes)
+    if settings.loss_scaling:
+        yield DynamicLossScale(settings.loss_scaling)
+    if settings.merge_steps > 1:
+        yield MergeGradients(settings.merge_steps, settings.merge_average)
+    if settings.local_steps:  # it counts updates, which gradient merge makes rarer
+        period = settings.local_steps * settings.merge_steps
+        begin = settings.local_begin * settings.merge_steps
+        yield AverageParameters(layout.replicas, period, begin, settings.bucket_bytes)
 
 
 def compile_evaluation(

@@ -34,6 +34,7 @@ ROW_SCALARS = (REPLICA_SHARE, GLOBAL_SHARE, ROW_WEIGHT)
 
 COLLECTIVES = ("all_reduce", "broadcast")
 COMMUNICATION = ("send_v2", "recv_v2", *COLLECTIVES)
+GATES = ("skip_if", "skip_unless_due")  # each may end its section early
 SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
 
 OPAQUE = "opaque"  # the dtype of a control-flow stack or tensor array, which cannot leave a section
@@ -97,6 +98,10 @@ class Op:
     @property
     def overwrites(self) -> tuple[str, ...]:
         return tuple(name for name in self.outputs if name in self.inputs)
+
+    def runs_on(self, replica: int) -> bool:
+        """An op with the attribute `replica` is left out on all other replicas."""
+        return bool(self.attrs.get("replica", replica) == replica)
 
     def reading(self, names: Mapping[str, str]) -> Op:
         """This op with its inputs renamed."""

@@ -31,6 +31,7 @@ class Settings:
     micro_batch_size: int | None = None
     schedule: str = "1F1B"
     memory_limit: float | None = None
+    plan: str | None = None  # the path of a saved plan
     blocking_transfers: bool = False  # as on accelerators; Gloo's overlap with compute
     loss_reduction: str | None = None
     loss_weight: str | None = None
@@ -38,6 +39,8 @@ class Settings:
     recompute: bool = False
     checkpoints: tuple[str, ...] = ()
     sharding: bool = False
+    sharding_degree: int | None = None  # as the user stated them, to check against the layout
+    data_degree: int | None = None
     merge_steps: int = 1
     merge_average: bool = True
     local_steps: int | None = None  # local SGD: steps between averages of the parameters

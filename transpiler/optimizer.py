@@ -59,8 +59,11 @@ class PipelineOptimizer:
         main = loss.block.program
         startup = startup_program or paddle.static.default_startup_program()
         job = session.current()
+        casting = self._options.casting()
+        if casting and not job.offline:
+            casting.check_device()
         prepared = prepare(
-            self._optimizer, loss, startup, parameter_list or parameters, no_grad_set
+            self._optimizer, loss, startup, parameter_list or parameters, no_grad_set, casting
         )
         blocking = not job.offline and accelerator().backend != "gloo"
         settings = self._options.settings(prepared, job.membership.size, blocking)

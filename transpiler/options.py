@@ -12,11 +12,12 @@ from passes.errors import TranspileError
 from passes.ir import Pass
 from passes.schedules.modes import canonical_mode
 from passes.settings import Settings
+from transpiler.features import Features
 from transpiler.frontend.prepare import Prepared
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Features):
     """docs/settings.md explains each."""
 
     accumulate_steps: int = 1
@@ -43,6 +44,7 @@ class Options:
 
     def __post_init__(self) -> None:
         canonical_mode(self.schedule_mode)
+        self.check_features()
         for name in ("accumulate_steps", "micro_batch_size", "pipeline_degree", "chunks"):
             check_count(name, getattr(self, name))
         for name in ("memory_limit", "timeout"):
@@ -66,7 +68,7 @@ class Options:
             )
 
     def settings(self, prepared: Prepared, world_size: int, blocking_transfers: bool) -> Settings:
-        return Settings(
+        settings = Settings(
             world_size=world_size,
             pipeline=self.pipeline,
             pipeline_degree=self.pipeline_degree,
@@ -83,6 +85,7 @@ class Options:
             bucket_bytes=int(self.fuse_grad_size_in_MB * 2**20),
             passes=tuple(self.passes),
         )
+        return self.with_features(settings)
 
     def _loss_weight(self, prepared: Prepared) -> str | None:
         if self.loss_weight is None:

@@ -78,7 +78,15 @@ class Pipeline:
         return hashlib.blake2s(repr(what).encode(), digest_size=8).hexdigest()
 
     def holds(self, name: str) -> bool:
-        return self.position in self.program.holders.get(name, ())
+        """Whether this rank's scope has a tensor of that name."""
+        return self.position in self.program.holders.get(name, ()) and name not in self._elsewhere
+
+    @functools.cached_property
+    def _elsewhere(self) -> set[str]:
+        """The sharded state, and parts of it, that this replica lacks."""
+        shards = [shard for parts in self.program.shards.values() for shard in parts]
+        own = {shard.name for shard in shards if shard.replica == self.replica}
+        return {*self.program.shards, *(shard.name for shard in shards)} - own
 
     def started_scope(self, call: str) -> Scope:
         if self.scope is None:
@@ -100,6 +108,7 @@ class Pipeline:
         own = [
             op for op in (self.program.startup if ops is None else ops) if op.rank == self.position
         ]
+        own = [op for op in own if op.runs_on(self.replica)]
         key = ("startup", None, None)
         lowering = Lowering(self.prepared.originals, self.program.types)
         machine = Machine(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from passes.errors import TranspileError
+from transpiler.features import ADVICE, FIELDS
 
 # These tune how Paddle's own runtime goes about its work. They change no result.
 _HARMLESS = frozenset(
@@ -25,6 +26,7 @@ _OPTIONS = {
     "hybrid_configs.pp_degree": "pipeline_degree",
     "sharding_configs.pp_degree": "pipeline_degree",
     "recompute": "recompute",
+    **{name: name for name in ("amp", "gradient_merge", "sharding", "localsgd", "fp16_allreduce")},
     "recompute_configs.checkpoints": "checkpoints",
     "fuse_grad_size_in_MB": "fuse_grad_size_in_MB",
 }
@@ -48,12 +50,31 @@ def options_of(strategy: Any, options: dict[str, Any]) -> dict[str, Any]:
                     "Set it in one place."
                 )
             merged[name] = value
+        elif _is_feature_config(field):
+            if _is_switched_on(field, strategy) or merged.get(field.partition("_configs.")[0]):
+                _merge_config(merged, field, value)
         elif field not in _HARMLESS and _is_switched_on(field, strategy):
             raise TranspileError(
                 f"strategy.{field} = {value!r} is not supported, and would change training. "
                 "Leave it at its default."
             )
     return merged
+
+
+def _is_feature_config(field: str) -> bool:
+    switch, _, name = field.partition("_configs.")
+    return switch in FIELDS and (name in FIELDS[switch] or name in ADVICE)
+
+
+def _merge_config(merged: dict[str, Any], field: str, value: Any) -> None:
+    group, _, name = field.partition(".")
+    given = merged.get(group, {})
+    if not isinstance(given, dict) or given.get(name, value) != value:
+        raise TranspileError(
+            f"strategy.{field} is {value!r}, but {group} is also set, to another value. "
+            "Set it in one place."
+        )
+    merged[group] = {**given, name: value}
 
 
 def _changed_fields(message: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

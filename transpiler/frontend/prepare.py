@@ -12,6 +12,7 @@ import paddle
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPTIMIZE, ROW_SCALARS, Program, Type
 from transpiler.bindings import autodiff, guards, pir
+from transpiler.frontend.amp import Casting, widen_where_needed
 from transpiler.frontend.importer import Importer
 from transpiler.frontend.originals import Original
 from transpiler.frontend.snapshots import with_snapshots
@@ -63,6 +64,7 @@ def prepare(
     user_startup: pir.Program,
     parameters: Iterable[Any] | None = None,
     no_grad_set: Iterable[Any] | None = None,
+    casting: Casting | None = None,
 ) -> Prepared:
     user_main = loss.block.program
     main, mapping = pir.clone_program(user_main)
@@ -84,8 +86,9 @@ def prepare(
         return found
 
     trained = copies(parameters or autodiff.own_parameters(optimizer), "The list of parameters")
-    frozen = copies(no_grad_set, "no_grad_set")
     with guards.unmarked(), paddle.static.program_guard(main, startup):
+        narrowed = casting.rewrite(user_main, mapping) if casting else []
+        frozen = copies(no_grad_set, "no_grad_set")
         _adapt_forward(main, optimizer)
         try:
             derivation = autodiff.minimize(
@@ -107,6 +110,7 @@ def prepare(
             )
         importer = Importer()
         graph = _import(importer, main, startup, startup_ops, mapping.look_up(loss), derivation)
+    widen_where_needed(graph, importer.originals, {importer.keys[op.id()] for op in narrowed})
     return Prepared(
         graph,
         importer.originals,

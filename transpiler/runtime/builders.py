@@ -18,10 +18,11 @@ _ops = pir.ops
 
 def build(op: Op, result: Type | None, inputs: Sequence[pir.Value]) -> list[pir.Value]:
     """An op without a builder here is Paddle's, and takes its inputs and then its attributes."""
+    attrs = {name: value for name, value in op.attrs.items() if name != "replica"}
     if op.type in _BUILDERS:
-        built = _BUILDERS[op.type](result, *inputs, **op.attrs)
+        built = _BUILDERS[op.type](result, *inputs, **attrs)
     elif hasattr(_ops, op.type):
-        built = getattr(_ops, op.type)(*inputs, *op.attrs.values())
+        built = getattr(_ops, op.type)(*inputs, *attrs.values())
     else:
         raise TranspileError(f"A pass inserted `{op.type}`, which is not one of Paddle's ops.")
     return list(built) if isinstance(built, list | tuple) else [built]
@@ -108,6 +109,33 @@ def add_scalars(result: Type, *scalars: pir.Value) -> pir.Value:
         return fill_constant(result, 0.0)
     flat = [x if x.shape == [1] else _ops.reshape(x, [1]) for x in scalars]
     return paddle.concat([_cast(x, result.dtype) for x in flat]).sum()
+
+
+@builder
+def take_rows(result: Type, x: pir.Value, start: int, stop: int) -> pir.Value:
+    return paddle.slice(x, [0], [start], [stop])
+
+
+@builder
+def join_rows(result: Type, target: pir.Value, *parts: pir.Value) -> pir.Value:
+    return _ops.assign_out_(paddle.concat(parts), target)
+
+
+@builder
+def check_finite_and_unscale(result: Type, *inputs: pir.Value) -> list[pir.Value]:
+    """Takes the gradients, the flag to set if one is not finite, and the scale to divide by."""
+    *gradients, flag, loss_scale = inputs
+    unscaled, found = _ops.check_finite_and_unscale_(gradients, loss_scale)
+    return [*unscaled, _ops.reshape(_cast(found, pir.type_of(flag).dtype), flag.shape)]
+
+
+@builder
+def update_loss_scaling(result: Type, *inputs: pir.Value, **rules: float) -> list[pir.Value]:
+    """Takes the scale, the two counts of steps, and the flag. `rules` are in Paddle's order."""
+    *state, flag = inputs
+    zeroed = [paddle.full([1], 0.0, "float32")]  # Paddle's op wants gradients to clear
+    updated = _ops.update_loss_scaling_(zeroed, _cast(flag, "bool"), *state, *rules.values(), False)
+    return list(updated[1:])
 
 
 @builder

@@ -1,4 +1,4 @@
-"""The ops that the host performs: transfers, stream syncs, seeds and gradient buckets."""
+"""The ops that the host performs: transfers, stream syncs, seeds, gates and gradient buckets."""
 
 from __future__ import annotations
 
@@ -11,6 +11,10 @@ from transpiler.bindings import tensors
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
+
+
+class SectionSkipped(Exception):
+    """A gate ends its section here."""
 
 
 @dataclass
@@ -62,6 +66,17 @@ class Host:
         own = () if op.attrs["shared"] else (now.seed, now.replica, now.micro_batch)
         text = repr((now.step, op.attrs["stream"], *own)).encode()
         self.device.manual_seed(int.from_bytes(hashlib.blake2s(text).digest()[:7], "little"))
+
+    def skip_if(self, op: Op, inputs: list[Tensor]) -> None:
+        self.device.synchronize()
+        if tensors.to_array(inputs[0]).any():
+            raise SectionSkipped
+
+    def skip_unless_due(self, op: Op, inputs: list[Tensor]) -> None:
+        """Lets the first `begin` steps pass, and then every `period`-th."""
+        past_begin = self.now.step + 1 - op.attrs.get("begin", 0)
+        if past_begin > 0 and past_begin % op.attrs["period"]:
+            raise SectionSkipped
 
     def fill_constant(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         """Clears a bucket: tensors side by side in one buffer, which is kept from step to step."""

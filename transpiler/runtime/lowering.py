@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import paddle
 
 from passes.ir import OPAQUE, Op, Type
-from transpiler.bindings import guards, pir
+from transpiler.bindings import guards, pir, precision
 from transpiler.frontend.originals import Original
 from transpiler.runtime import builders
 
@@ -62,6 +62,9 @@ class Lowering:
             if self.types[op.inputs[index]].dtype != OPAQUE:
                 operands[index] = pir.ops.assign(operands[index])
 
+        if original.widened:
+            operands = [precision.widen(operand) for operand in operands]
+
         mapping = pir.new_mapping()
         for old, new in zip(original.inputs, operands):
             mapping.add(old, new)
@@ -77,6 +80,9 @@ class Lowering:
             new = operands[original.overwrites[index]] if old is None else mapping.look_up(old)
             if not name:
                 pir.drop_result(new)
+            elif original.widened and self.types[name].dtype == "bfloat16":
+                precision.set_dtype(new, "float32")
+                new = pir.ops.cast(new, pir.data_type("bfloat16"))
             results.append(new)
         return results
 

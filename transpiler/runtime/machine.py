@@ -15,7 +15,7 @@ from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
 from transpiler.runtime.executables import build_executable
-from transpiler.runtime.host_ops import Host
+from transpiler.runtime.host_ops import Host, SectionSkipped
 from transpiler.runtime.lowering import Lowering
 from transpiler.runtime.units import SectionKey, Unit
 
@@ -77,7 +77,10 @@ class Machine:
         for instruction in code:
             box = frame.boxes.pop(instruction.unit, {}) if frame else {}
             inputs = [box.pop(n) if n in box else self._find(n, frame) for n in instruction.inputs]
-            results = instruction.run(inputs)
+            try:
+                results = instruction.run(inputs)
+            except SectionSkipped:
+                return
             self._deliver(instruction, results or (), frame)
             del results, inputs
 

@@ -55,6 +55,7 @@ class Runner:
         self.compiled, self.program, self.device = compiled, compiled.program, device
         replica, self.position = divmod(rank, self.program.ranks)
         ops = [op for op in self.program.ops if self.program.rank_of(op) == self.position]
+        ops = [op for op in ops if op.runs_on(replica)]
         self.machine = Machine(
             sections_of(ops), self.program.state, lowering, scope, groups, device
         )

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
-from passes.ir import COMMUNICATION, SYNCS, TASKS, Op
+from passes.ir import COMMUNICATION, GATES, SYNCS, TASKS, Op
 
-HOST_OPS = frozenset((*COMMUNICATION, *SYNCS, "seed"))
+HOST_OPS = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed"))
 
 # (section, stage, peer stage). The last two are None where they do not apply.
 SectionKey = tuple[str | None, int | None, int | None]

@@ -1,0 +1,32 @@
+"""A helper for passes that work on the gradients before the optimizer does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from passes.ir import Op, Program, State, Type
+
+
+def at_head_of_update(ops: Iterable[Op], head: Iterable[Op]) -> list[Op]:
+    """The ops, with `head` before all others of the update section."""
+    listed = list(ops)
+    first = next((i for i, op in enumerate(listed) if op.section == "update"), len(listed))
+    return [*listed[:first], *head, *listed[first:]]
+
+
+def with_state(program: Program, added: Iterable[tuple[str, Type, float, str | None]]) -> Program:
+    """Adds optimizer state: its name, type, initial value, and the parameter that it goes with.
+
+    Every rank holds state that goes with no parameter.
+    """
+    types, state, holders = dict(program.types), dict(program.state), dict(program.holders)
+    startup = list(program.startup)
+    for name, type, value, parameter in added:
+        types[name] = type
+        state[name] = State("optimizer", parameter is not None and state[parameter].distributed)
+        holders[name] = holders[parameter] if parameter else tuple(range(program.ranks))
+        startup += [
+            Op("fill_constant", (), (name,), {"value": value}, rank=rank) for rank in holders[name]
+        ]
+    return replace(program, types=types, state=state, holders=holders, startup=tuple(startup))
