@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import forward_ops, needed_for
@@ -12,7 +12,8 @@ from passes.analysis.rows import Rows, analyse_rows, likely_batch_inputs
 from passes.degrees import check_degrees
 from passes.errors import TranspileError
 from passes.ir import Pass, Program
-from passes.layout import Layout, resolve_layout
+from passes.layout import Layout
+from passes.planner.plan import Observer, Plan, make_plan
 from passes.rewrites.accumulate import Accumulate
 from passes.rewrites.all_reduce import AllReduce
 from passes.rewrites.average_parameters import AverageParameters
@@ -25,7 +26,6 @@ from passes.rewrites.hoist_state import HoistState
 from passes.rewrites.hold_state import HoldState
 from passes.rewrites.merge_gradients import MergeGradients
 from passes.rewrites.order_transfers import OrderTransfers
-from passes.rewrites.place_stages import PlaceStages
 from passes.rewrites.place_startup import PlaceStartup
 from passes.rewrites.place_updates import PlaceUpdates
 from passes.rewrites.recompute import Recompute
@@ -36,28 +36,10 @@ from passes.rewrites.shard_updates import ShardUpdates
 from passes.rewrites.split_backward import SplitBackward
 from passes.rewrites.sync_streams import SyncStreams
 from passes.rewrites.weigh_loss import WeighLoss
-from passes.schedules.costs import Costs
-from passes.schedules.modes import build_schedule
 from passes.schedules.tasks import Schedule
 from passes.settings import Settings
 
-Observer = Callable[[str, Program], None]  # gets each pass's name and result
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Where each op runs, and in which order."""
-
-    placed: Program  # the imported graph, with a stage for each forward and backward op
-    layout: Layout
-    schedule: Schedule
-    costs: Costs
-    settings: Settings
-
-    @property
-    def gradient_replicas(self) -> int:
-        """How many replicas share a gradient. Under local SGD, each has its own."""
-        return 1 if self.settings.local_steps else self.layout.replicas
+__all__ = ["Compiled", "Plan", "compile_evaluation", "compile_training", "make_plan", "pass_name"]
 
 
 @dataclass(frozen=True)
@@ -66,16 +48,6 @@ class Compiled:
     plan: Plan
     rows: Rows
     batch_inputs: frozenset[str]  # the inputs that were taken to have rows
-
-
-def make_plan(graph: Program, settings: Settings, observe: Observer | None = None) -> Plan:
-    layout = resolve_layout(graph.marks, settings)
-    placed = _apply([PlaceStages(layout.stages)], graph, observe)
-    costs = Costs.uniform(layout.stages, blocking=settings.blocking_transfers)
-    schedule = build_schedule(
-        settings.schedule, layout.ranks, settings.micro_batches, layout.chunks, costs
-    )
-    return Plan(placed, layout, schedule, costs, settings)
 
 
 def compile_training(

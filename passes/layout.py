@@ -15,6 +15,7 @@ class Layout:
     ranks: int  # in one pipeline
     replicas: int
     planned: bool  # the marks leave cuts for the planner to make
+    degree: int = 1  # the ranks that the plan is for; a world of one stands in for them all
 
     @property
     def chunks(self) -> int:
@@ -43,7 +44,8 @@ def resolve_layout(marks: Collection[int], settings: Settings) -> Layout:
             f"The world size, {settings.world_size}, is not a multiple of the {ranks} ranks in one "
             f"pipeline. Start a multiple of {ranks} ranks, or change the number of stages."
         )
-    return Layout(stages, ranks, settings.world_size // ranks, stages > max(len(marks), 1))
+    planned = stages > max(len(marks), 1)
+    return Layout(stages, ranks, settings.world_size // ranks, planned, degree)
 
 
 def _degree_from_marks(marks: Collection[int], chunks: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -31,6 +32,7 @@ class Options(Features):
     recompute: bool = False
     checkpoints: Sequence[Any] = ()
     memory_limit: float | None = None
+    plan: str | os.PathLike[str] | None = None
     fuse_grad_size_in_MB: float = 32
     passes: Sequence[Pass] = ()
     timeout: float | None = None
@@ -59,6 +61,8 @@ class Options(Features):
             raise TranspileError("passes must be a list of functions from a Program to a Program.")
         if not isinstance(self.checkpoints, list | tuple):
             raise TranspileError("checkpoints must be a list of values of the program.")
+        if self.plan is not None and not (self.plan and isinstance(self.plan, str | os.PathLike)):
+            raise TranspileError("plan must be the path of a file from `transpiler plan --save`.")
         if self.checkpoints and not self.recompute:
             raise TranspileError("checkpoints need recompute. Set strategy.recompute = True.")
         if not self.pipeline and max(self.pipeline_degree or 1, self.chunks or 1) > 1:
@@ -77,6 +81,7 @@ class Options(Features):
             micro_batch_size=self.micro_batch_size,
             schedule=canonical_mode(self.schedule_mode),
             memory_limit=self.memory_limit,
+            plan=None if self.plan is None else os.fspath(self.plan),
             blocking_transfers=blocking_transfers,
             loss_reduction=self.loss_reduction,
             loss_weight=self._loss_weight(prepared),

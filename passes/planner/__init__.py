@@ -1,0 +1,1 @@
+"""Estimates what a program costs, and chooses its cuts and its schedule."""

@@ -1,0 +1,109 @@
+"""First guesses for the cuts, from running totals alone: bisection over a greedy fill."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+from passes.planner.pieces import Cuts
+from passes.planner.workload import Workload
+from passes.schedules.tasks import Schedule
+
+_HALVINGS = 14
+_LOOK_BACK = 256  # pieces in which a stage looks for a narrower place to end
+
+
+class Balancer:
+    """A rank's stages are taken to share its time and its memory equally."""
+
+    def __init__(self, work: Workload, schedule: Schedule) -> None:
+        self._work, self._stages = work, len(schedule.placement)
+        self._ranges = work.pieces.ranges(self._stages)
+        self._chunks = self._stages / len(schedule.ranks)
+        self._in_flight = _in_flight(schedule)
+        self._batches = work.settings.micro_batches
+        self._total = [
+            forward + backward + weight + update / self._batches
+            for forward, backward, weight, update in zip(
+                work.forward, work.backward, work.weight, work.update.before
+            )
+        ]
+        # What a cut adds to each of the two stages beside it.
+        self._toll = [
+            (values + gradients + 4 * tied / self._batches) / work.rates.bytes_per_second / 2
+            for values, gradients, tied in zip(
+                work.values.across, work.gradients.across, work.gradient_bytes.across
+            )
+        ]
+
+    def by_time(self, tilt: float, limit: float | None) -> Cuts | None:
+        """The slowest stage is as fast as can be. With `tilt`, later stages get less."""
+        most = (self._total[-1] + 2 * max(self._toll)) * 2 + 1e-9
+        slope = tilt / self._batches
+        return _bisect(lambda seconds: self._fill(seconds, slope, limit), most / self._stages, most)
+
+    def by_memory(self) -> Cuts:
+        """The fullest stage is as small as can be."""
+        whole = self._memory(max(self._in_flight), 0, self._work.count) * self._chunks
+        cuts = _bisect(lambda limit: self._fill(math.inf, 0.0, limit), whole / self._stages, whole)
+        return cuts or tuple(each[0] for each in self._ranges)
+
+    def _memory(self, in_flight: int, start: int, end: int) -> float:
+        work = self._work
+        fixed = work.state.within(start, end) + work.transient(start, end) / self._chunks
+        return fixed + in_flight * work.activations(start, end)
+
+    def _fill(self, seconds: float, slope: float, limit: float | None) -> Cuts | None:
+        total, toll = self._total, self._toll
+        cuts = [0]
+        for stage, allowed in enumerate(self._ranges[1:]):
+            start = cuts[-1]
+            reach = seconds + total[start] * (1 - slope) - toll[start]
+            ends = range(
+                max(allowed.start, start + 1), min(allowed.stop, bisect_right(total, reach))
+            )
+            if limit is not None:
+                ends = self._fitting(stage, start, ends, limit)
+            best, progress = None, -math.inf
+            for end in ends[: -_LOOK_BACK - 1 : -1]:
+                if total[end] <= progress:
+                    break
+                if total[end] + toll[end] <= reach and total[end] - toll[end] > progress:
+                    best, progress = end, total[end] - toll[end]
+            if best is None:
+                return None
+            cuts.append(best)
+        return tuple(cuts)
+
+    def _fitting(self, stage: int, start: int, ends: range, limit: float) -> range:
+        def needed(end: int) -> float:
+            return self._memory(self._in_flight[stage], start, end) * self._chunks
+
+        return ends[: bisect_right(ends, limit, key=needed)]
+
+
+def _bisect(attempt: Callable[[float], Cuts | None], guess: float, most: float) -> Cuts | None:
+    """The result for the lowest bound that has one."""
+    low, high = 0.0, guess
+    while (best := attempt(high)) is None:
+        if high >= 2 * most:
+            return None
+        low, high = high, 2 * high
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        if (found := attempt(middle)) is None:
+            low = middle
+        else:
+            best, high = found, middle
+    return best
+
+
+def _in_flight(schedule: Schedule) -> Sequence[int]:
+    """The most micro-batches that each stage has begun and not finished."""
+    now, most = [0] * len(schedule.placement), [0] * len(schedule.placement)
+    for tasks in schedule.ranks:
+        for kind, stage, _ in tasks:
+            now[stage] += 1 if kind == "F" else 0 if kind == "W" else -1
+            most[stage] = max(most[stage], now[stage])
+    return most

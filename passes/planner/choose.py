@@ -1,0 +1,222 @@
+"""Chooses the chunks, the cuts and the schedule."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from passes.errors import TranspileError
+from passes.ir import Program
+from passes.layout import Layout, resolve_layout
+from passes.planner.estimate import Estimate, estimate
+from passes.planner.pieces import Cuts, Pieces, line_up
+from passes.planner.saved import AGAIN, SavedPlan, fingerprint
+from passes.planner.search import best_cuts, splits_backward
+from passes.planner.shapes import likely_shapes
+from passes.planner.timings import Timings, byte_sizes, estimate_timings
+from passes.planner.workload import Workload
+from passes.rewrites.place_stages import PlaceStages
+from passes.schedules import fixed, modes
+from passes.schedules.costs import with_tolerance
+from passes.schedules.fixed import Placement
+from passes.schedules.simulator import peak_memory, simulate
+from passes.schedules.tasks import Schedule, Task
+from passes.settings import Settings
+
+_SMALL_SCHEDULE = 128  # stages × micro-batches up to which `auto` runs on every placement
+_WORTH_MORE_STAGES = 0.99  # they must save a percent of the step
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A pipeline of `layout.degree` ranks, even where one process stands in for them."""
+
+    cuts: Cuts
+    schedule: Schedule
+    estimate: Estimate
+
+    @property
+    def peak_bytes(self) -> float:
+        return max(peak_memory(self.schedule, self.estimate.costs))
+
+    @property
+    def seconds(self) -> float:
+        return self.estimate.step_seconds(simulate(self.schedule, self.estimate.costs))
+
+
+class Planner:
+    def __init__(self, graph: Program, settings: Settings, timings: Timings | None = None) -> None:
+        self.graph, self.settings = graph, settings
+        self.layout = layout = resolve_layout(graph.marks, settings)
+        modes.check_size(layout.degree, layout.stages // layout.degree, settings.micro_batches)
+        # With marks, this also refuses a value that flows to an earlier stage.
+        if graph.marks or not layout.planned:
+            self._as_marked = PlaceStages(layout.stages)(graph)
+        if layout.planned:
+            self.pieces = line_up(graph, settings.loss_weight)
+            self.pieces.refuse_too_few(layout.stages)
+        else:
+            self.pieces = Pieces.of_stages(self._as_marked, layout.stages)
+        self.rows = settings.micro_batch_size or 1
+        self._saved = self._load(settings.plan) if settings.plan else None
+        shapes = likely_shapes(graph, self.rows)
+        saved_timings = self._saved.timings if self._saved else None
+        self.timings = timings or saved_timings or estimate_timings(graph, shapes)
+        sizes = byte_sizes(graph, shapes)
+        self.work = Workload(graph, self.pieces, sizes, self.timings, settings, layout.replicas)
+
+    def choose(self) -> Choice:
+        """The fastest that fits the memory limit, or else the one that comes closest."""
+        if self.settings.schedule != "auto":
+            return self._under_fixed_schedule()
+        drafts = [self._draft(placement) for placement in self._placements()]
+        fitting = [draft for draft in drafts if self.fits(draft[1])]
+        if not fitting:
+            return min((choice for _, choice in drafts), key=lambda choice: choice.peak_bytes)
+        if self.layout.stages * self.settings.micro_batches > _SMALL_SCHEDULE:
+            # Searching for an order takes seconds, so only one gets it. The drafts of longer
+            # placements are no guide: they use more memory than the search may.
+            judged = [each for each in fitting if each[0] == each[1].schedule.placement][:2]
+            by_draft = len({len(placement) for placement, _ in judged}) > 1
+            fitting = [min(judged, key=lambda each: each[1].seconds) if by_draft else fitting[0]]
+        best, *others = (self._searched(*each) for each in fitting)
+        for other in others:
+            best = other if other.seconds < best.seconds * _WORTH_MORE_STAGES else best
+        return best
+
+    def can_fit(self) -> bool:
+        """Quicker than `choose`, since it searches for no order."""
+        if self.settings.schedule != "auto":
+            return self.fits(self._under_fixed_schedule())
+        return any(self.fits(self._draft(placement)[1]) for placement in self._placements())
+
+    def fits(self, choice: Choice) -> bool:
+        limit = self.settings.memory_limit
+        return limit is None or choice.peak_bytes <= with_tolerance(limit)
+
+    def placed(self, choice: Choice) -> Program:
+        """The program with a stage for each forward and backward op."""
+        if not self.layout.planned:
+            return self._as_marked
+        marked = self.pieces.marked(self.graph, choice.cuts)
+        return replace(PlaceStages(len(choice.cuts) - 1)(marked), marks=self.graph.marks)
+
+    def as_run(self, choice: Choice) -> tuple[Layout, Choice]:
+        """In a world of one, the same stages take turns in one process."""
+        layout = replace(self.layout, stages=len(choice.cuts) - 1)
+        if layout.ranks == layout.degree:
+            return layout, choice
+        mode = "1F1B" if self.settings.schedule == "auto" else self.settings.schedule
+        schedule = modes.build_schedule(mode, 1, self.settings.micro_batches, layout.stages)
+        return layout, self._priced(choice.cuts, schedule)
+
+    def to_save(self, choice: Choice) -> SavedPlan:
+        program = fingerprint(self.graph, self.pieces)
+        return SavedPlan(program, self.rows, choice.schedule.placement, choice.cuts, self.timings)
+
+    def _priced(self, cuts: Cuts, schedule: Schedule) -> Choice:
+        priced = estimate(self.work, cuts, schedule.placement, splits_backward(schedule))
+        return Choice(cuts, schedule, priced)
+
+    def _cut_for(self, schedule: Schedule) -> Choice:
+        if self._saved:
+            return self._priced(self._saved.cuts, schedule)
+        if not self.layout.planned:
+            return self._priced(tuple(range(self.layout.stages + 1)), schedule)
+        return self._priced(
+            best_cuts(self.work, schedule, self.settings.memory_limit).cuts, schedule
+        )
+
+    def _under_fixed_schedule(self) -> Choice:
+        ranks, settings = self.layout.degree, self.settings
+        chunks = self.layout.stages // ranks
+        schedule = modes.build_schedule(settings.schedule, ranks, settings.micro_batches, chunks)
+        return self._cut_for(schedule)
+
+    def _placements(self) -> list[Placement]:
+        if self._saved:
+            return [self._saved.placement]
+        return self._allowed_placements()
+
+    def _allowed_placements(self) -> list[Placement]:
+        ranks, settings = self.layout.degree, self.settings
+        chunks = self.layout.stages // ranks
+        if settings.schedule != "auto":
+            return [modes.placement(settings.schedule, ranks, chunks)]
+        if settings.chunks or self.graph.marks or ranks == 1:
+            return list(dict.fromkeys([fixed.wave(ranks, chunks), fixed.looped(ranks, chunks)]))
+        found = []
+        for chunks in range(1, min(3, self.pieces.count // ranks) + 1):
+            with contextlib.suppress(TranspileError):
+                modes.check_size(ranks, chunks, settings.micro_batches)
+                found.append(fixed.wave(ranks, chunks))
+        return found
+
+    def _draft(self, placement: Placement) -> tuple[Placement, Choice]:
+        """Cuts for the fastest published schedule that fits, which stands in for `auto`."""
+        for schedule in self._stand_ins(placement):
+            choice = self._cut_for(schedule)
+            if self.fits(choice) and self.fits(self._leanest(placement, choice.cuts)):
+                break
+        return placement, choice
+
+    def _stand_ins(self, placement: Placement) -> Iterator[Schedule]:
+        ranks, batches = self.layout.degree, self.settings.micro_batches
+        looped = fixed.looped(ranks, len(placement) // ranks)
+        if ranks > 1 and placement == fixed.wave(ranks, 2) and not self.settings.recompute:
+            yield fixed.zero_bubble_v(placement, batches)
+        elif ranks > 1:
+            if not self.settings.recompute:
+                yield fixed.one_forward_one_backward(looped, batches, split=True)
+            yield fixed.one_forward_one_backward(looped, batches, split=False)
+        yield fixed.one_at_a_time(placement, batches, split=False)
+
+    def _leanest(self, placement: Placement, cuts: Cuts) -> Choice:
+        batches = self.settings.micro_batches
+        return self._priced(cuts, fixed.one_at_a_time(placement, batches, split=False))
+
+    def _searched(self, placement: Placement, draft: Choice) -> Choice:
+        """A W task would hold on to what recompute has just made, so then there is none."""
+        ranks, settings = self.layout.degree, self.settings
+        split = splits_backward(draft.schedule)
+        lean = self._priced(draft.cuts, fixed.one_at_a_time(placement, 1, split))
+        split = split and self.fits(lean)
+        costs = estimate(self.work, draft.cuts, placement, split).costs
+        schedule = modes.build_schedule(
+            "auto", ranks, settings.micro_batches, 1, costs, settings.memory_limit, placement
+        )
+        found = self._priced(draft.cuts, schedule if split else _unsplit(schedule))
+        is_rival = draft.schedule.placement == placement and settings.memory_limit is not None
+        return draft if is_rival and draft.seconds < found.seconds else found
+
+    def _load(self, path: str) -> SavedPlan:
+        saved = SavedPlan.read(path)
+        count = len(saved.timings.seconds)
+        if saved.program != fingerprint(self.graph, self.pieces) or count != len(self.graph.ops):
+            raise TranspileError(
+                f"The plan {path} was made for another program: its ops, shapes, marks or "
+                f"optimizer differ. {AGAIN}"
+            )
+        if saved.rows != self.rows:
+            raise TranspileError(
+                f"The plan {path} is for micro_batch_size={saved.rows}, not {self.rows}. {AGAIN}"
+            )
+        if saved.placement not in self._allowed_placements():
+            raise TranspileError(
+                f"The plan {path} puts its stages on ranks {list(saved.placement)}, which does not "
+                f"suit this job's pipeline_degree, chunks and schedule. {AGAIN}"
+            )
+        ranges = self.pieces.ranges(len(saved.placement))
+        ascending = list(saved.cuts) == sorted(set(saved.cuts))
+        if not ascending or any(cut not in where for cut, where in zip(saved.cuts, ranges)):
+            raise TranspileError(f"The plan {path} is corrupt: its cuts are not legal. {AGAIN}")
+        return saved
+
+
+def _unsplit(schedule: Schedule) -> Schedule:
+    orders = (
+        tuple(Task("F" if kind == "F" else "BW", *rest) for kind, *rest in order if kind != "W")
+        for order in schedule.ranks
+    )
+    return Schedule(schedule.placement, tuple(orders))

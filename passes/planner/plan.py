@@ -1,0 +1,53 @@
+"""From an imported program to its stages and its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from passes.ir import Program
+from passes.layout import Layout
+from passes.planner.advice import does_not_fit
+from passes.planner.choose import Choice, Planner
+from passes.schedules.costs import Costs
+from passes.schedules.tasks import Schedule
+from passes.settings import Settings
+
+Observer = Callable[[str, Program], None]  # gets each pass's name and result
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where each op runs, and in which order."""
+
+    placed: Program  # the imported graph, with a stage for each forward and backward op
+    layout: Layout
+    schedule: Schedule
+    costs: Costs
+    settings: Settings
+
+    @property
+    def gradient_replicas(self) -> int:
+        """How many replicas share a gradient. Under local SGD, each has its own."""
+        return 1 if self.settings.local_steps else self.layout.replicas
+
+
+def make_plan(graph: Program, settings: Settings, observe: Observer | None = None) -> Plan:
+    planner = Planner(graph, settings)
+    plan = plan_of(planner, fitting_choice(planner))
+    if observe:
+        observe("place-stages", plan.placed)
+    return plan
+
+
+def fitting_choice(planner: Planner) -> Choice:
+    choice = planner.choose()
+    if not planner.fits(choice):
+        raise does_not_fit(planner, choice)
+    return choice
+
+
+def plan_of(planner: Planner, choice: Choice) -> Plan:
+    layout, choice = planner.as_run(choice)
+    costs = choice.estimate.costs
+    return Plan(planner.placed(choice), layout, choice.schedule, costs, planner.settings)

@@ -1,0 +1,83 @@
+"""A plan in a JSON file: the cuts, the ranks of the stages, and the costs that they rest on."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from passes.errors import TranspileError
+from passes.ir import Program
+from passes.planner.pieces import Cuts, Pieces
+from passes.planner.timings import Rates, Timings
+
+FORMAT, VERSION = "transpiler-plan", 1
+AGAIN = "Make a new one with `transpiler plan SCRIPT --world-size N --profile --save FILE`."
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    program: str  # its fingerprint
+    rows: int  # in the micro-batch that the timings are for
+    placement: tuple[int, ...]
+    cuts: Cuts
+    timings: Timings
+
+    def to_json(self) -> str:
+        content = asdict(self)
+        head = {"format": FORMAT, "version": VERSION, "checksum": _digest(content)}
+        return json.dumps({**head, **content}) + "\n"
+
+    @classmethod
+    def read(cls, path: str) -> SavedPlan:
+        try:
+            return cls._parse(json.loads(Path(path).read_bytes()), path)
+        except OSError as error:
+            raise TranspileError(
+                f"The plan {path} cannot be read: {error.strerror}. Every rank needs that file. "
+                + AGAIN
+            ) from error
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise TranspileError(f"{path} is corrupt, or is not a saved plan. {AGAIN}") from error
+
+    @classmethod
+    def _parse(cls, content: Any, path: str) -> SavedPlan:
+        if content["format"] != FORMAT:
+            raise ValueError("another kind of file")
+        if content["version"] != VERSION:
+            raise TranspileError(
+                f"The plan {path} has version {content['version']!r}, but this release reads "
+                f"version {VERSION}. {AGAIN}"
+            )
+        times = content["timings"]
+        seconds, weight_seconds = tuple(times["seconds"]), tuple(times["weight_seconds"])
+        timings = Timings(seconds, weight_seconds, Rates(**times["rates"]), times["measured"])
+        placement, cuts = tuple(content["placement"]), tuple(content["cuts"])
+        plan = cls(content["program"], content["rows"], placement, cuts, timings)
+        amounts = (*seconds, *weight_seconds, *asdict(timings.rates).values())
+        if (
+            content["checksum"] != _digest(asdict(plan))
+            or not all(0 <= amount < 1e30 for amount in amounts)
+            or not all(type(number) is int for number in (plan.rows, *placement, *cuts))
+            or not timings.rates.bytes_per_second
+            or len(seconds) != len(weight_seconds)
+            or len(cuts) != len(placement) + 1
+        ):
+            raise ValueError("altered")
+        return plan
+
+
+def fingerprint(graph: Program, pieces: Pieces) -> str:
+    """It covers ops, shapes and marks. Names, rates and seeds may change under a plan."""
+    types = graph.types
+    ops = [
+        (op.type, op.stage, [str(types[name]) for name in (*op.inputs, *op.outputs) if name])
+        for op in graph.ops
+    ]
+    return _digest([ops, list(pieces.piece)])
+
+
+def _digest(content: object) -> str:
+    return hashlib.blake2s(json.dumps(content).encode(), digest_size=12).hexdigest()

@@ -1,0 +1,146 @@
+"""The search for the cuts with the shortest simulated step, under one schedule.
+
+It starts from balanced stages and moves cuts while that helps. Its effort depends only on sizes,
+and its random numbers are seeded, so all ranks agree.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from itertools import pairwise, product
+from typing import NamedTuple
+
+from passes.planner.balance import Balancer
+from passes.planner.estimate import estimate
+from passes.planner.pieces import Cuts
+from passes.planner.workload import Workload
+from passes.schedules.simulator import peak_memory, simulate
+from passes.schedules.tasks import Schedule
+
+# Effort is counted in simulated tasks. Pricing a stage costs about as much as this many:
+_STAGE_EFFORT = 25
+_BASE_EFFORT = 50_000
+_PIECE_EFFORT = 40
+_LEAST_TRIALS = 8
+_TILTS = (0.0, 0.4, 1.0, -0.3)
+
+
+class Found(NamedTuple):
+    """Lower is better: first fit, then be fast."""
+
+    excess: float  # the fullest rank's bytes above the limit
+    seconds: float
+    cuts: Cuts
+
+
+def splits_backward(schedule: Schedule) -> bool:
+    return any(task.kind == "W" for task in schedule.ranks[0])
+
+
+def best_cuts(work: Workload, schedule: Schedule, limit: float | None) -> Found:
+    """If nothing fits the limit, the result is what comes closest."""
+    return _Search(work, schedule, limit).run()
+
+
+class _Search:
+    def __init__(self, work: Workload, schedule: Schedule, limit: float | None) -> None:
+        self.work, self.schedule, self.limit = work, schedule, limit
+        self.stages, self.split = len(schedule.placement), splits_backward(schedule)
+        self.ranges = work.pieces.ranges(self.stages)
+        self.tasks = sum(map(len, schedule.ranks))
+        self.trial = self.tasks + _STAGE_EFFORT * self.stages
+        self.effort = max(_BASE_EFFORT + _PIECE_EFFORT * work.count, _LEAST_TRIALS * self.trial)
+        self.seen: dict[Cuts, Found] = {}
+        self.rng = random.Random(0)
+
+    def run(self) -> Found:
+        best = Found(math.inf, math.inf, ())
+        if math.prod(map(len, self.ranges)) * self.trial <= self.effort:
+            for cuts in filter(self._is_legal, product(*self.ranges)):
+                best = min(best, self._score(cuts, best))
+            return best
+        for start in self._starts():
+            best = min(best, self._score(start, best))
+        best = self._descend(best)
+        while self.effort > 0:
+            self.effort -= _STAGE_EFFORT
+            if self._is_legal(cuts := self._shaken(best.cuts)):
+                best = min(best, self._descend(self._score(cuts)))
+        return best
+
+    def _starts(self) -> Iterator[Cuts]:
+        balancer = Balancer(self.work, self.schedule)
+        found = [balancer.by_time(tilt, None) for tilt in _TILTS]
+        if self.limit is not None:
+            found += [balancer.by_time(0.0, self.limit), balancer.by_memory()]
+        yield from filter(None, found)
+        if not any(found):
+            yield tuple(each[0] for each in self.ranges)
+
+    def _is_legal(self, cuts: Cuts) -> bool:
+        ascending = all(start < end for start, end in pairwise(cuts))
+        return ascending and all(cut in allowed for cut, allowed in zip(cuts, self.ranges))
+
+    def _score(self, cuts: Cuts, rival: Found | None = None) -> Found:
+        """Cuts that cannot beat `rival` are not simulated."""
+        if cuts in self.seen:
+            return self.seen[cuts]
+        self.effort -= self.trial - self.tasks
+        priced = estimate(self.work, cuts, self.schedule.placement, self.split)
+        costs, excess = priced.costs, 0.0
+        if self.limit is not None:
+            self.effort -= self.tasks // 4
+            excess = max(0.0, max(peak_memory(self.schedule, costs)) - self.limit)
+        busy, batches = list(priced.update), self.work.settings.micro_batches
+        for rank, *seconds in zip(
+            self.schedule.placement, costs.forward, costs.backward, costs.weight
+        ):
+            busy[rank] += batches * sum(seconds)
+        if rival and (excess, max(busy)) > rival[:2]:
+            return Found(excess, math.inf, cuts)
+        self.effort -= self.tasks
+        found = Found(excess, priced.step_seconds(simulate(self.schedule, costs)), cuts)
+        self.seen[cuts] = found
+        return found
+
+    def _descend(self, best: Found) -> Found:
+        """Moves work from one stage to another, by shifting all the cuts between the two."""
+        step = max(1, min(self.work.count // self.stages // 4, 8))
+        while step and self.effort > 0:
+            before = best
+            for first, last, by in self._moves(step):
+                while self.effort > 0 and self._is_legal(
+                    cuts := _shift(best.cuts, first, last, by)
+                ):
+                    if (found := self._score(cuts, best))[:2] >= best[:2]:
+                        break
+                    best = found
+                self.effort -= self.stages // 4 + 1
+                if self.effort <= 0:
+                    break
+            if best is before:
+                step //= 2
+        return best
+
+    def _moves(self, step: int) -> Iterator[tuple[int, int, int]]:
+        for width in range(1, self.stages):
+            for first in range(1, self.stages - width + 1):
+                yield first, first + width, step
+                yield first, first + width, -step
+
+    def _shaken(self, cuts: Cuts) -> Cuts:
+        """Leaves a local optimum: one cut goes anywhere, or all move a little."""
+        rng, inner = self.rng, list(cuts[1:-1])
+        if rng.random() < 0.4:
+            index = rng.randrange(len(inner))
+            inner[index] = rng.choice(self.ranges[index + 1])
+        else:
+            reach = rng.choice((1, 2, 3, 5))
+            inner = [cut + rng.randint(-reach, reach) for cut in inner]
+        return (0, *sorted(inner), cuts[-1])
+
+
+def _shift(cuts: Cuts, first: int, last: int, by: int) -> Cuts:
+    return (*cuts[:first], *(cut + by for cut in cuts[first:last]), *cuts[last:])

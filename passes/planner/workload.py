@@ -1,0 +1,189 @@
+"""What each piece of a program costs, in a form that prices any run of pieces quickly."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NamedTuple
+
+from passes.analysis.subjects import subjects_of
+from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
+from passes.planner.pieces import Pieces
+from passes.planner.tally import Tally
+from passes.planner.timings import Timings, joins_gradients, weight_gradients
+from passes.settings import Settings
+
+Uses = dict[str, set[int]]
+
+
+class Held(NamedTuple):
+    """What a parameter or buffer costs each rank that holds it."""
+
+    size: float  # with its gradient and its optimizer state
+    gradient_size: float
+    update_seconds: float
+
+
+class Workload:
+    """Lists of seconds are running totals: `forward[end] - forward[start]` is that of a stage."""
+
+    def __init__(
+        self,
+        graph: Program,
+        pieces: Pieces,
+        sizes: Mapping[str, int],
+        timings: Timings,
+        settings: Settings,
+        replicas: int,
+    ) -> None:
+        self.pieces, self.rates, self.settings = pieces, timings.rates, settings
+        self.replicas, self.count = replicas, pieces.count
+        late = weight_gradients(graph)
+        located = _locate(graph, pieces, late)
+        self._add_up_seconds(graph, located, timings)
+        self._follow_values(graph, located, sizes, late)
+        self._hold_state(graph, sizes, timings)
+
+    def _add_up_seconds(self, graph: Program, located: dict[int, int], timings: Timings) -> None:
+        forward, backward, weight = ([0.0] * self.count for _ in range(3))
+        for index, piece in located.items():
+            seconds = timings.seconds[index]
+            is_forward = graph.ops[index].role == FORWARD
+            forward[piece] += seconds if is_forward else 0.0
+            backward[piece] += seconds if self.settings.recompute or not is_forward else 0.0
+            weight[piece] += timings.weight_seconds[index]
+        self.forward, self.backward, self.weight = (
+            list(accumulate(each, initial=0.0)) for each in (forward, backward, weight)
+        )
+
+    def _follow_values(
+        self, graph: Program, located: dict[int, int], sizes: Mapping[str, int], late: set[str]
+    ) -> None:
+        values, gradients, kept, for_weights, self._state_uses = (_uses() for _ in range(5))
+        stands_for: dict[str, tuple[str, ...]] = {}  # what copies of a value are made from
+        self.scratch = [0.0] * self.count  # the most that one op needs while it runs
+        made = set(graph.feeds)
+        copied = iter(self.pieces.copied)
+        for index, piece in located.items():
+            op = graph.ops[index]
+            reads = op.inputs
+            if not stands_for.keys().isdisjoint(reads):
+                reads = tuple({s: None for name in reads for s in stands_for.get(name, (name,))})
+            for name in reads:
+                if name in graph.state:
+                    self._state_uses[name].add(piece)
+                elif name in values:
+                    values[name].add(piece)
+                elif name in gradients:
+                    gradients[name].add(piece)
+            fresh = [name for name in op.outputs if name and name not in graph.state]
+            working = sum([sizes[name] for name in (*op.inputs, *fresh) if name not in graph.state])
+            self.scratch[piece] = max(self.scratch[piece], working)
+            if op.role == FORWARD:
+                made.update(fresh)
+                if next(copied):
+                    stands_for.update(dict.fromkeys(fresh, reads))
+                else:
+                    values.update({name: {piece} for name in fresh})
+                continue
+            gradients.update({name: {piece} for name in fresh})
+            for name in op.inputs:
+                if name in made:
+                    kept[name].add(piece)
+                if name not in graph.state and not late.isdisjoint(fresh):
+                    for_weights[name].add(piece)
+        self.values, self.gradients, self.kept, self.for_weights = (
+            Tally(self.count, uses, sizes) for uses in (values, gradients, kept, for_weights)
+        )
+        if self.settings.recompute:
+            self._keep_checkpoints(graph, located, sizes, kept)
+
+    def _keep_checkpoints(
+        self, graph: Program, located: dict[int, int], sizes: Mapping[str, int], kept: Uses
+    ) -> None:
+        """Between two checkpoints, all values exist again at once during the backward pass."""
+        checkpoints, feeds = set(self.settings.checkpoints), set(graph.feeds)
+        saved, runs = _uses(), [0.0]
+        runs_of: list[set[int]] = [set() for _ in range(self.count)]
+        for index, piece in located.items():
+            op = graph.ops[index]
+            if op.role == FORWARD:
+                runs[-1] += sum(sizes[name] for name in op.outputs if name in kept)
+                runs_of[piece].add(len(runs) - 1)
+                for name in (*op.inputs, *op.outputs):
+                    if name in feeds or (name in checkpoints and name in op.outputs):
+                        saved[name].add(piece)
+                if not checkpoints.isdisjoint(op.outputs):
+                    runs.append(0.0)
+        self._saved = Tally(self.count, saved, sizes)
+        self._remade = [max((runs[run] for run in each), default=0.0) for each in runs_of]
+
+    def _hold_state(self, graph: Program, sizes: Mapping[str, int], timings: Timings) -> None:
+        updates = {index: op for index, op in enumerate(graph.ops) if op.role == OPTIMIZE}
+        subjects = subjects_of(list(updates.values()), graph)
+        seconds: dict[str | None, float] = defaultdict(float)
+        optimizer_state: dict[str | None, float] = defaultdict(float)
+        self.updates_meet = False  # as for a global norm: no rank updates before all have ended
+        for index, op in updates.items():
+            about = {subjects[name] for name in op.inputs if name in subjects}
+            self.updates_meet |= len(about) > 1
+            seconds[about.pop() if len(about) == 1 else None] += timings.seconds[index]
+        for name, state in graph.state.items():
+            if state.kind == "optimizer":
+                optimizer_state[subjects.get(name)] += sizes[name]
+        self.common = Held(optimizer_state[None], 0.0, seconds[None])
+        parts = self.replicas if self.settings.sharding else 1
+        self.held: dict[str, Held] = {}
+        for name, state in graph.state.items():
+            if state.kind != "optimizer":
+                gradient = sizes[graph.gradients.get(name, "")]
+                size = sizes[name] + gradient + optimizer_state[name] / parts
+                self.held[name] = Held(size, gradient, seconds[name] / parts)
+        uses = {name: self._state_uses.get(name, {0}) for name in self.held}
+        self.state, self.gradient_bytes, self.update = (
+            Tally(self.count, uses, {name: each[field] for name, each in self.held.items()})
+            for field in range(3)
+        )
+
+    def activations(self, start: int, end: int) -> float:
+        """The bytes that a stage keeps for each micro-batch between its two passes."""
+        if not self.settings.recompute:
+            return self.kept.within(start, end)
+        received = sum([link.size for link in self.values.entering(start, end)])
+        return self._saved.within(start, end) + received
+
+    def transient(self, start: int, end: int) -> float:
+        """The bytes that a stage needs only while one of its tasks runs."""
+        size = max(self.scratch[start:end])
+        if self.settings.recompute:
+            size += min(max(self._remade[start:end]), self.kept.within(start, end))
+        return size
+
+
+def _uses() -> Uses:
+    return defaultdict(set)
+
+
+def _locate(graph: Program, pieces: Pieces, late: set[str]) -> dict[int, int]:
+    """The piece of each forward and backward op, by its index, as `PlaceStages` will have it."""
+    ops = graph.ops
+    located = dict(zip((i for i, op in enumerate(ops) if op.role == FORWARD), pieces.piece))
+    by_key = {ops[index].key: piece for index, piece in located.items()}
+    used_on: dict[str, int] = {}
+    backward: list[tuple[int, int]] = []
+    for index in reversed(range(len(ops))):
+        op = ops[index]
+        if op.role == BACKWARD and not joins_gradients(op, late):
+            piece = _piece_of(op, by_key, used_on, pieces.count - 1)
+            for name in op.inputs:
+                used_on[name] = max(piece, used_on.get(name, 0))
+            backward.append((index, piece))
+    located.update(reversed(backward))
+    return located
+
+
+def _piece_of(op: Op, by_key: dict[int | None, int], used_on: dict[str, int], last: int) -> int:
+    if op.forward is not None:
+        return by_key[op.forward]
+    return max((used_on[name] for name in op.outputs if name in used_on), default=last)
