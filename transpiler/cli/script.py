@@ -33,18 +33,39 @@ blocking_option = click.option(
 
 
 def script_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the parameters `script`, `arguments`, `world_size` and `loss`."""
+    """Gives a command the parameters `script`, `arguments`, `world_size` and `loss`.
+
+    The other options for saved programs go to `capture` through click's context.
+    """
+    count = {"type": click.IntRange(min=1), "metavar": "N"}
+    optimizers = click.Choice(["SGD", "Momentum", "Adam", "AdamW"], case_sensitive=False)
     decorators = [
         click.argument("script"),
         click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]"),
         click.option(
             "--world-size", type=int, required=True, metavar="N", help="Ranks in the whole job."
         ),
-        click.option("--loss", metavar="NAME", help="The loss, if SCRIPT is a saved program."),
+        click.option("--loss", metavar="NAME", help="Saved program: its loss."),
+        _saved_option("--micro-batches", "accumulate_steps", "micro-batches in a step", **count),
+        _saved_option("--micro-batch-size", "micro_batch_size", "rows in each", **count),
+        _saved_option("--schedule", "schedule_mode", "the schedule", metavar="MODE"),
+        _saved_option("--pipeline-degree", "pipeline_degree", "ranks in a pipeline", **count),
+        _saved_option("--chunks", "chunks", "stages on each rank", **count),
+        _saved_option("--recompute", "recompute", "recompute activations", is_flag=True),
+        _saved_option("--optimizer", "optimizer", "AdamW by default", type=optimizers),
     ]
     for decorate in reversed(decorators):
         command = decorate(command)
     return command
+
+
+def _saved_option(flag: str, keyword: str, help: str, **settings: Any) -> Any:
+    def remember(context: click.Context, _: click.Parameter, value: Any) -> None:
+        if value is not None and value is not False:
+            context.meta.setdefault(__name__, {})[keyword] = value
+
+    help = f"Saved program: {help}."
+    return click.option(flag, expose_value=False, callback=remember, help=help, **settings)
 
 
 def capture(
@@ -55,20 +76,31 @@ def capture(
     loss: str | None = None,
 ) -> Captured:
     """What the script gives to `minimize`, when it runs as this rank of a job with no peers."""
+    context = click.get_current_context(silent=True)
+    options = context.meta.get(__name__, {}) if context else {}
+    is_saved = Path(path).suffix.lower() in (".json", ".pdmodel")
     if not Path(path).is_file():
         raise TranspileError(f"There is no file {path}. Give a training script or a saved program.")
     if world_size < 1:
         raise TranspileError(f"--world-size is {world_size}, but a job has at least 1 rank.")
-    if loss is not None:
-        raise TranspileError("--loss is for saved programs. A script gives its loss to minimize.")
+    if is_saved and arguments:
+        raise TranspileError(f"{path} is a saved program, and takes no arguments after `--`.")
+    if not is_saved and (options or loss is not None):
+        raise TranspileError(
+            "--loss, --micro-batches and the like are for a saved program (.json or .pdmodel). "
+            "A script has its own settings; give its arguments after `--`."
+        )
     warnings.filterwarnings("ignore", "No ccache found")
     with stdout_to_stderr():
         from transpiler.capture import Captured
+        from transpiler.cli.saved import capture_saved
         from transpiler.cluster import session
 
         try:
             with session.pretend(rank, world_size):
                 session.start()
+                if is_saved:
+                    return capture_saved(Path(path), loss, options)
                 raise _run_script(str(path), arguments)
         except Captured as captured:
             return captured

@@ -34,7 +34,9 @@ def _sections(rank: RankListing, program: Program, lowering: Lowering) -> Iterat
         yield f"// {title}"
         for unit in units:
             if unit.on_host:
-                yield "// host: " + click.unstyle(op_line(unit.ops[0], program)).lstrip(" +")
+                yield "// host: " + click.unstyle(op_line(unit.ops[0], program, wrap=False)).lstrip(
+                    " +"
+                )
                 continue
             if any(program.types[name].dtype == OPAQUE for name in unit.reads):
                 raise TranspileError(

@@ -48,20 +48,22 @@ def render(listing: Listing) -> str:
     return "\n".join(lines)
 
 
-def op_line(op: Op, program: Program) -> str:
+def op_line(op: Op, program: Program, wrap: bool = True) -> str:
     inserted = op.key is None
     attributes = [
         f"{name}={value:.7g}" if isinstance(value, float) else f"{name}={value!r}"
         for name, value in op.attrs.items()
         if inserted or not (value is False or value in ("", ()))
     ]
-    outputs = ", ".join(name or "_" for name in op.outputs)
+    outputs = "" if op.outputs == op.inputs else ", ".join(name or "_" for name in op.outputs)
     text = f"{outputs}{' = ' * bool(outputs)}{op.type}({', '.join([*op.inputs, *attributes])})"
     new = [name for name in op.outputs if name in program.types and name not in op.inputs]
     notes = [str(program.types[new[0]]) if len(new) == 1 else None, op.source]
     if op.section is None and op.stage is not None:
         notes.insert(0, f"stage {op.stage if op.stage >= 0 else 'all'}")
     note = "  ".join(filter(None, notes))
+    if wrap and len(text) > 1.5 * _WIDTH:  # a bucket of many tensors
+        text = "\n        ".join(textwrap.wrap(text, _WIDTH - 8, break_long_words=False))
     shown = click.style(f"  + {text}", fg="green") if inserted else f"    {text}"
     if not note:
         return shown

@@ -1,0 +1,67 @@
+"""Stands in for the training script of a saved program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from passes.errors import TranspileError
+from transpiler.bindings import pir, saved_programs
+from transpiler.capture import Captured
+from transpiler.optimizer import PipelineOptimizer
+
+_MOST_LISTED = 20
+
+
+def capture_saved(path: Path, loss_name: str | None, options: Mapping[str, Any]) -> Captured:
+    """`options` are those of PipelineOptimizer, and the name of the `optimizer` to wrap."""
+    paddle.enable_static()
+    is_json = path.suffix.lower() == ".json"
+    try:
+        main, named = (saved_programs.load_json if is_json else saved_programs.load_pdmodel)(path)
+    except TranspileError:
+        raise
+    except Exception as error:  # Paddle's C++ errors arrive as many types
+        raise TranspileError(
+            f"Paddle cannot load {path} as a program: {str(error).strip()}\n"
+            "Give the .json or .pdmodel file that paddle.static.save writes."
+        ) from None
+    loss = _find_loss(path, named, loss_name)
+    saved_programs.end_at(main, loss)
+    keywords = dict(options)
+    inner = getattr(paddle.optimizer, keywords.pop("optimizer", "AdamW"))(learning_rate=1e-3)
+    try:
+        PipelineOptimizer(inner, **keywords).minimize(loss, saved_programs.zero_startup(main))
+    except Captured as captured:
+        graph = captured.prepared.graph  # its source lines would be ours, not the user's
+        ops, startup = (
+            [replace(op, source=None) for op in each] for each in (graph.ops, graph.startup)
+        )
+        captured.prepared.graph = graph.with_ops(ops, startup=tuple(startup))
+        return captured
+    raise AssertionError("only a session with no peers stops at minimize")
+
+
+def _find_loss(path: Path, named: saved_programs.Named, name: str | None) -> pir.Value:
+    candidates = [each for each, value in named.items() if _could_be_loss(value)]
+    if name in candidates:
+        return named[name]
+    if not candidates:
+        raise TranspileError(
+            f"{path} computes no single number that has a gradient, so it has no loss. "
+            "Save the program with its loss, or give the training script."
+        )
+    problem = "needs --loss NAME" if name is None else f"has no loss named {name!r}"
+    listed = ", ".join(["..."] * (len(candidates) > _MOST_LISTED) + candidates[-_MOST_LISTED:])
+    raise TranspileError(f"{path} {problem}. The candidates, in program order: {listed}.")
+
+
+def _could_be_loss(value: pir.Value) -> bool:
+    if not value.initialized():
+        return False
+    type = pir.type_of(value)
+    return type.is_float and type.is_scalar and not value.stop_gradient
