@@ -42,6 +42,10 @@ class WeighLoss:
         objective = [name for name in (program.loss, self.weight) if name]
         untouched = {id(op) for op in needed_for(forward_ops(program), objective) if given}
         batch = WholeBatch(out, self.rows, self.replicas, untouched)
+        if program.loss and not given and self.rows.facts[program.loss].kind is Kind.QUOTIENT:
+            # The count weights the gradient, even where the loss does not read it.
+            quotient = self.rows.facts[program.loss].cause
+            objective += [denominator(quotient)] if quotient else []
         batch.rewrite(objective)
         # The ops that follow are forward ops, and must come before the backward ops in the list.
         first = next((i for i, op in enumerate(out.ops) if op.role == BACKWARD), len(out.ops))
