@@ -38,6 +38,7 @@ from passes.rewrites.sync_streams import SyncStreams
 from passes.rewrites.weigh_loss import WeighLoss
 from passes.schedules.tasks import Schedule
 from passes.settings import Settings
+from passes.verifier import Summary, verify
 
 __all__ = ["Compiled", "Plan", "compile_evaluation", "compile_training", "make_plan", "pass_name"]
 
@@ -48,6 +49,7 @@ class Compiled:
     plan: Plan
     rows: Rows
     batch_inputs: frozenset[str]  # the inputs that were taken to have rows
+    summary: Summary  # of what the verifier checked
 
 
 def compile_training(
@@ -57,7 +59,7 @@ def compile_training(
     inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
     program, rows = _sections(plan, plan.placed, inputs, plan.gradient_replicas, observe)
     program = _apply(_training_passes(plan), program, observe)
-    return Compiled(program, plan, rows, inputs)
+    return Compiled(program, plan, rows, inputs, verify(program, plan, inputs))
 
 
 def _sections(
@@ -131,9 +133,11 @@ def compile_evaluation(
     )
     plan = replace(plan, schedule=forward_only, layout=replace(plan.layout, replicas=1))
     program = graph.with_ops(ops, startup=(), loss=loss, loss_gradient=None, gradients={})
+    pruned = replace(plan, placed=program)
     program, rows = _sections(plan, program, inputs, 1, None)
     last: list[Pass] = [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
-    return Compiled(_apply(last, program, None), plan, rows, inputs)
+    program = _apply(last, program, None)
+    return Compiled(program, plan, rows, inputs, verify(program, pruned, inputs))
 
 
 def pass_name(rewrite: Pass) -> str:

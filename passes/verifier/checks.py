@@ -1,0 +1,134 @@
+"""All of the verifier's checks, top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from passes.analysis.rows import likely_batch_inputs
+from passes.errors import VerificationError
+from passes.ir import Program
+from passes.verifier import results, structure
+from passes.verifier.execution import Memory, execute
+from passes.verifier.meetings import Matcher, run_together
+from passes.verifier.operators import Operators
+from passes.verifier.orders import Timetable, calls_of
+from passes.verifier.reference import Reference
+from passes.verifier.sections import STARTUP, Rank, read_ranks
+from passes.verifier.startup import check_startup
+from passes.verifier.streams import check_streams
+from passes.verifier.terms import Terms
+
+if TYPE_CHECKING:
+    from passes.planner.plan import Plan
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What was checked. All but `ops` count over every replica."""
+
+    ranks: int
+    ops: int  # of one pipeline, startup included
+    transfers: int  # in a step
+    collectives: int  # at startup and in a step
+    updates: int  # the copies of trained parameters
+
+    def __str__(self) -> str:
+        return ", ".join(f"{n:,} {what[:-1] if n == 1 else what}" for what, n in vars(self).items())
+
+
+def verify(program: Program, plan: Plan, batch_inputs: Collection[str] | None = None) -> Summary:
+    """Raises VerificationError unless `program` does on all ranks what `plan.placed` does on one.
+
+    `batch_inputs` are the inputs that have rows.
+    """
+    inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else batch_inputs
+    advice = (
+        "Correct the passes that were given in `passes`, or leave them out."
+        if plan.settings.passes
+        else "The program cannot be pipelined as it is, or this is a fault of the transpiler."
+    )
+    try:
+        return _verify(program, plan, inputs)
+    except VerificationError as error:
+        error.args = (f"{error}\n{advice}",)
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, AssertionError) as error:
+        # A pass may return any data at all in the fields of a Program.
+        raise VerificationError(
+            f"The program is malformed ({type(error).__name__}: {error}).\n{advice}"
+        ) from error
+
+
+def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
+    graph, settings, replicas = plan.placed, plan.settings, plan.layout.replicas
+    operators = Operators(graph, program.types, Terms(settings.micro_batches, replicas))
+    structure.check_declarations(program, graph, plan.layout.ranks)
+    ranks = read_ranks(program, replicas)
+    for rank in ranks:
+        for section in rank.sections.values():
+            structure.check_section(section, program, operators.originals)
+    if graph.gradients:  # an evaluation borrows the state of its training program
+        structure.check_holders(program, ranks)
+    held = _held(program, ranks)
+
+    tables = [Timetable(r, program.orders[r.position], settings.micro_batches) for r in ranks]
+    matcher = Matcher(program.types, replicas)
+    run_together([calls_of(rank.once([STARTUP])) for rank in ranks], matcher)
+    run_together([table.calls() for table in tables], matcher)
+    for rank, table in zip(ranks, tables):
+        check_streams(rank.once([STARTUP]))
+        check_streams(rank.step(chain.from_iterable(table.routes)))
+
+    if not settings.sharding:
+        check_startup(program, graph, ranks, held, replicas)
+        _check_step(
+            program, Reference(operators, settings, plan.gradient_replicas, inputs), tables, held
+        )
+    copies = sum(len(program.holders[name]) for name in graph.gradients)
+    return Summary(
+        len(ranks) * replicas,
+        len(program.startup) + len(program.ops),
+        matcher.transfers,
+        matcher.collectives,
+        copies * replicas,
+    )
+
+
+def _held(program: Program, ranks: list[Rank]) -> list[list[str]]:
+    """The state of each rank: what it holds or, in an evaluation, what it uses."""
+    held: list[list[str]] = [[] for _ in ranks]
+    for name, holders in program.holders.items():
+        for position in holders:
+            held[position].append(name)
+    for rank in ranks if not program.holders else ():
+        used = {name for section in rank.sections.values() for name in section.reads}
+        held[rank.position] = sorted(used & program.state.keys())
+    return held
+
+
+def _check_step(
+    program: Program, reference: Reference, tables: list[Timetable], held: list[list[str]]
+) -> None:
+    memories, scripts = [], []
+    for table, names in zip(tables, held):
+        state = {name: reference.initial_value(name) for name in names}
+        memory = Memory(table.rank, program, reference.operators, state)
+        memories.append(memory)
+        scripts.append(memory.step(table.first_route, reference.given, reference.changing))
+    execute(memories, scripts)
+    settings = reference.settings
+    plain = not (
+        settings.loss_scaling
+        or settings.sharding
+        or settings.local_steps
+        or settings.merge_steps > 1
+    )
+    updated = reference.updated(reference.gradients) if plain else {}
+    for memory, table, names in zip(memories, tables, held):
+        table.check_dependencies(memory.totals)
+        results.check_state(memory, names, updated)
+        results.check_loss(memory, program, reference)
+    results.check_fetches(memories, program, reference)

@@ -1,0 +1,100 @@
+"""Acts out communication in the worst case: each call blocks until its whole ring makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from passes.errors import VerificationError
+from passes.ir import OPAQUE, Op, Type
+from passes.rings import Ring
+from passes.verifier.sections import Section
+
+
+class Call(NamedTuple):
+    op: Op
+    ring: Ring
+    section: Section
+    micro_batch: int | None = None
+
+    def __str__(self) -> str:
+        when = "" if self.micro_batch is None else f", micro-batch {self.micro_batch}"
+        return f"`{self.op.type}` on ring {self.ring.id} ({self.section}{when})"
+
+
+def run_together(scripts: Sequence[Iterator[Call]], meet: Callable[[list[Call]], None]) -> None:
+    """Runs each rank's script to its end. `meet` gets the calls of a ring, in the ring's order."""
+    waiting: dict[int, Call] = {}
+    arrived: dict[int, int] = {}
+    ready = list(reversed(range(len(scripts))))
+    while ready:
+        rank = ready.pop()
+        call = next(scripts[rank], None)
+        if call is None:
+            continue
+        waiting[rank], members = call, call.ring.positions
+        count = arrived.pop(id(call.ring), 0) + 1
+        if count < len(members):
+            arrived[id(call.ring)] = count
+        else:
+            meet([waiting.pop(member) for member in members])
+            ready += members
+    if waiting:
+        raise _deadlock(waiting)
+
+
+def _deadlock(waiting: Mapping[int, Call]) -> VerificationError:
+    lines: dict[int, str] = {}
+    rank = min(waiting)
+    while rank in waiting and rank not in lines:
+        call = waiting[rank]
+        absent = next(
+            p for p in call.ring.positions if p not in waiting or waiting[p].ring is not call.ring
+        )
+        lines[rank] = f"  rank {rank} waits in {call} for rank {absent}"
+        rank = absent
+    if rank in lines:
+        cycle = list(lines.values())[list(lines).index(rank) :]
+        return VerificationError("\n".join(["The ranks would wait in a cycle:", *cycle]))
+    last = list(lines.values())[-1]
+    return VerificationError(f"A call has no partner:\n{last}, which ends without making it.")
+
+
+class Matcher:
+    """Checks that the calls that meet belong together, and counts them."""
+
+    def __init__(self, types: Mapping[str, Type], replicas: int) -> None:
+        self.types, self.replicas = types, replicas
+        self.transfers = self.collectives = 0
+        self._matched: set[tuple[int, int]] = set()
+
+    def __call__(self, calls: list[Call]) -> None:
+        first = calls[0]
+        for other in calls[1:]:
+            if other.micro_batch != first.micro_batch:
+                raise _mismatch(first, other, "They belong to different micro-batches.")
+            if (id(first.op), id(other.op)) not in self._matched:
+                self._compare(first, other)
+                self._matched.add((id(first.op), id(other.op)))
+        if first.ring.pair:
+            self.transfers += self.replicas
+        else:
+            self.collectives += 1 if first.ring.across_replicas else self.replicas
+
+    def _compare(self, first: Call, other: Call) -> None:
+        given = [self.types[name] for name in first.op.inputs]
+        taken = [self.types[name] for name in other.op.outputs]
+        if first.ring.pair:
+            if any(type.dtype == OPAQUE for type in given):
+                raise _mismatch(first, other, "Only dense tensors can be sent.")
+        elif (first.op.type, first.op.attrs) != (other.op.type, other.op.attrs):
+            raise _mismatch(first, other, "They are different collectives.")
+        if given != taken:
+            ours, theirs = (", ".join(map(str, types)) for types in (given, taken))
+            raise _mismatch(first, other, f"One has ({ours}), and the other ({theirs}).")
+
+
+def _mismatch(first: Call, other: Call, why: str) -> VerificationError:
+    return VerificationError(
+        f"Rank {first.section.rank}'s {first} would meet rank {other.section.rank}'s {other}. {why}"
+    )

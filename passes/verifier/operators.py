@@ -1,0 +1,107 @@
+"""What one op computes, as terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
+from passes.verifier.equivalences import RULES, Site
+from passes.verifier.terms import VARYING, Term, Terms
+
+# While training, what these return does not depend on the running statistics that they read.
+IGNORING_STATISTICS = ("batch_norm_", "batch_norm_grad")
+
+
+class Inserted(NamedTuple):
+    """The head of a result of an op that a pass made, and that has no rule."""
+
+    type: str
+    attrs: str
+    position: int
+
+
+class Operators:
+    def __init__(self, graph: Program, types: Mapping[str, Type], terms: Terms) -> None:
+        self.graph, self.types, self.terms = graph, {**graph.types, **types}, terms
+        self.originals = {op.key: op for op in (*graph.startup, *graph.ops) if op.key is not None}
+        self.zeros: set[Term] = set()
+
+    def site(self, op: Op) -> Site:
+        return Site(op, self.types, self.terms, self.zeros)
+
+    def results(self, op: Op, operands: tuple[Term, ...]) -> Sequence[Term]:
+        """An op with a key is lowered from its original, so that is what counts."""
+        if op.key is not None:
+            original = self.originals[op.key]
+            if original.type in IGNORING_STATISTICS:
+                return self._batch_norm(original, operands)
+            op = original
+        elif op.type in _INSERTED:
+            result = _INSERTED[op.type](self.site(op), *operands, **op.attrs)
+            return [result] * len(op.outputs)
+        named = RULES[op.type](self.site(op), *operands) if op.type in RULES else None
+        if named is None:
+            return self._unnamed(op, operands)
+        if None in named:
+            return [a or b for a, b in zip(named, self._unnamed(op, operands))]
+        return named  # type: ignore[return-value]
+
+    def _unnamed(self, op: Op, operands: tuple[Term, ...]) -> list[Term]:
+        terms, key, positions = self.terms, op.key, range(len(op.outputs))
+        depends = VARYING if op.random and op.role != OPTIMIZE else 0
+        if key is None:
+            attrs = repr(sorted(op.attrs.items()))
+            return [terms.apply(Inserted(op.type, attrs, n), operands, depends) for n in positions]
+        if op.role == BACKWARD:
+            return [terms.apply_linear((key, n), operands) for n in positions]
+        return [terms.apply((key, n), operands, depends) for n in positions]
+
+    def _batch_norm(self, op: Op, operands: tuple[Term, ...]) -> list[Term]:
+        """The statistics collect one term for each time that they are changed."""
+        state = self.graph.state
+        changing = {name: term for name, term in zip(op.inputs, operands) if name in state}
+        masked = tuple(
+            _without_changes(term, self.terms) if name in state else term
+            for name, term in zip(op.inputs, operands)
+        )
+        return [
+            self.terms.plus([changing[name], result]) if name in changing else result
+            for name, result in zip(op.outputs, self._unnamed(op, masked))
+        ]
+
+
+def _without_changes(statistic: Term, terms: Terms) -> Term:
+    return next(iter(terms.parts(statistic)), statistic)  # the oldest part comes first
+
+
+def _convert(site: Site, x: Term) -> Term:
+    """Rounding is ignored, but not the loss of a fraction."""
+    if site.input(0).is_float and not site.output().is_float:
+        return site.terms.apply(("convert", site.output().dtype), (x,))
+    return x
+
+
+def _scale(site: Site, x: Term, scale: float, bias: float = 0.0) -> Term:
+    terms = site.terms
+    return terms.plus([terms.times(x, terms.constant(scale)), terms.constant(bias)])
+
+
+def _assign(site: Site, x: Term, **marks: Any) -> Term:
+    return x
+
+
+# The ops of transpiler/runtime/builders.py. Their guards against zero are not followed.
+_INSERTED: dict[str, Callable[..., Term]] = {
+    "fill_constant": lambda site, value: site.terms.constant(value),
+    "assign": _assign,
+    "overwrite": lambda site, target, x: x,
+    "convert": _convert,
+    "scale": _scale,
+    "weigh": lambda site, x, weight: site.terms.times(x, weight),
+    "ratio": lambda site, x, divisor: site.terms.ratio(x, divisor),
+    "reciprocal": lambda site, x: site.terms.ratio(site.terms.one, x),
+    "accumulate": Site.accumulated,
+    "add_scalars": lambda site, *scalars: site.terms.plus(scalars),
+    "nonzero_or_one": lambda site, x: x,
+}

@@ -1,0 +1,92 @@
+"""Checks the order tables, so that one micro-batch can then stand for all."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from passes.errors import VerificationError
+from passes.ir import AFTER_TASKS, BEFORE_TASKS, TASKS
+from passes.schedules.tasks import Order
+from passes.verifier.meetings import Call
+from passes.verifier.sections import Rank, Section
+
+Route = tuple[Section, ...]  # the sections that one micro-batch goes through on a rank, in order
+
+
+class Timetable:
+    """One rank's order, in which each section runs exactly once for each micro-batch."""
+
+    def __init__(self, rank: Rank, order: Order, micro_batches: int) -> None:
+        self.rank = rank
+        self.entries: list[tuple[Section, int]] = []
+        routes: dict[int, list[Section]] = {index: [] for index in range(micro_batches)}
+        for task in order:
+            if task.kind not in TASKS or task.micro_batch not in routes:
+                raise VerificationError(
+                    f"Rank {rank.position}'s order has {task}, which is not a task of one of the "
+                    f"step's {micro_batches} micro-batches."
+                )
+            section = rank.sections.get((task.kind, task.stage, getattr(task, "peer_stage", None)))
+            if section is not None:
+                self.entries.append((section, task.micro_batch))
+                routes[task.micro_batch].append(section)
+        # Each distinct route, with the first micro-batch that takes it.
+        self.routes: dict[Route, int] = {}
+        for index, route in routes.items():
+            self.routes.setdefault(tuple(route), index)
+        self._check_complete()
+
+    @property
+    def first_route(self) -> Route:
+        return next(iter(self.routes))
+
+    def calls(self) -> Iterator[Call]:
+        """All that the rank communicates in a step."""
+        yield from calls_of(self.rank.once(BEFORE_TASKS))
+        for section, micro_batch in self.entries:
+            for op, ring in section.calls:
+                yield Call(op, ring, section, micro_batch)
+        yield from calls_of(self.rank.once(AFTER_TASKS))
+
+    def _check_complete(self) -> None:
+        tasks = [section for key, section in self.rank.sections.items() if key[0] in TASKS]
+        for route, index in self.routes.items():
+            if len(route) != len(tasks) or len(set(route)) != len(tasks):
+                wrong = next(section for section in tasks if route.count(section) != 1)
+                raise VerificationError(
+                    f"Rank {wrong.rank} runs {wrong} {route.count(wrong)} times for micro-batch "
+                    f"{index}, and must run it once."
+                )
+
+    def check_dependencies(self, totals: set[str]) -> None:
+        """Sections that share a value keep the first route's order. Totals take any order."""
+        if len(self.routes) == 1:
+            return
+        conflicts = _conflicts(self.first_route, totals)
+        for route, index in self.routes.items():
+            place = {section: number for number, section in enumerate(route)}
+            for (earlier, later), name in conflicts.items():
+                if place[earlier] > place[later]:
+                    raise VerificationError(
+                        f"Rank {later.rank} runs {later} before {earlier} for micro-batch {index}, "
+                        f"but after it for micro-batch 0, and one writes `{name}` for the other."
+                    )
+
+
+def calls_of(sections: Sequence[Section]) -> Iterator[Call]:
+    return (Call(op, ring, section) for section in sections for op, ring in section.calls)
+
+
+def _conflicts(route: Route, totals: set[str]) -> dict[tuple[Section, Section], str]:
+    writers: dict[str, list[int]] = defaultdict(list)
+    for number, section in enumerate(route):
+        for name in section.writes - totals:
+            writers[name].append(number)
+    found: dict[tuple[Section, Section], str] = {}
+    for number, section in enumerate(route):
+        for name in sorted((section.reads - section.writes) | section.overwrites):
+            for writer in writers.get(name, ()):
+                if writer != number:
+                    found.setdefault((route[min(writer, number)], route[max(writer, number)]), name)
+    return found

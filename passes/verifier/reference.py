@@ -1,0 +1,206 @@
+"""What a step must compute, as terms, read from the original graph and the settings alone.
+
+With `share` for a micro-batch's part of the rows, a sum `s` over the batch is the share-weighted
+mean of the estimates `s / share`. So a loss that is linear in sums and means is the share-weighted
+mean of its value on those estimates, and so is its gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from passes.analysis.dataflow import forward_ops, needed_for
+from passes.analysis.facts import STATISTICS, Kind, Statistic
+from passes.analysis.rows import analyse_rows
+from passes.analysis.subjects import subjects_of
+from passes.ir import BACKWARD, GLOBAL_SHARE, OPTIMIZE, REPLICA_SHARE, ROW_WEIGHT, Op
+from passes.settings import Settings
+from passes.verifier.operators import Operators
+from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, VARYING, Term, Terms
+
+
+@dataclass
+class Batch:
+    """The rows of one replica, or of all, and the graph's values when it speaks for them."""
+
+    terms: Terms
+    across_replicas: bool
+    values: dict[str, Term] = field(default_factory=dict)
+
+    def total(self, term: Term) -> Term:
+        term = self.terms.total(term, MICRO_BATCH)
+        return self.terms.total(term, REPLICA) if self.across_replicas else term
+
+    @property
+    def share(self) -> Term:
+        return self.terms.ratio(self.terms.rows, self.total(self.terms.rows))
+
+    def mean(self, term: Term) -> Term:
+        return self.total(self.terms.times(term, self.share))
+
+
+class Reference:
+    def __init__(
+        self, operators: Operators, settings: Settings, replicas: int, inputs: Collection[str]
+    ) -> None:
+        """`replicas` share a gradient, and `inputs` have rows."""
+        graph, terms = operators.graph, operators.terms
+        self.operators, self.graph, self.terms, self.settings = operators, graph, terms, settings
+        self.forward, self.rows = forward_ops(graph), analyse_rows(graph, inputs)
+        self.changing = {name for op in self.forward for name in op.overwrites}
+        self.own = Batch(terms, False)
+        self.everyone = Batch(terms, True) if replicas > 1 else self.own
+        slots = settings.micro_batches * replicas
+        self.given = {
+            name: terms.apply(("input", name), (), VARYING if name in inputs else REPLICA)
+            for name in graph.feeds
+        } | {
+            REPLICA_SHARE: self.own.share,
+            GLOBAL_SHARE: self.everyone.share,
+            ROW_WEIGHT: terms.times(self.everyone.share, terms.constant(slots)),
+        }
+        self.initial = {name: self.initial_value(name) for name in graph.state}
+        self.weight = settings.loss_weight if graph.loss else None
+        self.inferred = not (settings.loss_reduction or self.weight) and slots > 1
+        self._factors: dict[int | None, Term] = {}  # what a statistic is scaled by, by its key
+        self._run_forward()
+        self.fetched = dict(self.own.values)
+        self.loss = self._loss() if graph.loss else None
+        self.gradients = self._gradients() if graph.gradients else {}
+
+    def initial_value(self, name: str) -> Term:
+        state = self.graph.state.get(name)
+        apart = name in self.changing or self.settings.local_steps or (state and state.distributed)
+        return self.terms.apply(("state", name), (), REPLICA if apart else 0)
+
+    def run(self, ops: Iterable[Op], values: dict[str, Term]) -> None:
+        for op in ops:
+            operands = tuple([values[name] for name in op.inputs])
+            values.update(zip(op.outputs, self.operators.results(op, operands)))
+
+    def _run_forward(self) -> None:
+        own, everyone, facts = self.own, self.everyone, self.rows.facts
+        for batch in (own, everyone):
+            batch.values = {**self.given, **self.initial}
+        objective = [name for name in (self.graph.loss, self.weight) if name]
+        in_loss = {id(op) for op in needed_for(self.forward, objective)}
+        for op in self.forward:
+            learns = id(op) in in_loss
+            statistic = self.rows.statistics.get(op.outputs[0]) if op.outputs else None
+            self.run([op], (everyone if learns else own).values)
+            if learns and own is not everyone:
+                # The user sees the replica's own sums, but rows are computed only once.
+                of_sums = all(facts[name].kind in STATISTICS for name in op.outputs)
+                if of_sums and not statistic and not op.overwrites:
+                    self.run([op], own.values)
+                else:
+                    own.values.update((name, everyone.values[name]) for name in op.outputs)
+            elif own is not everyone:
+                everyone.values.update((name, own.values[name]) for name in op.outputs)
+            if statistic and (self.inferred or not learns):
+                for batch in (own, everyone) if learns and own is not everyone else (own,):
+                    self._estimate(statistic, batch)
+
+    def _estimate(self, statistic: Statistic, batch: Batch) -> None:
+        terms, counter, value = self.terms, statistic.counter, batch.values[statistic.name]
+        if statistic.early:
+            batch.values[statistic.name] = (batch.mean if statistic.mean else batch.total)(value)
+            return
+        if not statistic.mean:
+            part = terms.one
+        elif counter and all(self.rows.facts[name].early for name in counter.inputs):
+            part = terms.ratio(count := self._count(counter), batch.total(count))
+        else:
+            return
+        factor = self._factors[statistic.op.key] = terms.ratio(part, batch.share)
+        batch.values[statistic.name] = terms.times(value, factor)
+
+    def _count(self, counter: Op) -> Term:
+        return self.operators.results(counter, tuple(self.own.values[n] for n in counter.inputs))[0]
+
+    def _weights(self, batch: Batch) -> tuple[Term, Term]:
+        """What a micro-batch's loss counts for, and what the weighted total is divided by."""
+        assert self.graph.loss is not None
+        terms, fact = self.terms, self.rows.facts[self.graph.loss]
+        if self.settings.loss_reduction == "sum":
+            return batch.values[self.weight] if self.weight else terms.one, terms.one
+        if self.weight:
+            return batch.values[self.weight], batch.total(batch.values[self.weight])
+        if not self.inferred or fact.kind is not Kind.QUOTIENT or fact.cause is None:
+            return batch.share, terms.one
+        if fact.cause.type == "divide":
+            name = fact.cause.inputs[1]
+            return terms.times(batch.values[name], batch.share), self._whole(name, batch)
+        counter = self.rows.statistics[fact.cause.outputs[0]].counter
+        assert counter is not None
+        return self._count(counter), batch.total(self._count(counter))
+
+    def _whole(self, name: str, batch: Batch) -> Term:
+        """A function of sums, on the sums of the whole batch."""
+        facts = self.rows.facts
+        sums = {each for each, fact in facts.items() if fact.kind is not Kind.NONLINEAR}
+        steps = needed_for(self.forward, [name], given=sums)
+        values = {
+            each: (batch.total if facts[each].kind is Kind.TALLY else batch.mean)(
+                batch.values[each]
+            )
+            for each in (name, *(each for op in steps for each in op.inputs))
+            if each in sums
+        }
+        self.run(steps, values)
+        return values[name]
+
+    def _loss(self) -> Term:
+        weight, divisor = self._weights(self.own)
+        weighted = self.terms.times(self.own.values[self.graph.loss or ""], weight)
+        return self.terms.ratio(self.own.total(weighted), divisor)
+
+    def _gradients(self) -> dict[str, Term]:
+        """By parameter. A distributed one's is not summed over replicas."""
+        graph, terms = self.graph, self.terms
+        weight, divisor = self._weights(self.everyone)
+        values = dict(self.everyone.values)
+        values[graph.loss_gradient or ""] = terms.times(terms.seed, weight)
+        self._run_backward(values)
+        gradients, site = {}, self.operators.site(Op("accumulate"))
+        for parameter, name in graph.gradients.items():
+            site.zeros.update(p for p in site.addends(values[name]) if not p.depends & GRADIENT)
+            batch = self.own if graph.state[parameter].distributed else self.everyone
+            total = batch.total(site.accumulated(terms.zero, values[name], weight))
+            gradients[parameter] = terms.ratio(total, divisor)
+        return gradients
+
+    def _run_backward(self, values: dict[str, Term]) -> None:
+        of: dict[str, int | None] = {}  # the forward op whose gradient ops made a value
+        for op in self.graph.ops:
+            if op.role != BACKWARD or self.graph.loss_gradient in op.outputs:
+                continue
+            operands = [values[name] for name in op.inputs]
+            if op.forward is not None and (factor := self._factors.get(op.forward)):
+                for index, name in enumerate(op.inputs):
+                    if operands[index].depends & GRADIENT and of.get(name) != op.forward:
+                        operands[index] = self.terms.times(operands[index], factor)
+                of.update(dict.fromkeys(op.outputs, op.forward))
+            values.update(zip(op.outputs, self.operators.results(op, tuple(operands))))
+
+    def updated(self, gradients: dict[str, Term]) -> dict[str, Term]:
+        """All values after the optimizer has taken these gradients."""
+        graph, values = self.graph, dict(self.fetched)
+        values.update((graph.gradients[name], term) for name, term in gradients.items())
+        updates = [op for op in graph.ops if op.role == OPTIMIZE]
+        apart = {name for name, state in graph.state.items() if state.distributed}
+        subjects = subjects_of(updates, graph) if apart and self.everyone.across_replicas else {}
+        for op in updates:
+            operands = [values[name] for name in op.inputs]
+            if (
+                subjects
+                and op.type in ("stack", "concat", "add_n")
+                and op.outputs[0] not in subjects
+            ):
+                # In a global norm, each replica's copy of a distributed parameter counts.
+                for index, name in enumerate(op.inputs):
+                    if subjects.get(name) in apart and graph.types[name].is_scalar:
+                        operands[index] = self.terms.total(operands[index], REPLICA)
+            values.update(zip(op.outputs, self.operators.results(op, tuple(operands))))
+        return values

@@ -1,0 +1,83 @@
+"""Checks that ops stand for their originals, and that state and stacks stay where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from passes.errors import VerificationError
+from passes.ir import OPAQUE, OPTIMIZE, Op, Program
+from passes.verifier.sections import STARTUP, Rank, Section
+
+
+def check_declarations(program: Program, graph: Program, ranks: int) -> None:
+    if program.ranks != ranks or len(program.orders) != ranks:
+        raise VerificationError(f"The program needs a schedule and an order for {ranks} ranks.")
+    for name, type in graph.types.items():
+        declared = program.types.get(name)
+        if declared is not type and declared != type:
+            raise VerificationError(f"`{name}` was {type}, but the program now has {declared}.")
+    for name, state in graph.state.items():
+        if program.state.get(name) != state:
+            raise VerificationError(f"`{name}` is no longer declared as the state that it was.")
+    if program.feeds != graph.feeds:
+        raise VerificationError(f"The inputs were {graph.feeds}, but are now {program.feeds}.")
+
+
+def check_holders(program: Program, ranks: list[Rank]) -> None:
+    for name in program.state:
+        holders = program.holders.get(name)
+        if not holders or not all(holder in range(len(ranks)) for holder in holders):
+            raise VerificationError(f"`{name}` must be held by some rank, but has {holders}.")
+    for rank in ranks:
+        for section in rank.sections.values():
+            for name in sorted(program.state.keys() & (section.reads | section.writes)):
+                if rank.position not in program.holders[name]:
+                    raise section.refusal(
+                        _user(section, name), f"uses `{name}`, which this rank does not hold."
+                    )
+
+
+def check_section(section: Section, program: Program, originals: Mapping[int, Op]) -> None:
+    types = program.types
+    for name in section.reads:
+        if name not in types:
+            raise section.refusal(_user(section, name), f"reads `{name}`, which has no type.")
+    for name in section.reads - section.writes:
+        if types[name].dtype == OPAQUE:
+            raise section.refusal(
+                _user(section, name), f"reads `{name}`, which cannot leave its own section."
+            )
+    seed = None
+    for op in section.ops:
+        original = op
+        if op.key is not None:
+            original = originals.get(op.key) or Op("")
+            if not _stands_for(op, original):
+                raise section.refusal(
+                    op,
+                    f"differs from the Paddle op with key {op.key}, which is what would run. "
+                    "To change an op's type or attributes, replace it with one that has no key.",
+                )
+        elif op.type == "seed":
+            seed = op.attrs
+        if original.random and section.key[0] != STARTUP:
+            wanted = {"stream": op.key, "shared": original.role == OPTIMIZE}
+            if op.key is not None and seed != wanted:
+                raise section.refusal(op, f"draws numbers, but does not follow seed({wanted}).")
+            seed = None
+
+
+def _stands_for(op: Op, original: Op) -> bool:
+    if op.attrs is not original.attrs:
+        settings = (item for item in original.attrs.items() if item[0] != "everywhere")
+        if any(repr(op.attrs.get(name)) != repr(value) for name, value in settings):
+            return False
+    return (
+        op.type == original.type
+        and len(op.inputs) == len(original.inputs)
+        and len(op.outputs) == len(original.outputs)
+    )
+
+
+def _user(section: Section, name: str) -> Op:
+    return next(op for op in section.ops if name in op.inputs or name in op.outputs)
