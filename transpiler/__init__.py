@@ -15,6 +15,14 @@ _HOMES = {
     "PipelineOptimizer": "optimizer",
     "accelerator": "devices",
     "for_test": "evaluation",
+    "last_step": "reports",
+    "layout": "reports",
+    "load_checkpoint": "checkpoint.loading",
+    "save_checkpoint": "checkpoint.saving",
+    "set_state_dict": "weights",
+    "state_dict": "weights",
+    "sync_buffers": "weights",
+    "save_trace": "profiling.traces",
     "world": "cluster.world",
 }
 __all__ = ["TranspileError", "TranspileWarning"]

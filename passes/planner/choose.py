@@ -95,12 +95,12 @@ class Planner:
         limit = self.settings.memory_limit
         return limit is None or choice.peak_bytes <= with_tolerance(limit)
 
-    def placed(self, choice: Choice) -> Program:
+    def placed(self, cuts: Cuts) -> Program:
         """The program with a stage for each forward and backward op."""
         if not self.layout.planned:
             return self._as_marked
-        marked = self.pieces.marked(self.graph, choice.cuts)
-        return replace(PlaceStages(len(choice.cuts) - 1)(marked), marks=self.graph.marks)
+        marked = self.pieces.marked(self.graph, cuts)
+        return replace(PlaceStages(len(cuts) - 1)(marked), marks=self.graph.marks)
 
     def as_run(self, choice: Choice) -> tuple[Layout, Choice]:
         """In a world of one, the same stages take turns in one process."""

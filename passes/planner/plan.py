@@ -50,4 +50,4 @@ def fitting_choice(planner: Planner) -> Choice:
 def plan_of(planner: Planner, choice: Choice) -> Plan:
     layout, choice = planner.as_run(choice)
     costs = choice.estimate.costs
-    return Plan(planner.placed(choice), layout, choice.schedule, costs, planner.settings)
+    return Plan(planner.placed(choice.cuts), layout, choice.schedule, costs, planner.settings)

@@ -81,25 +81,20 @@ def joins_gradients(op: Op, late: set[str]) -> bool:
     return op.type == "add_n" and op.forward is None and op.outputs[0] in late
 
 
-def estimate_timings(
-    program: Program,
-    shapes: Mapping[str, Shape],
-    measured: Mapping[int, float] | None = None,
-) -> Timings:
-    """An op pays a fixed overhead, its bytes and its arithmetic, unless it is in `measured`."""
+def estimate_timings(program: Program, shapes: Mapping[str, Shape]) -> Timings:
+    """An op pays for a fixed overhead, for its bytes and for its arithmetic."""
     sizes, late = byte_sizes(program, shapes), weight_gradients(program)
     accumulated = set(program.gradients.values())
     accumulated.update(n for op in program.ops if joins_gradients(op, late) for n in op.inputs)
     flops: dict[int | None, float] = {}
     now, later = [], []
-    for index, op in enumerate(program.ops):
+    for op in program.ops:
         if op.role == FORWARD:
             arithmetic = flops[op.key] = _flops(op, shapes)
         else:
             arithmetic = _gradient_flops(op, flops, shapes)
         seconds = _OP_SECONDS + _traffic(op, sizes) / _BYTES_PER_SECOND
         seconds += arithmetic / _FLOPS_PER_SECOND
-        seconds = measured.get(index, seconds) if measured else seconds
         share = adding = 0.0
         if joins_gradients(op, late):
             seconds = 0.0

@@ -40,7 +40,7 @@ class Workload:
         self.pieces, self.rates, self.settings = pieces, timings.rates, settings
         self.replicas, self.count = replicas, pieces.count
         late = weight_gradients(graph)
-        located = _locate(graph, pieces, late)
+        self.located = located = _locate(graph, pieces, late)
         self._add_up_seconds(graph, located, timings)
         self._follow_values(graph, located, sizes, late)
         self._hold_state(graph, sizes, timings)
@@ -140,7 +140,7 @@ class Workload:
                 gradient = sizes[graph.gradients.get(name, "")]
                 size = sizes[name] + gradient + optimizer_state[name] / parts
                 self.held[name] = Held(size, gradient, seconds[name] / parts)
-        uses = {name: self._state_uses.get(name, {0}) for name in self.held}
+        self.state_uses = uses = {name: self._state_uses.get(name, {0}) for name in self.held}
         self.state, self.gradient_bytes, self.update = (
             Tally(self.count, uses, {name: each[field] for name, each in self.held.items()})
             for field in range(3)

@@ -10,8 +10,11 @@ from typing import Any
 import click
 
 from passes.errors import TranspileError
+from transpiler.cli.check import check
 from transpiler.cli.demo import demo
 from transpiler.cli.dump import dump
+from transpiler.cli.export import export
+from transpiler.cli.plan import plan
 from transpiler.cli.run import run
 from transpiler.cli.schedule import schedule
 
@@ -34,7 +37,10 @@ def main() -> None:
     """Pipeline parallelism for PaddlePaddle static graphs."""
 
 
+main.add_command(check)
 main.add_command(demo)
 main.add_command(dump)
+main.add_command(export)
+main.add_command(plan)
 main.add_command(run)
 main.add_command(schedule)

@@ -1,0 +1,79 @@
+"""What a plan is expected to do, for people to read."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from passes.analysis.dataflow import forward_ops
+from passes.ir import Op
+from passes.planner.choose import Choice, Planner
+from passes.schedules.simulator import simulate
+from passes.schedules.tasks import Schedule
+from passes.schedules.timeline import Span
+from passes.schedules.transfers import place_transfers
+
+
+@dataclass(frozen=True)
+class Stage:
+    parameters: list[str]
+    seconds: float  # of all its passes over one micro-batch
+    bytes: int  # its state, and what it keeps of one micro-batch
+    sent_bytes: int  # to other ranks, for one micro-batch
+    ops: int  # in its forward pass
+    begins: str  # its first op, and the user's line
+
+
+@dataclass(frozen=True)
+class Forecast:
+    schedule: Schedule
+    stages: list[Stage]
+    spans: list[Span]
+    step_seconds: float
+    idle_share: float
+    peak_bytes: list[int]  # by rank
+
+
+def forecast(planner: Planner, choice: Choice) -> Forecast:
+    """Unlike the search, it puts each transfer where training will."""
+    schedule, priced, costs = choice.schedule, choice.estimate, choice.estimate.costs
+    timeline = simulate(schedule, costs, place_transfers(schedule, sorted(costs.transfer), costs))
+    step_seconds = priced.step_seconds(timeline)
+    busy = sum(timeline.busy) + sum(priced.update)
+    return Forecast(
+        schedule,
+        _stages(planner, choice),
+        [*timeline.spans(), *priced.ending(timeline)],
+        step_seconds,
+        max(0.0, 1 - busy / step_seconds / len(schedule.ranks)) if step_seconds else 0.0,
+        [round(peak) for peak in timeline.peak_memory],
+    )
+
+
+def _stages(planner: Planner, choice: Choice) -> list[Stage]:
+    placed, costs = planner.placed(choice.cuts), choice.estimate.costs
+    ops_of: list[list[Op]] = [[] for _ in range(costs.stages)]
+    for op in forward_ops(placed):
+        ops_of[op.stage or 0].append(op)
+    sent = [0.0] * costs.stages
+    for (source, _), seconds in costs.transfer.items():
+        sent[source] += seconds * planner.timings.rates.bytes_per_second
+    held: list[list[str]] = [[] for _ in ops_of]
+    for name, pieces in planner.work.state_uses.items():
+        if placed.state[name].kind == "parameter":
+            for stage in {bisect_right(choice.cuts, piece) - 1 for piece in pieces}:
+                held[stage].append(name)
+    stages = []
+    for stage, ops in enumerate(ops_of):
+        first = next((op for op in ops if not op.attrs.get("everywhere")), None)
+        stages.append(
+            Stage(
+                held[stage],
+                costs.forward[stage] + costs.backward[stage] + costs.weight[stage],
+                round(choice.estimate.state_bytes[stage] + costs.memory[stage]),
+                round(sent[stage]),
+                len(ops),
+                " at ".join(filter(None, (first.type, first.source))) if first else "",
+            )
+        )
+    return stages

@@ -1,0 +1,170 @@
+"""`transpiler plan`: the cuts and the schedule, with predicted step time and memory."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+from passes.compile import compile_training
+from passes.errors import TranspileError
+from passes.planner.advice import format_bytes
+from passes.planner.choose import Choice, Planner
+from passes.planner.forecast import Forecast, forecast
+from passes.planner.plan import fitting_choice, plan_of
+from passes.planner.saved import FORMAT
+from passes.planner.shapes import ASSUMED_SIZE
+from transpiler.cli.script import blocking_option, capture, script_options, stdout_to_stderr
+from transpiler.cluster.resources import thread_settings
+from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
+
+_DEFAULT_FILE = "plan.json"
+
+
+@click.command()
+@script_options
+@blocking_option
+@click.option(
+    "--format", "output", type=click.Choice(["text", "json", "svg", "trace"]), default="text"
+)
+@click.option("--profile", is_flag=True, help="Measure the costs here, and save the plan.")
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False, path_type=Path),
+    show_default=f"{_DEFAULT_FILE} with --profile",
+    help="Write the plan to a file, for the option plan= of distributed_optimizer.",
+)
+def plan(
+    script: str,
+    arguments: tuple[str, ...],
+    world_size: int,
+    loss: str | None,
+    blocking: bool,
+    output: str,
+    profile: bool,
+    save: Path | None,
+) -> None:
+    """Show the cuts and the schedule, with predicted time and memory.
+
+    SCRIPT runs up to its minimize, with no peers. Arguments after -- go to it.
+    """
+    if profile and save is None:
+        save = _default_file()
+    if save and not save.parent.is_dir():
+        raise TranspileError(f"There is no folder {save.parent} to save the plan in.")
+    if profile and world_size > 0:  # as `run` would set them, and before Paddle is imported
+        os.environ.update(thread_settings(world_size))
+    captured = capture(script, arguments, world_size, loss=loss)
+    settings = replace(captured.settings, blocking_transfers=blocking)
+    with stdout_to_stderr():
+        if profile:
+            from transpiler.profiling import profiler
+
+            planner, choice = profiler.profile(captured.prepared, settings, click.echo)
+        else:
+            planner = Planner(
+                captured.prepared.graph, replace(settings, plan=None) if save else settings
+            )
+            choice = fitting_choice(planner)
+        expected = _checked(planner, choice)
+    _show(planner, expected, output)
+    if save:
+        _save(planner, choice, save)
+
+
+def _checked(planner: Planner, choice: Choice) -> Forecast:
+    """A program that `minimize` would refuse has no forecast."""
+    compile_training(plan_of(planner, choice))
+    return forecast(planner, choice)
+
+
+def _default_file() -> Path:
+    path = Path(_DEFAULT_FILE)
+    if path.is_dir() or (path.exists() and FORMAT.encode() not in path.read_bytes()[:100]):
+        raise TranspileError(f"{path} exists and is not a saved plan. Name a file with --save.")
+    return path
+
+
+def _save(planner: Planner, choice: Choice, path: Path) -> None:
+    try:
+        path.write_text(planner.to_save(choice).to_json())
+    except OSError as error:
+        raise TranspileError(f"The plan cannot be saved as {path}: {error.strerror}.") from error
+    click.echo(
+        f"Saved the plan. To train with it:\n"
+        f"    fleet.distributed_optimizer(optimizer, strategy, ..., plan={str(path)!r})",
+        err=True,
+    )
+
+
+def _show(planner: Planner, expected: Forecast, output: str) -> None:
+    schedule, settings = expected.schedule, planner.settings
+    title = (
+        f"{settings.schedule}: {len(schedule.ranks)} ranks, {len(schedule.placement)} stages, "
+        f"{settings.micro_batches} micro-batches. Predicted step {_time(expected.step_seconds)}, "
+        f"idle {expected.idle_share:.1%}, peak memory {format_bytes(max(expected.peak_bytes))}."
+    )
+    if output == "json":
+        click.echo(json.dumps(_as_json(planner, expected)))
+    elif output == "svg":
+        click.echo(draw_svg(expected.spans, title), nl=False)
+    elif output == "trace":
+        click.echo(chrome_trace(expected.spans))
+    else:
+        console = Console(highlight=False, markup=False, emoji=False)
+        console.print(title, style="bold", soft_wrap=True)
+        console.print(_table(expected))
+        console.print(draw_terminal(expected.spans, console.width))
+        for note in _notes(planner):
+            console.print(note, soft_wrap=True)
+
+
+def _as_json(planner: Planner, expected: Forecast) -> dict[str, object]:
+    return {
+        "placement": expected.schedule.placement,
+        "stages": [asdict(stage) for stage in expected.stages],
+        "ranks": [[task._asdict() for task in tasks] for tasks in expected.schedule.ranks],
+        "step_seconds": expected.step_seconds,
+        "peak_bytes": expected.peak_bytes,
+        "idle_share": expected.idle_share,
+        "measured": planner.timings.measured,
+    }
+
+
+def _table(expected: Forecast) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("stage", "rank", "ops", "weights", "time", "sends", "rank's peak"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("begins with", overflow="fold")
+    for number, (stage, rank) in enumerate(zip(expected.stages, expected.schedule.placement)):
+        table.add_row(
+            *map(str, (number, rank, stage.ops, len(stage.parameters))),
+            _time(stage.seconds),
+            format_bytes(stage.sent_bytes),
+            format_bytes(expected.peak_bytes[rank]),
+            stage.begins,
+        )
+    return table
+
+
+def _notes(planner: Planner) -> list[str]:
+    shapes = [planner.graph.types[name].shape for name in planner.graph.feeds]
+    notes = ["Stage times and sends are for one micro-batch, forward and backward."]
+    if not planner.timings.measured:
+        notes.append("Times are estimated from shapes, for one CPU core; --profile measures them.")
+    if planner.settings.micro_batch_size is None and any(-1 in shape[:1] for shape in shapes):
+        notes.append("A micro-batch is taken to have 1 row; set micro_batch_size if it has more.")
+    if any(-1 in shape[1:] for shape in shapes):
+        notes.append(f"The inputs' other unknown sizes are taken to be {ASSUMED_SIZE}.")
+    if planner.layout.ranks != planner.layout.degree:
+        notes.append("A world of one runs these ranks' stages in turn, in one process.")
+    return notes
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"

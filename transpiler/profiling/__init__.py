@@ -1,0 +1,1 @@
+"""Measures real steps: for the planner, and as traces."""

@@ -1,0 +1,74 @@
+"""Measures a program's costs on this machine, on the sections that training would run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from passes.compile import Plan, compile_training
+from passes.errors import TranspileError
+from passes.layout import Layout
+from passes.planner.calibration import calibrated, even_slices
+from passes.planner.choose import Choice, Planner
+from passes.planner.pieces import Cuts
+from passes.planner.plan import fitting_choice
+from passes.planner.search import splits_backward
+from passes.planner.shapes import ASSUMED_SIZE, likely_shapes
+from passes.schedules.costs import Costs
+from passes.schedules.modes import build_schedule
+from passes.settings import Settings
+from transpiler.frontend.prepare import Prepared
+from transpiler.profiling.replay import measure_ranks
+
+_SLICES = 24
+_ROUNDS = 2  # of measuring the chosen stages, if the choice keeps changing
+_MICRO_BATCHES = 2
+
+
+def profile(
+    prepared: Prepared, settings: Settings, report: Callable[[str], None] = lambda _: None
+) -> tuple[Planner, Choice]:
+    """Thin slices tell where the time goes. The chosen stages then tell what they really take."""
+    planner = Planner(prepared.graph, replace(settings, plan=None))
+    choice = fitting_choice(planner)
+    split = splits_backward(choice.schedule)
+    if planner.layout.planned:
+        cuts = even_slices(planner.work, max(_SLICES, 2 * planner.layout.stages))
+        report(f"Timing {len(cuts) - 1} slices of the program")
+        planner = _corrected(prepared, planner, cuts, split)
+        choice = fitting_choice(planner)
+    for _ in range(_ROUNDS):
+        cuts = choice.cuts
+        report(f"Timing the {len(cuts) - 1} stages")
+        planner = _corrected(prepared, planner, cuts, splits_backward(choice.schedule))
+        choice = fitting_choice(planner)
+        if choice.cuts == cuts:
+            break
+    return planner, choice
+
+
+def _corrected(prepared: Prepared, planner: Planner, cuts: Cuts, split: bool) -> Planner:
+    graph, stages = planner.graph, len(cuts) - 1
+    alone = replace(
+        planner.settings,
+        world_size=1,
+        micro_batches=_MICRO_BATCHES,
+        sharding=False,
+        merge_steps=1,
+        local_steps=None,
+    )
+    schedule = build_schedule("ZBH1" if split else "1F1B", stages, _MICRO_BATCHES)
+    layout = Layout(stages, stages, 1, planned=False, degree=stages)
+    compiled = compile_training(
+        Plan(planner.placed(cuts), layout, schedule, Costs.uniform(stages), alone)
+    )
+    try:
+        measured = measure_ranks(prepared, compiled, likely_shapes(graph, planner.rows))
+    except (ValueError, RuntimeError, OSError, MemoryError, IndexError) as error:
+        raise TranspileError(
+            f"The program does not run on made-up inputs (integers are 1, unknown sizes are "
+            f"{ASSUMED_SIZE}). Declare the inputs' sizes, or plan without --profile.\n"
+            f"{type(error).__name__}: {error}"
+        ) from error
+    timings = calibrated(graph, planner.timings, planner.work, cuts, measured)
+    return Planner(graph, planner.settings, timings)

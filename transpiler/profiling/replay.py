@@ -1,0 +1,147 @@
+"""Times the ranks of a pipeline in one process, with only one rank's weights in memory at a time.
+
+A sweep forwards records what each rank sends before it first needs a gradient. A sweep backwards
+then runs whole steps, on the messages that were recorded. Collectives do nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+import paddle
+
+from passes.analysis.dataflow import needed_for
+from passes.compile import Compiled
+from passes.ir import COMMUNICATION, SYNCS, TASKS, Type
+from passes.planner.calibration import Measured
+from passes.planner.shapes import Shape
+from transpiler.bindings import tensors
+from transpiler.bindings.executor import Scope, ops_in_order
+from transpiler.devices import accelerator
+from transpiler.frontend.prepare import Prepared
+from transpiler.runtime.lowering import Lowering
+from transpiler.runtime.machine import Machine
+from transpiler.runtime.opening import Batch
+from transpiler.runtime.runner import Runner, Step
+from transpiler.runtime.units import units_of
+
+_STEPS = range(2, 20)  # timed ones, after one that warms up
+_SECONDS = 2.0  # for all ranks together, if the fewest steps take less
+
+
+class _NotSentYet(Exception):
+    pass
+
+
+class _Recording:
+    """Stands in for a ring. All micro-batches are equal, so one message serves for them all."""
+
+    def __init__(self, place: Any) -> None:
+        self._place = place
+        self._message: list[np.ndarray] | None = None
+
+    def send(self, values: list[tensors.Tensor], task: str) -> None:
+        if self._message is None:
+            self._message = [tensors.to_array(value) for value in values]
+
+    def recv(self, task: str) -> list[tensors.Tensor]:
+        if self._message is None:
+            raise _NotSentYet
+        return [tensors.from_array(array, self._place) for array in self._message]
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *arguments, **keywords: None
+
+
+class _Waiting:
+    """A device that finishes each section before the clock is read."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(accelerator(), name)
+
+    def after_section(self) -> None:
+        accelerator().after_section()
+        accelerator().synchronize()
+
+
+def measure_ranks(
+    prepared: Prepared, compiled: Compiled, shapes: Mapping[str, Shape]
+) -> list[Measured]:
+    """For a pipeline with one stage on each rank. `shapes` has the inputs of one micro-batch."""
+    program = compiled.program
+    groups = {ring.id: _Recording(accelerator().place) for ring in program.rings}
+    step = _made_up_step(compiled, shapes)
+    for rank in range(program.ranks - 1):
+        with contextlib.suppress(_NotSentYet):
+            _started(prepared, compiled, rank, groups).run(step, ())
+    measured = [
+        _measure(_started(prepared, compiled, rank, groups), step, _SECONDS / program.ranks)
+        for rank in reversed(range(program.ranks))
+    ]
+    return measured[::-1]
+
+
+def _measure(runner: Runner, step: Step, seconds: float) -> Measured:
+    runner.run(step, ())
+    samples: dict[str, list[float]] = defaultdict(list)
+    deadline = time.perf_counter() + seconds
+    for count in range(_STEPS.stop):
+        if count >= _STEPS.start and time.perf_counter() > deadline:
+            break
+        runner.run(step, ())
+        samples["update"].append(0.0)
+        for span in runner.spans:
+            if span.kind in TASKS:
+                samples[span.kind].append(span.end - span.start)
+            else:
+                samples["update"][-1] += span.end - span.start
+    return {kind: statistics.median(times) for kind, times in samples.items()}
+
+
+def _started(prepared: Prepared, compiled: Compiled, rank: int, groups: Any) -> Runner:
+    """The weights live as long as the runner."""
+    program, scope, device = compiled.program, paddle.static.Scope(), cast(Any, _Waiting())
+    lowering = Lowering(prepared.originals, program.types)
+    held = [name for name, holders in program.holders.items() if rank in holders]
+    own = [op for op in program.startup if op.rank == rank and op.type not in COMMUNICATION + SYNCS]
+    key = ("startup", None, None)
+    machine = Machine(
+        {key: units_of(needed_for(own, held))}, program.state, lowering, scope, groups, device
+    )
+    with ops_in_order():
+        machine.run(key, frozenset())
+    _fill_missing(scope, {name: program.types[name] for name in held})
+    return Runner(compiled, lowering, rank, scope, groups, device)
+
+
+def _fill_missing(scope: Scope, types: Mapping[str, Type]) -> None:
+    """Weights that the script would load have no initialiser."""
+    for name, type in types.items():
+        if tensors.find(scope, name) is None and type.is_static:
+            array = _made_up(type.dtype, type.shape, most=0.02)
+            tensors.store(scope, name, tensors.from_array(array, accelerator().place))
+
+
+def _made_up_step(compiled: Compiled, shapes: Mapping[str, Shape]) -> Step:
+    program, count = compiled.program, compiled.plan.settings.micro_batches
+    split = compiled.batch_inputs
+    arrays = {name: _made_up(program.types[name].dtype, shapes[name]) for name in program.feeds}
+    arrays.update({name: np.concatenate([arrays[name]] * count) for name in split})
+    rows = min((len(arrays[name]) for name in split), default=count)
+    return Step(arrays, Batch(split, frozenset(arrays.keys() - split), rows, rows, count), 0)
+
+
+def _made_up(dtype: str, shape: Shape, most: float = 1.0) -> np.ndarray:
+    """1 will do as an index, a label, a length and a mask."""
+    if not Type(dtype).is_float:
+        return np.ones(shape, dtype)
+    numbers = np.asarray(np.random.default_rng(0).uniform(0, most, shape), "float32")
+    if dtype == "bfloat16":
+        return np.asarray(numbers.view("uint32") >> 16, "uint16")
+    return numbers.astype(dtype)

@@ -1,0 +1,69 @@
+"""The timeline of a real step, with all ranks on one clock."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from passes.errors import TranspileError
+from transpiler.pictures import Span, chrome_trace, draw_svg
+from transpiler.pipeline import Pipeline
+
+_CALL = "save_trace"
+_CLOCK_READINGS = 16
+
+
+def save_trace(main: Any, path: str | os.PathLike[str]) -> None:
+    """Draws the latest step, as a Chrome trace (.json) or a picture (.svg).
+
+    Every rank calls it, and rank 0 writes the file.
+    """
+    pipeline = Pipeline.of(main, _CALL)
+    if pipeline.last_runner is None:
+        raise TranspileError(f"{_CALL} has no step to draw. Run the main program first.")
+    suffix = Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None
+    if suffix not in (".json", ".svg"):
+        raise TranspileError(
+            f"{_CALL} got {path!r}. Give a path that ends in .json, for a Chrome trace, or .svg."
+        )
+    ahead = _clock_ahead(pipeline)
+    own = [
+        Span(pipeline.rank, kind, stage, micro_batch, start - ahead, end - ahead)
+        for kind, stage, micro_batch, start, end in pipeline.last_runner.spans
+    ]
+    gathered, failure = _exchange(pipeline, own), None
+    if pipeline.rank == 0:
+        spans = [Span(*span) for each in gathered for span in each]
+        text = (
+            draw_svg(spans, f"Step {pipeline.steps}") if suffix == ".svg" else chrome_trace(spans)
+        )
+        try:
+            Path(path).write_text(text, encoding="utf-8")
+        except OSError as error:
+            failure = f"{_CALL} cannot write {path}: {error.strerror}. Give another path."
+    if failure := _exchange(pipeline, failure)[0]:
+        raise TranspileError(failure)
+
+
+def _clock_ahead(pipeline: Pipeline) -> float:
+    """How far this rank's clock is ahead of rank 0's.
+
+    Rank 0 reads its clock in round i after it has heard this rank's round i - 1, and before this
+    rank's round i ends. Each round so bounds the difference from both sides.
+    """
+    least, most = -float("inf"), float("inf")
+    previous = None
+    for _ in range(_CLOCK_READINGS):
+        start = time.perf_counter()
+        theirs = _exchange(pipeline, start)[0]
+        most = min(most, time.perf_counter() - theirs)
+        if previous is not None:
+            least = max(least, previous - theirs)
+        previous = start
+    return 0.0 if least <= 0 <= most else (least + most) / 2  # ranks of one host share a clock
+
+
+def _exchange(pipeline: Pipeline, payload: Any) -> list[Any]:
+    return pipeline.channels.exchange(pipeline.world, _CALL, payload, _CALL)
