@@ -1,0 +1,85 @@
+"""`transpiler check`: verifies a job of any size, in one process."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import click
+
+from passes.errors import TranspileWarning
+from transpiler.cli.script import blocking_option, capture, script_options, stdout_to_stderr
+
+_TEXT = """\
+Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}.
+  stages         {stages:>11,}
+  micro-batches  {micro_batches:>11,}  under {schedule}
+  ops            {ops:>11,}  in one pipeline; none reads a value too early or too late
+  transfers      {transfers:>11,}  in a step; each meets its receive, even if all of them block
+  collectives    {collectives:>11,}  at startup and in a step; the members of each ring agree
+  updates        {updates:>11,}  of parameters; each gets the original program's gradient"""
+
+
+@click.command()
+@script_options
+@blocking_option
+@click.option("--format", "output", type=click.Choice(["text", "json"]), default="text")
+def check(
+    script: str,
+    arguments: tuple[str, ...],
+    world_size: int,
+    loss: str | None,
+    blocking: bool,
+    output: str,
+) -> None:
+    """Verify the programs of all ranks together.
+
+    SCRIPT runs up to its minimize, with no peers, devices or weights. Arguments after -- go to it.
+    """
+    with _collected_warnings() as warned:
+        captured = capture(script, arguments, world_size, loss=loss)
+        from passes.compile import compile_training, make_plan
+        from transpiler.optimizer import warn_of_mixed_rows
+
+        with stdout_to_stderr():
+            settings = replace(captured.settings, blocking_transfers=blocking)
+            compiled = compile_training(make_plan(captured.prepared.graph, settings))
+        warn_of_mixed_rows(compiled)
+    layout = compiled.plan.layout
+    report = {
+        **asdict(compiled.summary),
+        "replicas": layout.replicas,
+        "pipeline_degree": layout.ranks,
+        "stages": layout.stages,
+        "micro_batches": settings.micro_batches,
+        "schedule": settings.schedule,
+        "warnings": warned,
+    }
+    if output == "json":
+        click.echo(json.dumps(report))
+    else:
+        click.echo(_TEXT.format_map(report).replace("Verified 1 ranks", "Verified 1 rank"))
+        for warning in warned:
+            click.secho(f"Warning: {warning}", fg="yellow")
+
+
+@contextlib.contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    """Takes ours for the report. Others are shown as usual."""
+    messages: list[str] = []
+    show = warnings.showwarning
+
+    def collect(message: Warning | str, *rest: Any, **keywords: Any) -> None:
+        if not isinstance(message, TranspileWarning):
+            show(message, *rest, **keywords)
+        elif str(message) not in messages:
+            messages.append(str(message))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TranspileWarning)
+        warnings.showwarning = collect
+        yield messages
