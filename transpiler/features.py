@@ -70,6 +70,8 @@ class Features:
                 raise TranspileError(f"{switch}_configs need {switch}. Set {switch}=True.")
             for field, value in (given or {}).items():
                 _check_field(switch, field, value)
+        for name in _DEGREES:
+            self._degree(name)
         if self.localsgd and (self._shards() or self.fp16_allreduce):
             other = "fp16_allreduce" if self.fp16_allreduce else "sharding"
             raise TranspileError(

@@ -55,7 +55,7 @@ def _parts(op: Op, late: list[bool], early: list[bool], program: Program) -> lis
         return [replace(op, section="B")]
     if not any(early):
         return [replace(op, section="W")]
-    if op.type not in DIVISIBLE or not dtypes.issubset(_DIVISIBLE_DTYPES):
+    if op.type not in DIVISIBLE or not ("amp" in op.attrs or dtypes.issubset(_DIVISIBLE_DTYPES)):
         return [replace(op, section="B")]
     return [_keeping(op, late, "W"), _keeping(op, early, "B")]
 

@@ -4,31 +4,44 @@ from __future__ import annotations
 
 import functools
 
-from paddle.base import core
+from paddle.base import core, libpaddle
 from paddle.base.libpaddle import pir as native
 
 from transpiler.bindings import pir
 
 
-def cast_around(op: pir.Operation, operands: list[int], dtype: str) -> pir.Value:
-    """Makes an op read those operands, and write its first result, in `dtype`.
+def round_around(
+    op: pir.Operation, operands: list[int], dtype: str
+) -> tuple[pir.Value, list[pir.Operation]]:
+    """Casts those operands of a float32 op, and its first result, to `dtype` and back.
 
-    Returns the result in its old type, which the old result's users now read.
+    Returns the result that users now read, and the casts next to the op. Autodiff refuses a type
+    for which this build of Paddle has no kernel, so those are dissolved only afterwards.
     """
-    result = op.result(0)
+    result, inner = op.result(0), []
     try:
         native.set_insertion_point(op)
         for index in operands:
-            op.operand(index).set_source(_cast_for(op, op.operand_source(index), dtype))
+            rounded = _cast_for(op, _cast_for(op, op.operand_source(index), dtype), "float32")
+            op.operand(index).set_source(rounded)
+            inner.append(rounded.get_defining_op())
         native.set_insertion_point_after(op)
-        before = pir.type_of(result).dtype
-        set_dtype(result, dtype)
-        restored = _cast_for(op, result, before)
+        narrow = _cast_for(op, result, dtype)
+        restored = _cast_for(op, narrow, "float32")
     finally:
         native.reset_insertion_point_to_end()
     result.replace_all_uses_with(restored)
-    restored.get_defining_op().operand(0).set_source(result)
-    return restored
+    narrow.get_defining_op().operand(0).set_source(result)
+    return restored, [*inner, narrow.get_defining_op()]
+
+
+def dissolve(cast: pir.Operation) -> None:
+    """Removes a cast from or to float32, and leaves the 16-bit type on both sides."""
+    operand, result = cast.operand_source(0), cast.result(0)
+    if pir.type_of(operand).dtype == "float32":
+        operand.set_type(result.type())
+    result.replace_all_uses_with(operand)
+    cast.erase()
 
 
 def _cast_for(op: pir.Operation, value: pir.Value, dtype: str) -> pir.Value:
@@ -62,10 +75,10 @@ def differentiable_operands(op: pir.Operation) -> list[int]:
 
 def op_type(name: str) -> str | None:
     """PIR's name for an op, which may be given by its old one, such as "elementwise_add"."""
-    current: str = core._get_phi_kernel_name(name)
-    if name in _old_names():
-        return name if current == "deprecated" else current
-    return name if hasattr(pir.ops, name) else None
+    if hasattr(pir.ops, name):  # some old names, "matmul" among them, now mean another op
+        return name
+    current: str = libpaddle._get_phi_kernel_name(name).removesuffix("_with_xshape")
+    return current if name in _old_names() else None
 
 
 @functools.cache

@@ -8,15 +8,16 @@ Parameters and all of the user's values stay float32.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from passes.errors import TranspileError
 from passes.ir import Program
 from transpiler.bindings import pir, precision
+from transpiler.bindings.autodiff import Derivation
 from transpiler.devices import accelerator
 from transpiler.frontend.attributes import source_line
-from transpiler.frontend.originals import Original
+from transpiler.frontend.importer import Importer
 
 _WHITE_LIST = frozenset(
     "matmul bmm addmm linear_v2 fused_gemm_epilogue conv2d conv3d depthwise_conv2d "
@@ -42,8 +43,8 @@ class Casting:
                 'Set amp_configs = {"use_pure_bf16": True} for bfloat16, which runs anywhere.'
             )
 
-    def rewrite(self, user_main: pir.Program, mapping: pir.Mapping) -> list[pir.Operation]:
-        """Rewrites the copy that `mapping` leads to, and updates it. Returns the 16-bit ops."""
+    def rewrite(self, user_main: pir.Program, mapping: pir.Mapping) -> Narrowing:
+        """Rewrites the copy that `mapping` leads to, and updates it."""
         white = _op_types("custom_white_list", self.white_list)
         black = _op_types("custom_black_list", self.black_list)
         if both := white & black:
@@ -52,7 +53,7 @@ class Casting:
             )
         chosen, excluded = (_WHITE_LIST | white) - black, self._black_values(user_main)
         _check_parameters(user_main)
-        rewritten = []
+        narrowing = Narrowing()
         for op in user_main.global_block().ops:
             type = op.name().removeprefix("pd_op.")
             if type not in chosen and type.rstrip("_") not in chosen:
@@ -69,9 +70,11 @@ class Casting:
                     )
             elif operands := _float32_operands(op, type):
                 copy = mapping.look_up(op.result(0)).get_defining_op()
-                mapping.add(op.result(0), precision.cast_around(copy, operands, self.dtype))
-                rewritten.append(copy)
-        return rewritten
+                result, casts = precision.round_around(copy, operands, self.dtype)
+                mapping.add(op.result(0), result)
+                narrowing.ops.append(copy.id())
+                narrowing.inner_casts.update(cast.id() for cast in casts)
+        return narrowing
 
     def _black_values(self, program: pir.Program) -> set[int]:
         named = {}
@@ -88,14 +91,44 @@ class Casting:
         return {named[name] for name in self.black_names}
 
 
-def widen_where_needed(
-    graph: Program, originals: Sequence[Original], keys: Collection[int]
-) -> None:
-    """Has the ops of these keys, and their gradient ops, use float32 kernels for bfloat16."""
-    if keys and not _has_kernels("bfloat16"):
+@dataclass
+class Narrowing:
+    """The ops that are to work in 16 bits, by their ids, and the casts that keep them float32."""
+
+    ops: list[int] = field(default_factory=list)
+    inner_casts: set[int] = field(default_factory=set)
+
+    def finish(self, main: pir.Program, derivation: Derivation) -> None:
+        """After autodiff, gives the ops and their gradient ops their real types."""
+        if not self.ops:
+            return
+        doomed = set(self.inner_casts)
+        for start, end, forward in derivation.spans:
+            if forward in self.inner_casts:
+                doomed.update(range(start + 1, end + 1))
+        merged = {}
+        for op in main.global_block().ops:
+            if op.id() in doomed and op.name() == "pd_op.cast":
+                merged[pir.identity(op.result(0))] = pir.identity(op.operand_source(0))
+                precision.dissolve(op)
+        derivation.gradient_of = {
+            gradient: merged.get(value, value)
+            for gradient, value in derivation.gradient_of.items()
+            if gradient not in merged
+        }
+
+    def mark(self, graph: Program, importer: Importer) -> Program:
+        """Gives the 16-bit ops the attribute `amp`, and float32 kernels if they have no others."""
+        if not self.ops:
+            return graph
+        keys, ops = {importer.keys[number] for number in self.ops}, []
+        widened = not _has_kernels("bfloat16")
         for op in graph.ops:
             if op.key is not None and (op.key in keys or op.forward in keys):
-                originals[op.key].widened = True
+                importer.originals[op.key].widened = widened
+                op = replace(op, attrs={**op.attrs, "amp": True})
+            ops.append(op)
+        return graph.with_ops(ops)
 
 
 def _has_kernels(dtype: str) -> bool:

@@ -12,7 +12,7 @@ import paddle
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPTIMIZE, ROW_SCALARS, Program, Type
 from transpiler.bindings import autodiff, guards, pir
-from transpiler.frontend.amp import Casting, widen_where_needed
+from transpiler.frontend.amp import Casting, Narrowing
 from transpiler.frontend.importer import Importer
 from transpiler.frontend.originals import Original
 from transpiler.frontend.snapshots import with_snapshots
@@ -87,7 +87,7 @@ def prepare(
 
     trained = copies(parameters or autodiff.own_parameters(optimizer), "The list of parameters")
     with guards.unmarked(), paddle.static.program_guard(main, startup):
-        narrowed = casting.rewrite(user_main, mapping) if casting else []
+        narrowing = casting.rewrite(user_main, mapping) if casting else Narrowing()
         frozen = copies(no_grad_set, "no_grad_set")
         _adapt_forward(main, optimizer)
         try:
@@ -108,9 +108,10 @@ def prepare(
                 "The loss depends on no trainable parameter, so there is nothing to learn. "
                 "Check stop_gradient, parameter_list and no_grad_set."
             )
+        narrowing.finish(main, derivation)
         importer = Importer()
         graph = _import(importer, main, startup, startup_ops, mapping.look_up(loss), derivation)
-    widen_where_needed(graph, importer.originals, {importer.keys[op.id()] for op in narrowed})
+    graph = narrowing.mark(graph, importer)
     return Prepared(
         graph,
         importer.originals,
