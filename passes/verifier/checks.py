@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from passes.analysis.rows import likely_batch_inputs
 from passes.errors import VerificationError
 from passes.ir import Program
+from passes.planner.plan import Plan
 from passes.verifier import results, structure
-from passes.verifier.execution import Memory, execute
+from passes.verifier.execution import Process, execute
 from passes.verifier.meetings import Matcher, run_together
+from passes.verifier.memory import Memory
 from passes.verifier.operators import Operators
 from passes.verifier.orders import Timetable, calls_of
 from passes.verifier.reference import Reference
-from passes.verifier.sections import STARTUP, Rank, read_ranks
+from passes.verifier.sections import STARTUP, read_ranks
+from passes.verifier.shards import Holding, holdings_of
 from passes.verifier.startup import check_startup
 from passes.verifier.streams import check_streams
 from passes.verifier.terms import Terms
-
-if TYPE_CHECKING:
-    from passes.planner.plan import Plan
+from passes.verifier.updates import added_state, endings
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
         for section in rank.sections.values():
             structure.check_section(section, program, operators.originals)
     if graph.gradients:  # an evaluation borrows the state of its training program
-        structure.check_holders(program, ranks)
-    held = _held(program, ranks)
+        structure.check_holders(program, ranks, added_state(graph, settings))
+    held = holdings_of(program, ranks, replicas)
 
     tables = [Timetable(r, program.orders[r.position], settings.micro_batches) for r in ranks]
     matcher = Matcher(program.types, replicas)
@@ -82,11 +82,9 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
         check_streams(rank.once([STARTUP]))
         check_streams(rank.step(chain.from_iterable(table.routes)))
 
-    if not settings.sharding:
-        check_startup(program, graph, ranks, held, replicas)
-        _check_step(
-            program, Reference(operators, settings, plan.gradient_replicas, inputs), tables, held
-        )
+    check_startup(program, plan, ranks, held)
+    reference = Reference(operators, settings, plan.gradient_replicas, inputs)
+    _check_step(program, reference, tables, held, replicas)
     copies = sum(len(program.holders[name]) for name in graph.gradients)
     return Summary(
         len(ranks) * replicas,
@@ -97,38 +95,25 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
     )
 
 
-def _held(program: Program, ranks: list[Rank]) -> list[list[str]]:
-    """The state of each rank: what it holds or, in an evaluation, what it uses."""
-    held: list[list[str]] = [[] for _ in ranks]
-    for name, holders in program.holders.items():
-        for position in holders:
-            held[position].append(name)
-    for rank in ranks if not program.holders else ():
-        used = {name for section in rank.sections.values() for name in section.reads}
-        held[rank.position] = sorted(used & program.state.keys())
-    return held
-
-
 def _check_step(
-    program: Program, reference: Reference, tables: list[Timetable], held: list[list[str]]
+    program: Program,
+    reference: Reference,
+    tables: list[Timetable],
+    held: list[list[Holding]],
+    replicas: int,
 ) -> None:
-    memories, scripts = [], []
-    for table, names in zip(tables, held):
-        state = {name: reference.initial_value(name) for name in names}
-        memory = Memory(table.rank, program, reference.operators, state)
-        memories.append(memory)
-        scripts.append(memory.step(table.first_route, reference.given, reference.changing))
-    execute(memories, scripts)
-    settings = reference.settings
-    plain = not (
-        settings.loss_scaling
-        or settings.sharding
-        or settings.local_steps
-        or settings.merge_steps > 1
-    )
-    updated = reference.updated(reference.gradients) if plain else {}
-    for memory, table, names in zip(memories, tables, held):
-        table.check_dependencies(memory.totals)
-        results.check_state(memory, names, updated)
-        results.check_loss(memory, program, reference)
-    results.check_fetches(memories, program, reference)
+    processes, scripts = [], []
+    for table, holdings in zip(tables, held):
+        memory = Memory(program, replicas)
+        for holding in holdings:
+            value = holding.part_of(reference.initial_value(holding.whole), reference.terms)
+            memory.set(holding.name, value, holding.replica)
+        processes.append(Process(table.rank, memory, reference.operators))
+        scripts.append(processes[-1].step(table.first_route, reference.given, reference.changing))
+    execute(processes, scripts)
+    wanted = list(endings(reference, replicas))
+    for process, table, holdings in zip(processes, tables, held):
+        table.check_dependencies(process.totals)
+        results.check_update(process, holdings, wanted)
+        results.check_loss(process, reference)
+    results.check_fetches(processes, reference)

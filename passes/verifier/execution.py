@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from passes.errors import VerificationError
-from passes.ir import AFTER_TASKS, COMMUNICATION, SYNCS, Op, Program
+from passes.ir import AFTER_TASKS, COMMUNICATION, GATES, Op
 from passes.verifier.meetings import Call, run_together
-from passes.verifier.operators import IGNORING_STATISTICS, Operators
-from passes.verifier.sections import Rank, Section
-from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, Term
+from passes.verifier.memory import Memory
+from passes.verifier.operators import IGNORING_STATISTICS, Operators, any_of, not_due
+from passes.verifier.sections import ON_HOST, Rank, Section
+from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, Term, Terms
 
-_ON_HOST = frozenset((*COMMUNICATION, *SYNCS, "seed"))
 
+class Process:
+    """One position of the pipeline, in all replicas at once."""
 
-class Memory:
-    """What one rank can read, as it goes through its sections."""
-
-    def __init__(
-        self, rank: Rank, program: Program, operators: Operators, state: Mapping[str, Term]
-    ) -> None:
-        self.rank, self.program, self.operators = rank, program, operators
-        self.values = dict(state)
-        self.expired: dict[str, Term] = {}  # the values of a micro-batch, once it is over
+    def __init__(self, rank: Rank, memory: Memory, operators: Operators) -> None:
+        self.rank, self.memory = rank, memory
+        self.operators, self.terms = operators, operators.terms
         self.totals: set[str] = set()  # what micro-batches add to
         self.repeated: set[str] = set()  # state that each micro-batch changes
+        self.exits: list[tuple[Term, Memory]] = []  # each gate's condition, and what it leaves
+        self.gates_passed = 0  # in the current section
 
     def step(
         self, route: Sequence[Section], given: Mapping[str, Term], changing: set[str]
@@ -33,17 +32,17 @@ class Memory:
         yield from self.run(self.rank.once(["begin"]))
         yield from self._repeat(self.rank.once(["count"]), given, changing)
         yield from self.run(self.rank.once(["total"]))
-        yield from self._repeat(route, {**given, **self.expired}, changing)
+        yield from self._repeat(route, {**given, **self.memory.expired}, changing)
         yield from self.run(self.rank.once(AFTER_TASKS))
 
     def _repeat(
         self, sections: Sequence[Section], given: Mapping[str, Term], changing: set[str]
     ) -> Iterator[Call]:
-        terms, values = self.operators.terms, self.values
+        terms, values = self.terms, self.memory.values
         written = {name for section in sections for name in section.writes}
         self.repeated |= written & changing
         self._check_late_reads(sections)
-        before = {name: values[name] for name in sorted(written - changing) if name in values}
+        before = {name: values[name] for name in sorted((written - changing) & values.keys())}
         # A total is unknown in mid-step. All that may happen to it is that something is added.
         running = {name: terms.apply(("so far", name)) for name in before}
         own = (written - values.keys()) | given.keys()
@@ -51,7 +50,7 @@ class Memory:
         values.update(running)
         yield from self.run(sections)
         for name, start in before.items():
-            parts = terms.parts(values[name])
+            parts = terms.parts(values.get(name, terms.zero))
             if running[name] not in parts:
                 raise VerificationError(
                     f"On rank {self.rank.position}, each micro-batch overwrites `{name}`, which "
@@ -60,10 +59,12 @@ class Memory:
             added = [terms.total(part, MICRO_BATCH) for part in parts if part is not running[name]]
             values[name] = terms.plus([start, *added])
         self.totals.update(before)
-        self.expired.update((name, values.pop(name)) for name in own)
+        self.memory.expired.update((name, values.pop(name)) for name in own & values.keys())
+        for name in own & self.memory.apart.keys():
+            del self.memory.apart[name]
 
     def _check_late_reads(self, sections: Sequence[Section]) -> None:
-        if not self.operators.terms.rows.depends & MICRO_BATCH:
+        if not self.terms.rows.depends & MICRO_BATCH:
             return
         for section in sections:
             if section.key[0] in ("B", "W", "BW") and not self.repeated.isdisjoint(section.reads):
@@ -78,71 +79,78 @@ class Memory:
                         )
 
     def run(self, sections: Iterable[Section]) -> Iterator[Call]:
-        values, results_of = self.values, self.operators.results
         for section in sections:
             for op in section.ops:
-                if op.type in _ON_HOST:
-                    if op.type in COMMUNICATION:
-                        self.read(op, section)
-                        yield Call(op, self.rank.rings[op.attrs["ring_id"]], section)
-                    continue
-                operands = self.read(op, section)
-                self.write(op, section, results_of(op, operands))
-                if op.key is None and op.type.endswith("_") and op.inputs and not op.overwrites:
-                    # Paddle's op works in place, whatever its result is called.
-                    values[op.inputs[0]] = self.operators.terms.apply(op.type, operands)
+                if op.type not in ON_HOST:
+                    self._compute(op, section)
+                elif op.type in COMMUNICATION:
+                    yield Call(op, self.rank.rings[op.attrs["ring_id"]], section)
+                elif op.type in GATES:
+                    self._gate(op, section)
+            if self.gates_passed:
+                self._forget_skippable()
 
-    def read(self, op: Op, section: Section) -> tuple[Term, ...]:
-        try:
-            return tuple([self.values[name] for name in op.inputs])
-        except KeyError as error:
-            (name,) = error.args
-        if name in self.expired or name in self.program.feeds:
-            raise section.refusal(op, f"reads `{name}`, which exists only during a micro-batch.")
-        raise section.refusal(op, f"reads `{name}` before it is written.")
+    def _compute(self, op: Op, section: Section) -> None:
+        memory, replica = self.memory, op.attrs.get("replica")
+        if replica is not None:
+            if replica not in range(memory.replicas):
+                return
+            op = replace(op, attrs={k: v for k, v in op.attrs.items() if k != "replica"})
+        operands = memory.read(op, section, replica)
+        results = self.operators.results(op, operands)
+        if memory.program.loss_gradient in op.outputs and not results[0].depends & GRADIENT:
+            results = [self.terms.times(self.terms.seed, result) for result in results]
+        memory.write(op, section, results, replica)
+        if op.key is None and op.type.endswith("_") and op.inputs and not op.overwrites:
+            # Paddle's op works in place, whatever its result is called.
+            memory.set(op.inputs[0], results[0] if results else self.terms.apply(op.type), replica)
 
-    def write(self, op: Op, section: Section, results: Sequence[Term]) -> None:
-        values, terms = self.values, self.operators.terms
-        for name, result in zip(op.outputs, results, strict=True):
-            if not name:
-                continue
-            if name in values and name not in op.inputs and name not in self.program.state:
-                raise section.refusal(op, f"defines `{name}`, which this rank has already.")
-            if name == self.program.loss_gradient and not result.depends & GRADIENT:
-                result = terms.times(terms.seed, result)
-            values[name] = result
-
-
-def execute(memories: Sequence[Memory], scripts: Sequence[Iterator[Call]]) -> None:
-    terms = memories[0].operators.terms
-
-    def meet(calls: list[Call]) -> None:
-        op, ring = calls[0].op, calls[0].ring
-        members = [memories[position] for position in ring.positions]
-        given = [memory.read(call.op, call.section) for memory, call in zip(members, calls)]
-        if ring.pair:
-            members[1].write(calls[1].op, calls[1].section, given[0])
-            return
-        if op.type == "broadcast":
-            replica, member = divmod(op.attrs["root"], len(members))
-            results = [of_replica(x, replica) if ring.across_replicas else x for x in given[member]]
+    def _gate(self, op: Op, section: Section) -> None:
+        if op.type == "skip_if":
+            (condition,) = self.memory.read(op, section)
         else:
-            how = op.attrs.get("reduce", "sum")
-            results = [reduced(copies, how, ring.across_replicas) for copies in zip(*given)]
-        for memory, call in zip(members, calls):
-            memory.values.update(zip(call.op.outputs, results))
+            condition = not_due(self.terms, **op.attrs)
+        self.exits.append((condition, self.memory.copy()))
+        self.gates_passed += 1
 
-    def of_replica(term: Term, replica: int) -> Term:
-        if not term.depends & REPLICA:
-            return term
-        chosen = terms.apply(("on replica", replica), (term,))
-        chosen.depends &= ~REPLICA
-        return chosen
+    def _forget_skippable(self) -> None:
+        """Later sections cannot count on what comes after a gate."""
+        values, (_, certain) = self.memory.values, self.exits[-self.gates_passed]
+        for name, term in list(values.items()):
+            if certain.values.get(name) is not term and name not in self.memory.program.state:
+                del values[name]
+        self.gates_passed = 0
 
-    def reduced(copies: tuple[Term, ...], how: str, across_replicas: bool) -> Term:
-        if how != "sum":
-            return terms.apply((how, across_replicas), copies)
-        total = terms.plus(copies)
-        return terms.total(total, REPLICA) if across_replicas else total
+
+def execute(processes: Sequence[Process], scripts: Sequence[Iterator[Call]]) -> None:
+    def meet(calls: list[Call]) -> None:
+        members = [processes[position] for position in calls[0].ring.positions]
+        if len({member.gates_passed for member in members}) > 1:
+            raise VerificationError(f"Some ranks of {calls[0]} could skip it, and others not.")
+        results = _delivered(calls, [member.memory for member in members], members[0].terms)
+        for member, call in zip(members, calls):
+            if call.op.outputs:
+                member.memory.write(call.op, call.section, results)
 
     run_together(scripts, meet)
+
+
+def _delivered(calls: list[Call], memories: list[Memory], terms: Terms) -> Sequence[Term]:
+    op, across = calls[0].op, calls[0].ring.across_replicas
+    if op.type == "broadcast" and across:
+        replica, root = divmod(op.attrs["root"], len(calls))
+        for memory, call in zip(memories, calls):  # each needs a tensor to receive into
+            for other in range(memory.replicas if memory.apart else 1):
+                memory.read(call.op, call.section, other)
+        sent = memories[root].read(calls[root].op, calls[root].section, replica)
+        return [terms.gathered(("on replica", replica), term) for term in sent]
+    given = [memory.read(call.op, call.section) for memory, call in zip(memories, calls)]
+    if op.type != "all_reduce":
+        return given[op.attrs["root"] if op.type == "broadcast" else 0]
+    how = op.attrs.get("reduce", "sum")
+    if how == "max":
+        return [any_of(terms, copies, across) for copies in zip(*given)]
+    if how != "sum":
+        return [terms.apply((how, across), copies) for copies in zip(*given)]
+    totals = [terms.plus(copies) for copies in zip(*given)]
+    return [terms.total(total, REPLICA) for total in totals] if across else totals

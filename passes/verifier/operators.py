@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
 from passes.verifier.equivalences import RULES, Site
-from passes.verifier.terms import VARYING, Term, Terms
+from passes.verifier.shards import RowRange, join_rows, rows_in_common, take_rows
+from passes.verifier.terms import REPLICA, VARYING, Term, Terms
 
 # While training, what these return does not depend on the running statistics that they read.
 IGNORING_STATISTICS = ("batch_norm_", "batch_norm_grad")
@@ -36,10 +37,14 @@ class Operators:
             original = self.originals[op.key]
             if original.type in IGNORING_STATISTICS:
                 return self._batch_norm(original, operands)
+            if original.role == OPTIMIZE and (
+                rows := rows_in_common(original, operands, self.graph)
+            ):
+                return self._on_rows(original, operands, rows)
             op = original
         elif op.type in _INSERTED:
             result = _INSERTED[op.type](self.site(op), *operands, **op.attrs)
-            return [result] * len(op.outputs)
+            return result if isinstance(result, list) else [result] * len(op.outputs)
         named = RULES[op.type](self.site(op), *operands) if op.type in RULES else None
         if named is None:
             return self._unnamed(op, operands)
@@ -51,11 +56,20 @@ class Operators:
         terms, key, positions = self.terms, op.key, range(len(op.outputs))
         depends = VARYING if op.random and op.role != OPTIMIZE else 0
         if key is None:
-            attrs = repr(sorted(op.attrs.items()))
+            attrs = repr(list(op.attrs.items()))  # Paddle's op takes them in this order
             return [terms.apply(Inserted(op.type, attrs, n), operands, depends) for n in positions]
         if op.role == BACKWARD:
             return [terms.apply_linear((key, n), operands) for n in positions]
         return [terms.apply((key, n), operands, depends) for n in positions]
+
+    def _on_rows(self, op: Op, operands: tuple[Term, ...], rows: RowRange) -> list[Term]:
+        """An elementwise update of some rows gives those rows of the whole update."""
+        whole = tuple(term.operands[0] if term.head == rows else term for term in operands)
+        shape = self.types[op.inputs[0]].shape
+        return [
+            self.terms.apply(rows, (result,)) if self.types[name].shape == shape else result
+            for name, result in zip(op.outputs, self.results(op, whole))
+        ]
 
     def _batch_norm(self, op: Op, operands: tuple[Term, ...]) -> list[Term]:
         """The statistics collect one term for each time that they are changed."""
@@ -75,6 +89,30 @@ def _without_changes(statistic: Term, terms: Terms) -> Term:
     return next(iter(terms.parts(statistic)), statistic)  # the oldest part comes first
 
 
+def not_due(terms: Terms, period: int, begin: int = 0) -> Term:
+    return terms.apply(f"not one of the first {begin} steps, or of every {period} after them")
+
+
+def overflows(terms: Terms, gradient: Term) -> Term:
+    """Each rank has to look for itself."""
+    return terms.apply("overflows", (gradient,), REPLICA)
+
+
+def any_of(terms: Terms, flags: Iterable[Term], across_replicas: bool = False) -> Term:
+    """The greatest of some flags, each 0 or 1."""
+    parts = {part for flag in flags for part in (flag.operands if flag.head == "any" else [flag])}
+    parts.discard(terms.zero)
+    if across_replicas:
+        parts = {terms.gathered("on any replica", part) for part in parts}
+    return terms.apply("any", tuple(sorted(parts, key=lambda part: part.number)))
+
+
+def _check_finite_and_unscale(site: Site, *operands: Term) -> list[Term]:
+    terms, (*gradients, _, scale) = site.terms, operands
+    flag = any_of(terms, [overflows(terms, gradient) for gradient in gradients])
+    return [*(terms.ratio(gradient, scale) for gradient in gradients), flag]
+
+
 def _convert(site: Site, x: Term) -> Term:
     """Rounding is ignored, but not the loss of a fraction."""
     if site.input(0).is_float and not site.output().is_float:
@@ -92,8 +130,9 @@ def _assign(site: Site, x: Term, **marks: Any) -> Term:
 
 
 # The ops of transpiler/runtime/builders.py. Their guards against zero are not followed.
-_INSERTED: dict[str, Callable[..., Term]] = {
+_INSERTED: dict[str, Callable[..., Term | list[Term]]] = {
     "fill_constant": lambda site, value: site.terms.constant(value),
+    "fill_": lambda site, x, value: site.terms.constant(value),
     "assign": _assign,
     "overwrite": lambda site, target, x: x,
     "convert": _convert,
@@ -104,4 +143,7 @@ _INSERTED: dict[str, Callable[..., Term]] = {
     "accumulate": Site.accumulated,
     "add_scalars": lambda site, *scalars: site.terms.plus(scalars),
     "nonzero_or_one": lambda site, x: x,
+    "check_finite_and_unscale": _check_finite_and_unscale,
+    "take_rows": take_rows,
+    "join_rows": join_rows,
 }

@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from passes.analysis.dataflow import forward_ops, needed_for
 from passes.analysis.facts import STATISTICS, Kind, Statistic
 from passes.analysis.rows import analyse_rows
-from passes.analysis.subjects import subjects_of
-from passes.ir import BACKWARD, GLOBAL_SHARE, OPTIMIZE, REPLICA_SHARE, ROW_WEIGHT, Op
+from passes.ir import BACKWARD, GLOBAL_SHARE, REPLICA_SHARE, ROW_WEIGHT, Op
 from passes.settings import Settings
 from passes.verifier.operators import Operators
 from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, VARYING, Term, Terms
@@ -183,24 +182,3 @@ class Reference:
                         operands[index] = self.terms.times(operands[index], factor)
                 of.update(dict.fromkeys(op.outputs, op.forward))
             values.update(zip(op.outputs, self.operators.results(op, tuple(operands))))
-
-    def updated(self, gradients: dict[str, Term]) -> dict[str, Term]:
-        """All values after the optimizer has taken these gradients."""
-        graph, values = self.graph, dict(self.fetched)
-        values.update((graph.gradients[name], term) for name, term in gradients.items())
-        updates = [op for op in graph.ops if op.role == OPTIMIZE]
-        apart = {name for name, state in graph.state.items() if state.distributed}
-        subjects = subjects_of(updates, graph) if apart and self.everyone.across_replicas else {}
-        for op in updates:
-            operands = [values[name] for name in op.inputs]
-            if (
-                subjects
-                and op.type in ("stack", "concat", "add_n")
-                and op.outputs[0] not in subjects
-            ):
-                # In a global norm, each replica's copy of a distributed parameter counts.
-                for index, name in enumerate(op.inputs):
-                    if subjects.get(name) in apart and graph.types[name].is_scalar:
-                        operands[index] = self.terms.total(operands[index], REPLICA)
-            values.update(zip(op.outputs, self.operators.results(op, tuple(operands))))
-        return values

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from passes.errors import VerificationError
-from passes.ir import AFTER_TASKS, BEFORE_TASKS, COMMUNICATION, SYNCS, TASKS, Op, Program
+from passes.ir import AFTER_TASKS, BEFORE_TASKS, COMMUNICATION, GATES, SYNCS, TASKS, Op, Program
 from passes.rings import Ring
 
 STARTUP = "startup"
+ON_HOST = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed"))
 Key = tuple[str | None, int | None, int | None]  # the section, its stage and its peer's stage
 
 
@@ -100,6 +101,10 @@ def _section(op: Op, position: int | None, key: Key | None, ranks: list[Rank]) -
 
 def _survey(section: Section, rank: Rank, replicas: int) -> None:
     for op in section.ops:
+        if op.type in ON_HOST and not (op.key is None and op.attrs.get("replica") is None):
+            raise section.refusal(op, "must run on all replicas, and have no key.")
+        if op.type in GATES and section.key[0] != "update":
+            raise section.refusal(op, "is a gate, and only the update may be skipped.")
         if op.type in SYNCS:
             section.has_syncs = True
             if op.type == "c_sync_comm_stream":

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from passes.errors import VerificationError
 from passes.ir import SYNCS, Op, Program
-from passes.verifier.execution import Memory, execute
-from passes.verifier.explain import difference
+from passes.planner.plan import Plan
+from passes.verifier.execution import Process, execute
+from passes.verifier.memory import Memory
 from passes.verifier.operators import Operators
+from passes.verifier.results import check_state
 from passes.verifier.sections import STARTUP, Rank
+from passes.verifier.shards import Holding
 from passes.verifier.terms import Term, Terms
+from passes.verifier.updates import added_state
 
 
 class _Initialisers(Operators):
@@ -27,53 +31,46 @@ class _Initialisers(Operators):
 
 
 def check_startup(
-    program: Program, graph: Program, ranks: list[Rank], held: list[list[str]], replicas: int
+    program: Program, plan: Plan, ranks: list[Rank], held: list[list[Holding]]
 ) -> None:
+    graph, replicas = plan.placed, plan.layout.replicas
     terms = Terms(1, 1)  # replicas that are seeded alike start alike
     operators = _Initialisers(graph, program.types, terms)
     unset = {name: terms.apply(("unset", name)) for name in program.state}
-    wanted = dict(unset)
+    processes = [Process(rank, Memory(program, replicas), copy.copy(operators)) for rank in ranks]
+    for process, holdings in zip(processes, held):
+        for holding in holdings:
+            process.memory.set(holding.name, unset[holding.name], holding.replica)
+    execute(processes, [process.run(process.rank.once([STARTUP])) for process in processes])
+
+    wanted = {name: unset[name] for name in graph.state}
     for op in graph.startup:
         operands = tuple(wanted[name] for name in op.inputs)
         wanted.update(zip(op.outputs, operators.results(op, operands)))
-
-    operators.generator = ()
-    memories = [
-        Memory(rank, program, copy.copy(operators), {name: unset[name] for name in names})
-        for rank, names in zip(ranks, held)
-    ]
-    execute(memories, [memory.run(memory.rank.once([STARTUP])) for memory in memories])
-    for memory, names in zip(memories, held):
-        for name in names:
-            found, what = memory.values[name], f"`{name}` on rank {memory.rank.position}"
-            if name not in graph.state and found is unset[name]:
-                raise VerificationError(f"The startup program does not initialise {what}.")
-            if name in graph.state and found is not wanted[name]:
-                raise difference(f"The first value of {what}", found, wanted[name], operators)
-        initialised = [name for name in names if wanted[name] is not unset[name]]
-        _check_broadcasts(memory.rank, initialised, program, replicas)
+    for name, value in added_state(graph, plan.settings).items():
+        wanted[name] = terms.constant(value)
+    for process, holdings in zip(processes, held):
+        check_state("first", process, process.memory, holdings, wanted)
+        for name, whole, replica, _ in holdings:
+            if whole not in wanted and process.memory.get(name, replica) is unset[name]:
+                raise VerificationError(f"The startup program does not initialise `{name}`.")
+        names = [h.name for h in holdings if wanted.get(h.name) is not unset[h.name]]
+        _check_broadcasts(process.rank, names, program, replicas)
 
 
 def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: int) -> None:
     """Ranks may be seeded differently, or load different values."""
-    last: Mapping[str, Op] = {
-        name: op
-        for section in rank.once([STARTUP])
-        for op in section.ops
-        if op.type not in SYNCS
-        for name in op.outputs
-    }
+    ops = [op for section in rank.once([STARTUP]) for op in section.ops if op.type not in SYNCS]
+    last = {name: op for op in ops for name in op.outputs}
     for name in names:
         state, op = program.state[name], last.get(name)
         ring = rank.rings[op.attrs["ring_id"]] if op and op.type == "broadcast" else None
-        reached = set(ring.positions if ring else [rank.position])
         across = bool(ring and ring.across_replicas) and replicas > 1
         if across and state.distributed:
             raise VerificationError(f"`{name}` is distributed, but is broadcast over replicas.")
-        complete = reached.issuperset(program.holders[name])
-        if state.kind != "optimizer" and not (
-            complete and (across or state.distributed or replicas == 1)
-        ):
+        reached = set(ring.positions if ring else [rank.position]) >= set(program.holders[name])
+        everywhere = reached and (across or state.distributed or replicas == 1)
+        if state.kind != "optimizer" and not everywhere:
             raise VerificationError(
                 f"The copies of `{name}` could start unequal: on rank {rank.position}, the startup "
                 "program does not end with a broadcast of it on a ring that holds them all."

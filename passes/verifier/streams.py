@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from passes.errors import VerificationError
-from passes.ir import COMMUNICATION, Op
+from passes.ir import COMMUNICATION, GATES, Op
 from passes.verifier.sections import Section
 
 
@@ -36,6 +36,8 @@ class _Streams:
                 for table in (self.busy, self.arriving, self.leaving):
                     table.pop(op.attrs["ring_id"], None)
             else:
+                if op.type in GATES and self.arriving:
+                    raise section.refusal(op, "could skip the c_sync_comm_stream of a collective.")
                 self._check_settled(op, section)
                 if op.type in COMMUNICATION:
                     self._start(op, section, computing)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from passes.errors import VerificationError
 from passes.ir import OPAQUE, OPTIMIZE, Op, Program
@@ -23,8 +23,8 @@ def check_declarations(program: Program, graph: Program, ranks: int) -> None:
         raise VerificationError(f"The inputs were {graph.feeds}, but are now {program.feeds}.")
 
 
-def check_holders(program: Program, ranks: list[Rank]) -> None:
-    for name in program.state:
+def check_holders(program: Program, ranks: list[Rank], added: Iterable[str]) -> None:
+    for name in (*program.state, *added):
         holders = program.holders.get(name)
         if not holders or not all(holder in range(len(ranks)) for holder in holders):
             raise VerificationError(f"`{name}` must be held by some rank, but has {holders}.")

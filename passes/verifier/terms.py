@@ -1,7 +1,7 @@
 """Value numbers, with enough algebra to follow weights and sums.
 
-Equal terms are one object, so `is` compares two computations. A term stands for its value in any one
-micro-batch of any one replica: `total` sums over either without writing them out.
+Equal terms are one object, so `is` compares two computations. A term stands for its value in any
+one micro-batch of any one replica: `total` sums over either without writing them out.
 """
 
 from __future__ import annotations
@@ -128,6 +128,14 @@ class Terms:
         summed = self.apply(TOTAL[over], (inner,), inner.depends & GRADIENT | REPLICA)
         summed.depends &= ~over
         return self.times(summed, steady)
+
+    def gathered(self, head: Hashable, term: Term) -> Term:
+        """One value for all replicas out of each one's own. Of equal values, it is that value."""
+        if not term.depends & REPLICA:
+            return term
+        result = self.apply(head, (term,))
+        result.depends &= ~REPLICA
+        return result
 
     def unless_zero(self, term: Term, gate: Term) -> Term:
         """`term`, left out where `gate` is zero. A micro-batch that runs has rows."""
