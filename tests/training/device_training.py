@@ -138,6 +138,13 @@ CASES = {
     "zero_bubble": lambda: difference(schedule_mode="ZBH1", accumulate_steps=4),
     "batch_norm": lambda: difference(normalised, accumulate_steps=1),
     "loaded_on_host": lambda: difference(load=True),
+    "strategies": lambda: difference(
+        mixed,
+        adamw,
+        sharding=True,
+        amp=True,
+        amp_configs={"use_pure_bf16": True, "custom_black_list": ["matmul"]},
+    ),
     "update_in_a_branch": update_in_a_branch,
 }
 

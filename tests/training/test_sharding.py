@@ -9,6 +9,7 @@ from paddle import nn, optimizer
 
 from tests import models as m
 from tests.training.harness import Case, assert_matches, under
+from transpiler import PipelineOptimizer
 from transpiler.bindings import tensors
 from transpiler.pipeline import Pipeline
 
@@ -21,6 +22,12 @@ def one_large_table(stages=1):
     with m.on(stages - 1):
         logits = paddle.matmul(m.dense(h), table.weight, transpose_y=True)
         return nn.functional.cross_entropy(logits, paddle.static.data("y", [-1, m.LENGTH], "int64"))
+
+
+def beside_another_pipeline():
+    with paddle.static.program_guard(paddle.static.Program()):
+        PipelineOptimizer(optimizer.Adam(), sharding=True).minimize(m.chain(1))
+    return one_large_table()
 
 
 def optimizer_state(run):
@@ -63,6 +70,7 @@ WHOLE = {
 DIVIDED = [
     sharded("tied", partial(one_large_table, 2), replicas=2, optimizer=m.adamw_recipe),
     sharded("four-replicas", one_large_table, ranks=1, replicas=4, optimizer=m.adamw_recipe),
+    sharded("one-startup", beside_another_pipeline, ranks=1, replicas=2, optimizer=m.adamw_recipe),
     *(
         sharded(name, one_large_table, ranks=1, replicas=2, optimizer=make)
         for name, make in ELEMENTWISE.items()

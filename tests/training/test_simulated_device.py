@@ -34,7 +34,8 @@ def test_two_stages(failures):
 
 def test_two_by_two_needs_its_waits_for_transfers(failures):
     mutants = {"c_sync_comm_stream@RECV", "c_sync_comm_stream@reduce"}
-    found = failures("mlp", "mixed", *sorted(mutants), ranks=4, SIM_TRANSFER_DELAY_US="10000")
+    cases = ["mlp", "mixed", "strategies"]
+    found = failures(*cases, *sorted(mutants), ranks=4, SIM_TRANSFER_DELAY_US="10000")
     assert found == mutants
 
 

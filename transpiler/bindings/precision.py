@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from paddle.base import core, libpaddle
+from paddle.base import core
 from paddle.base.libpaddle import pir as native
 
 from transpiler.bindings import pir
@@ -77,8 +77,8 @@ def op_type(name: str) -> str | None:
     """PIR's name for an op, which may be given by its old one, such as "elementwise_add"."""
     if hasattr(pir.ops, name):  # some old names, "matmul" among them, now mean another op
         return name
-    current: str = libpaddle._get_phi_kernel_name(name).removesuffix("_with_xshape")
-    return current if name in _old_names() else None
+    current: str = core._get_phi_kernel_name(name)  # type: ignore[attr-defined]
+    return current.removesuffix("_with_xshape") if name in _old_names() else None
 
 
 @functools.cache
