@@ -24,7 +24,7 @@ _QUIET = {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore::UserWarning"}
     help="Train on this text, in place of Python's language reference.",
 )
 @click.option(
-    "--steps", type=click.IntRange(min=1), default=800, show_default=True, help="Steps to train."
+    "--steps", type=click.IntRange(min=1), default=700, show_default=True, help="Steps to train."
 )
 def demo(text: Path | None, steps: int) -> None:
     """Train a small GPT on two ranks, and compare it with one process."""

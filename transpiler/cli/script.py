@@ -22,6 +22,7 @@ from passes.errors import TranspileError
 if TYPE_CHECKING:
     from transpiler.capture import Captured
 
+_PADDLE_NOISE = "No ccache found|Tensor do not have 'place'"
 _HOW = (
     "Use `from transpiler import fleet`, and call "
     "fleet.distributed_optimizer(optimizer, strategy).minimize(loss)."
@@ -90,7 +91,7 @@ def capture(
             "--loss, --micro-batches and the like are for a saved program (.json or .pdmodel). "
             "A script has its own settings; give its arguments after `--`."
         )
-    warnings.filterwarnings("ignore", "No ccache found")
+    warnings.filterwarnings("ignore", _PADDLE_NOISE)
     with stdout_to_stderr():
         from transpiler.capture import Captured
         from transpiler.cli.saved import capture_saved

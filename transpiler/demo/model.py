@@ -29,8 +29,7 @@ def build(steps: int, wrap: Any = lambda optimizer: optimizer) -> Model:
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
         with paddle.static.device_guard("gpu:0"):
             tokens = paddle.static.data("tokens", [-1, CONTEXT], "int64")
-            positions = paddle.create_parameter([CONTEXT, _WIDTH], "float32")
-            hidden = _block(nn.Embedding(_BYTES, _WIDTH)(tokens) + positions)
+            hidden = _block(_embed(tokens, _BYTES) + _embed(paddle.arange(CONTEXT), CONTEXT))
         with paddle.static.device_guard("gpu:1"):
             logits = nn.Linear(_WIDTH, _BYTES)(nn.LayerNorm(_WIDTH)(_block(hidden)))
             following = paddle.static.data("following", [-1, CONTEXT, 1], "int64")
@@ -43,9 +42,21 @@ def build(steps: int, wrap: Any = lambda optimizer: optimizer) -> Model:
     return Model(main, startup, logits, loss, rate)
 
 
+def _embed(indices: Any, count: int) -> Any:
+    start = paddle.ParamAttr(initializer=nn.initializer.Normal(std=0.5))
+    return nn.Embedding(count, _WIDTH, weight_attr=start)(indices)
+
+
 def _block(hidden: Any) -> Any:
     future = paddle.triu(paddle.full([CONTEXT, CONTEXT], -1e9), diagonal=1)
+    # A smooth activation: at ReLU's kink, a rounding error flips a gradient on or off.
     layer = nn.TransformerEncoderLayer(
-        _WIDTH, _HEADS, 4 * _WIDTH, dropout=0.0, normalize_before=True, bias_attr=False
+        _WIDTH,
+        _HEADS,
+        4 * _WIDTH,
+        dropout=0.0,
+        activation="silu",
+        normalize_before=True,
+        bias_attr=False,
     )
     return layer(hidden, future)

@@ -20,7 +20,7 @@ from transpiler.demo.text import CONTEXT
 
 _ROWS, _MICRO_BATCHES = 32, 4
 _COMPARED_STEPS = 10  # later, rounding errors have grown as they do between any two runs
-_TOLERANCE = 1e-3
+_TOLERANCE = 1e-4
 _SAMPLE_BYTES, _TEMPERATURE = 240, 0.6
 
 Weights = Mapping[str, np.ndarray]
