@@ -9,7 +9,9 @@ from typing import Any
 
 import paddle
 
+from transpiler import clones, idioms
 from transpiler.bindings import guards, tensors
+from transpiler.checkpoint import paddle_calls
 from transpiler.evaluation import Evaluation
 from transpiler.pipeline import Pipeline
 from transpiler.startup import Startup
@@ -18,19 +20,20 @@ from transpiler.startup import Startup
 @functools.cache
 def install() -> None:
     guards.install()
+    idioms.install()
+    clones.install()
+    paddle_calls.install()
     plain_run = paddle.static.Executor.run
     names = list(inspect.signature(plain_run).parameters)[2:]
 
     @functools.wraps(plain_run)
     def run(executor: Any, program: Any = None, *args: Any, **kwargs: Any) -> Any:
-        target = paddle.static.default_main_program() if program is None else program
-        if isinstance(target, paddle.static.CompiledProgram):
-            target = vars(target).get("_program")
+        target, given = idioms.unwrapped(program), {**dict(zip(names, args)), **kwargs}
         pipeline, startup = Pipeline.find(target), Startup.find(target)
         if not (pipeline or startup or isinstance(target, Evaluation)):
+            clones.check_can_run(target, given.get("scope"))
             return plain_run(executor, program, *args, **kwargs)
 
-        given = {**dict(zip(names, args)), **kwargs}
         scope = given.get("scope") or paddle.static.global_scope()
         if startup:
             startup.run(target, scope, lambda: plain_run(executor, target, scope=scope))

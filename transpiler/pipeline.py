@@ -6,8 +6,9 @@ import contextlib
 import functools
 import hashlib
 import time
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,6 +33,8 @@ _ATTRIBUTE = "_transpiler_pipeline"  # on the user's main program
 
 
 class Pipeline:
+    alive: ClassVar[weakref.WeakSet[Pipeline]] = weakref.WeakSet()
+
     def __init__(
         self, prepared: Prepared, compiled: Compiled, main: pir.Program, timeout: float | None
     ) -> None:
@@ -51,6 +54,7 @@ class Pipeline:
         self._variants = {compiled.batch_inputs: compiled}
         self._needed = self.inputs_used_here(self.program)
         setattr(main, _ATTRIBUTE, self)
+        Pipeline.alive.add(self)
 
     @staticmethod
     def find(program: Any) -> Pipeline | None:

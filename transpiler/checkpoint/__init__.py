@@ -1,0 +1,1 @@
+"""Checkpoints that fit any layout. `manifest`, `folder` and `reader` work without Paddle."""

@@ -1,0 +1,173 @@
+"""`load_checkpoint`: every rank checks and reads its share, and only then does any take it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from passes.errors import CheckpointError, TranspileWarning
+from passes.rewrites.dynamic_loss_scale import LOSS_SCALE
+from passes.rewrites.merge_gradients import window_of
+from transpiler.checkpoint import rank_state
+from transpiler.checkpoint.folder import as_path
+from transpiler.checkpoint.holdings import Holding, holdings, read, write, zeros
+from transpiler.checkpoint.manifest import Manifest, no_checkpoint, read_manifest
+from transpiler.checkpoint.reader import Reader
+from transpiler.checkpoint.together import some, together
+from transpiler.pipeline import Pipeline
+from transpiler.reports import Report
+
+_CALL = "load_checkpoint"
+_WEIGHTS_ONLY = "take only the weights, with `transpiler export` and set_state_dict."
+_RATE = "learning_rate_0"
+_WINDOW = window_of("")
+
+
+@dataclass(frozen=True)
+class Resumed(Report):
+    """Unpacks as `step, extra`."""
+
+    step: int
+    extra: Any
+
+
+def load_checkpoint(
+    directory: str | os.PathLike[str], main: Any, missing_ok: bool = False
+) -> Resumed:
+    """Restores what `save_checkpoint` saved, under any layout. Every rank calls it.
+
+    With `missing_ok`, a folder without a checkpoint changes nothing, and gives step 0.
+    """
+    with together(_CALL) as found:
+        path, pipeline = as_path(directory), Pipeline.of(main, _CALL)
+        pipeline.started_scope(_CALL)
+        manifest = read_manifest(path)
+        found.offer = manifest and manifest.folder
+    for rank, save in enumerate(found.offers):
+        if save != found.offers[0]:
+            raise CheckpointError(
+                f"Ranks 0 and {rank} do not see the same checkpoint. Give every rank the same "
+                "folder, on a file system that they share."
+            )
+    if manifest is None:
+        if missing_ok:
+            return Resumed(0, None)
+        raise no_checkpoint(path, "Check the path, or pass missing_ok=True to start afresh.")
+
+    with together(_CALL):
+        state, reader = holdings(pipeline), Reader(path, manifest)
+        _check_fit(path, manifest, state, pipeline)
+        # Between them, the ranks also check the files that none of them needs.
+        reader.check(list(manifest.files)[pipeline.rank :: len(pipeline.world)])
+        arrays = dict(_share(reader, manifest, state, pipeline))
+        saved = reader.rank_state(_counterpart(manifest, pipeline))
+        if (manifest.ranks, manifest.replicas) != (pipeline.layout.ranks, pipeline.layout.replicas):
+            saved["schedulers"] = reader.rank_state(0)["schedulers"]
+        restore = rank_state.restorer(pipeline, saved)
+        for message in _surprises(manifest, state, arrays, pipeline):
+            warnings.warn(message, TranspileWarning, stacklevel=2)
+    write(pipeline, arrays)
+    restore()
+    pipeline.steps, pipeline.last_runner = manifest.step, None
+    return Resumed(manifest.step, manifest.extra)
+
+
+def _is_strategy_state(key: str) -> bool:
+    """The loss scale and merged gradients, which a run may gain or lose when it resumes."""
+    return key.startswith("@") or key.endswith(_WINDOW)
+
+
+def _check_fit(
+    path: Path, manifest: Manifest, state: dict[str, Holding], pipeline: Pipeline
+) -> None:
+    for what, is_optimizer, way_out in [
+        ("model", False, "Build the same model. Names follow the order in which layers are made."),
+        ("optimizer", True, f"Use the same optimizer and parameters, or {_WEIGHTS_ONLY}"),
+    ]:
+        theirs, ours = (
+            {
+                key: each.type
+                for key, each in tensors.items()
+                if (each.kind == "optimizer") == is_optimizer and not _is_strategy_state(key)
+            }
+            for tensors in (manifest.tensors, state)
+        )
+        problems = [
+            f"its `{key}` is {theirs[key]}, not {type}"
+            for key, type in ours.items()
+            if theirs.get(key, type) != type
+        ][:2]
+        if missing := sorted(ours.keys() - theirs.keys()):
+            problems.append(f"it lacks {some(missing)}")
+        if unknown := sorted(theirs.keys() - ours.keys()):
+            problems.append(f"this program has no {some(unknown)}")
+        if problems:
+            raise CheckpointError(
+                f"The checkpoint in {path} is of another {what}: {'; '.join(problems)}. {way_out}"
+            )
+    for key, entry in manifest.tensors.items():
+        is_own = entry.distributed and entry.kind != "optimizer" and manifest.replicas > 1
+        if is_own and not (
+            manifest.replicas == pipeline.layout.replicas and state[key].distributed
+        ):
+            raise CheckpointError(
+                f"`{key}` was saved with is_distributed, so each of the {manifest.replicas} "
+                f"replicas in {path} has its own. Resume with as many replicas and the same "
+                f"mark, or {_WEIGHTS_ONLY}"
+            )
+
+
+def _share(
+    reader: Reader, manifest: Manifest, state: dict[str, Holding], pipeline: Pipeline
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The new value of each of this rank's tensors."""
+    settings = pipeline.compiled.plan.settings
+    saved = set(manifest.tensors)
+    if manifest.merge_steps != settings.merge_steps:
+        saved -= {key for key in saved if key.endswith(_WINDOW)}
+    if settings.loss_scaling and not settings.loss_scaling.dynamic:
+        saved.discard(LOSS_SCALE)  # a fixed scale is a setting
+    # A window holds scaled gradients, so it must follow a change of the loss scale.
+    old = new = reader.tensor(LOSS_SCALE).item() if LOSS_SCALE in manifest.tensors else 1.0
+    if LOSS_SCALE not in state or LOSS_SCALE not in saved:
+        new = read(pipeline, LOSS_SCALE).item() if LOSS_SCALE in state else 1.0
+    for key, holding in state.items():
+        keeps_own = holding.by_replica and manifest.replicas == pipeline.layout.replicas
+        for part in holding.parts_on(pipeline.rank):
+            if key in saved and holding.type.size:
+                array = reader.tensor(key, pipeline.replica if keeps_own else 0, part.rows)
+                is_stale = key.endswith(_WINDOW) and new != old
+                yield part.name, np.asarray(array * (new / old), array.dtype) if is_stale else array
+            elif key.endswith(_WINDOW):
+                yield part.name, zeros(holding.type_of(part))
+
+
+def _counterpart(manifest: Manifest, pipeline: Pipeline) -> int:
+    """The saved rank whose random state this one takes: itself, under the same layout."""
+    replica, position = pipeline.replica % manifest.replicas, pipeline.position % manifest.ranks
+    return replica * manifest.ranks + position
+
+
+def _surprises(
+    manifest: Manifest, state: dict[str, Holding], arrays: dict[str, np.ndarray], pipeline: Pipeline
+) -> Iterator[str]:
+    before, now = manifest.merge_steps, pipeline.compiled.plan.settings.merge_steps
+    if before != now and (manifest.step % before or manifest.step % now):
+        yield (
+            f"The checkpoint was saved at step {manifest.step} with an update every {before} "
+            f"steps, and this run makes one every {now}. The next update sees only the gradients "
+            "from here on. Save at a multiple of both to avoid that."
+        )
+    if pipeline.prepared.scheduler is None and _RATE in state:
+        for part in state[_RATE].parts_on(pipeline.rank):
+            if (own := read(pipeline, part.name)) != (saved := arrays[part.name]):
+                yield (
+                    f"The learning rate is now the checkpoint's {saved.item():g}, in place of this "
+                    f"program's {own.item():g}. To train at another rate, {_WEIGHTS_ONLY}"
+                )

@@ -1,0 +1,142 @@
+"""The manifest: what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from passes.errors import CheckpointError
+from passes.ir import Type
+
+NAME = "manifest.json"
+FORMAT = "paddle-pipeline-transpiler checkpoint"
+VERSION = 1
+SAVE_FOLDER = re.compile(r"save-[0-9a-f]{16}")
+TENSOR_FILE = re.compile(r"rank-\d+-\d+\.safetensors")
+
+Rows = tuple[int, int] | None  # start and stop on axis 0, or the whole tensor
+
+
+def file_name(rank: int, number: int) -> str:
+    return f"rank-{rank}-{number}.safetensors"
+
+
+@dataclass(frozen=True)
+class File:
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A tensor in a file, under the key of its entry."""
+
+    file: str
+    replica: int | None = None  # None if all replicas have the same
+    rows: Rows = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    distributed: bool
+    pieces: tuple[Piece, ...]
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    extra: Any
+    ranks: int  # in one pipeline
+    replicas: int
+    merge_steps: int
+    folder: str
+    files: dict[str, File]
+    tensors: dict[str, Entry]
+
+    def text(self) -> str:
+        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        return json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n"
+
+
+def read_manifest(directory: Path) -> Manifest | None:
+    """None if the folder has no checkpoint. Anything else that cannot be trusted is refused."""
+    path = directory / NAME
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except NotADirectoryError:
+        raise CheckpointError(
+            f"{directory} is not a folder. Give the folder that save_checkpoint wrote."
+        ) from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not whole JSON ({error})") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise CheckpointError(
+            f"{path} was not written by save_checkpoint. Give a checkpoint's folder, or load "
+            "other weights with set_state_dict."
+        )
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, which is newer than the version {VERSION} that "
+            "this release reads. Upgrade paddle-pipeline-transpiler."
+        )
+    if content.pop("sha256", None) != _digest(content) or version != VERSION:
+        raise damaged(path, "its checksum does not match, so it was altered after the save")
+    try:
+        return _parse(content)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, f"it does not follow the format ({error!r})") from None
+
+
+def damaged(path: Path, why: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is damaged: {why}. Copy the checkpoint again, or use an earlier one."
+    )
+
+
+def no_checkpoint(directory: Path, way_out: str) -> CheckpointError:
+    return CheckpointError(f"There is no checkpoint in {directory}: it has no {NAME}. {way_out}")
+
+
+def _digest(content: dict[str, Any]) -> str:
+    """Of the content rather than the bytes, so that line endings and indentation may change."""
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _parse(content: dict[str, Any]) -> Manifest:
+    files = {name: File(**file) for name, file in content["files"].items()}
+    if not SAVE_FOLDER.fullmatch(content["folder"]) or not all(map(TENSOR_FILE.fullmatch, files)):
+        raise ValueError("a file lies outside the checkpoint")
+    tensors = {}
+    for key, entry in content["tensors"].items():
+        pieces = tuple(
+            Piece(piece["file"], piece["replica"], piece["rows"] and tuple(piece["rows"]))
+            for piece in entry["pieces"]
+        )
+        if not pieces or any(piece.file not in files for piece in pieces):
+            raise ValueError(f"{key} is in none of the files")
+        tensors[key] = Entry(**{**entry, "shape": tuple(entry["shape"]), "pieces": pieces})
+    least = {"step": 0, "ranks": 1, "replicas": 1, "merge_steps": 1}
+    for name, bound in least.items():
+        if not isinstance(content[name], int) or content[name] < bound:
+            raise ValueError(f"{name} is {content[name]}")
+    counts = {name: content[name] for name in least}
+    return Manifest(
+        **counts, extra=content["extra"], folder=content["folder"], files=files, tensors=tensors
+    )

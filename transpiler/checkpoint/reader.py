@@ -1,0 +1,78 @@
+"""Reads tensors out of a checkpoint, in whichever pieces they were saved."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from transpiler.checkpoint.folder import describe
+from transpiler.checkpoint.manifest import NAME, Manifest, Piece, Rows, damaged, file_name
+
+RANK_STATE = "rank_state"  # in the metadata of each rank's first file
+
+
+class Reader:
+    """Nothing comes out of a file whose checksum has not been checked."""
+
+    def __init__(self, directory: Path, manifest: Manifest) -> None:
+        self._directory, self._manifest = directory, manifest
+        self._checked: set[str] = set()
+
+    def check(self, names: Iterable[str]) -> None:
+        for name in sorted(set(names) - self._checked):
+            path, expected = self._path(name), self._manifest.files.get(name)
+            if expected is None or not path.is_file():
+                raise damaged(self._directory, f"{path.parent.name}/{name} is missing")
+            found = describe(path)
+            if found.bytes != expected.bytes:
+                raise damaged(path, f"it has {found.bytes} bytes, not the {expected.bytes} saved")
+            if found != expected:
+                raise damaged(path, "its checksum does not match, so it was altered after the save")
+            self._checked.add(name)
+
+    def tensor(self, key: str, replica: int = 0, rows: Rows = None) -> np.ndarray:
+        """Some rows of a replica's tensor. Only those rows are taken into memory."""
+        entry = self._manifest.tensors[key]
+        pieces = [piece for piece in entry.pieces if piece.replica in (None, replica)]
+        if rows is None and len(pieces) == 1 and pieces[0].rows is None:
+            array, shape = self._read(key, pieces[0], None), entry.shape
+        else:
+            start, stop = rows or (0, entry.shape[0])
+            parts = []
+            for piece in sorted(pieces, key=lambda piece: piece.rows or ()):
+                first, last = piece.rows or (0, entry.shape[0])
+                if max(start, first) < min(stop, last):
+                    within = max(start, first) - first, min(stop, last) - first
+                    parts.append(self._read(key, piece, within))
+            array = np.concatenate(parts) if parts else np.empty(0)
+            shape = (stop - start, *entry.shape[1:])
+        if array.shape != shape or array.dtype.name != entry.dtype.replace("bfloat16", "uint16"):
+            raise damaged(self._directory / NAME, f"the pieces of `{key}` are no {entry.type}")
+        return array
+
+    def rank_state(self, rank: int) -> Any:
+        """A rank's scheduler and random state."""
+        with self._opened(file_name(rank, 0)) as file:
+            return json.loads(file.metadata()[RANK_STATE])
+
+    def _read(self, key: str, piece: Piece, rows: Rows) -> np.ndarray:
+        with self._opened(piece.file) as file:
+            return np.asarray(file.get_slice(key)[slice(*rows)] if rows else file.get_tensor(key))
+
+    @contextlib.contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        self.check([name])
+        try:
+            with safe_open(self._path(name), "numpy") as file:
+                yield file
+        except SafetensorError as error:
+            raise damaged(self._path(name), str(error)) from None
+
+    def _path(self, name: str) -> Path:
+        return self._directory / self._manifest.folder / name

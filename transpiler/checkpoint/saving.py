@@ -1,0 +1,143 @@
+"""`save_checkpoint`: every rank writes its share, and then the first one commits them all."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from passes.errors import CheckpointError
+from transpiler.checkpoint import folder, rank_state
+from transpiler.checkpoint.holdings import Holding, Part, holdings, read
+from transpiler.checkpoint.manifest import Entry, File, Manifest, Piece, file_name
+from transpiler.checkpoint.reader import RANK_STATE
+from transpiler.checkpoint.together import together
+from transpiler.pipeline import Pipeline
+
+FILE_BYTES = 256 * 2**20  # a rank copies one file's tensors to the host at a time
+
+_CALL = "save_checkpoint"
+_ADVICE = "Any earlier checkpoint is still whole. Check the folder's free space and permissions."
+
+Files = list[dict[str, str]]  # for each of a rank's files, the scope's names by key
+
+
+def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = None) -> None:
+    """Saves all that a run needs to go on, under any layout, to a folder that all ranks see.
+
+    Every rank calls it. `extra` is JSON; the first rank's is kept. An earlier checkpoint in the
+    folder is replaced atomically.
+    """
+    with together(_CALL) as opening:
+        extra = _as_json(extra)
+        path, pipeline = folder.as_path(directory), Pipeline.of(main, _CALL)
+        pipeline.started_scope(_CALL)
+        own_state = json.dumps(rank_state.capture(pipeline))
+        opening.offer = pipeline.id
+    if len(set(opening.offers)) > 1:
+        raise CheckpointError(f"The ranks gave {_CALL} different programs. Give all the same.")
+    is_first = pipeline.rank == 0
+    with together(_CALL, advice=_ADVICE) as begun:
+        begun.offer = folder.begin(path) if is_first else None
+    try:
+        with together(_CALL, advice=_ADVICE) as written:
+            entries, shares = _divide(holdings(pipeline), pipeline)
+            target = path / begun.offers[0]
+            written.offer = _write(target, pipeline, shares[pipeline.rank], own_state)
+        with together(_CALL, advice=_ADVICE):
+            if is_first:
+                files = {name: File(*f) for offer in written.offers for name, f in offer.items()}
+                manifest = Manifest(
+                    pipeline.steps,
+                    extra,
+                    pipeline.layout.ranks,
+                    pipeline.layout.replicas,
+                    pipeline.compiled.plan.settings.merge_steps,
+                    target.name,
+                    files,
+                    entries,
+                )
+                folder.commit(path, manifest)
+                folder.tidy(path)
+    except CheckpointError:
+        with together(_CALL):
+            if is_first:
+                folder.tidy(path)
+        raise
+
+
+def _as_json(extra: Any) -> Any:
+    try:
+        copy = json.loads(json.dumps(extra, allow_nan=False))
+        _check_keys(extra)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"`extra` is not JSON: {error}. Give strings, finite numbers, booleans and None, or "
+            "lists and dicts of them. For NumPy's values, use .tolist()."
+        ) from None
+    return copy
+
+
+def _check_keys(value: Any) -> None:
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"the key {key!r} is not a string")
+        value = list(value.values())
+    for item in value if isinstance(value, list | tuple) else ():
+        _check_keys(item)
+
+
+def _divide(state: dict[str, Holding], pipeline: Pipeline) -> tuple[dict[str, Entry], list[Files]]:
+    """Gives each piece to the least busy of the ranks that hold it. All ranks find the same."""
+    shares: list[Files] = [[{}] for _ in pipeline.world]
+    total, in_last_file = [0] * len(shares), [0] * len(shares)
+    entries = {}
+    for key, holding in state.items():
+        pieces = []
+        for part in holding.parts:
+            type = holding.type_of(part)
+            size = type.size * type.item_bytes
+            for replica, ranks in _copies(holding, part, pipeline).items():
+                rank = min(ranks, key=total.__getitem__)
+                files = shares[rank]
+                if key in files[-1] or (files[-1] and in_last_file[rank] + size > FILE_BYTES):
+                    files.append({})
+                    in_last_file[rank] = 0
+                files[-1][key] = part.name
+                total[rank] += size
+                in_last_file[rank] += size
+                pieces.append(Piece(file_name(rank, len(files) - 1), replica, part.rows))
+        type = holding.type
+        entries[key] = Entry(
+            holding.kind, type.dtype, type.shape, holding.distributed, tuple(pieces)
+        )
+    return entries, shares
+
+
+def _copies(holding: Holding, part: Part, pipeline: Pipeline) -> dict[int | None, list[int]]:
+    """The ranks that have the same value: all that hold the part, or those of each replica."""
+    is_own = holding.by_replica and pipeline.layout.replicas > 1
+    copies: dict[int | None, list[int]] = defaultdict(list)
+    for rank in part.ranks:
+        copies[rank // pipeline.layout.ranks if is_own else None].append(rank)
+    return copies
+
+
+def _write(target: Path, pipeline: Pipeline, files: Files, own_state: str) -> dict[str, Any]:
+    if not target.is_dir():
+        raise CheckpointError(
+            f"{target.parent} is not the folder that the first rank saves to. Give every rank the "
+            "same folder, on a file system that they share."
+        )
+    written = {}
+    for number, names in enumerate(files):
+        path = target / file_name(pipeline.rank, number)
+        metadata = None if number else {RANK_STATE: own_state}
+        folder.write_tensors(path, {key: read(pipeline, n) for key, n in names.items()}, metadata)
+        written[path.name] = astuple(folder.describe(path))
+    folder.flush(target)
+    return written
