@@ -28,7 +28,7 @@ from passes.schedules.simulator import simulate
 SETTINGS = json.loads((Path(__file__).parent / "data/zero_bubble.json").read_text())["settings"]
 # By chunks: our idle share over the best peer's must be below these, at worst and on average.
 TARGETS = {2: (1.0, 1.0), 3: (0.82, 0.75)}
-MAX_SECONDS = 60
+MAX_SECONDS = 60  # of processor time, which other programs on the machine disturb least
 
 
 class Result(NamedTuple):
@@ -53,9 +53,9 @@ def costs_of(setting: dict[str, Any], chunks: int) -> Costs:
 def measure(setting: dict[str, Any], chunks: int) -> Result:
     ranks, micro_batches = setting["ranks"], setting["micro_batches"]
     costs = costs_of(setting, chunks)
-    began = time.perf_counter()
+    began = time.process_time()
     schedule = build_schedule("auto", ranks, micro_batches, chunks, costs, memory_limit=ranks)
-    seconds = time.perf_counter() - began
+    seconds = time.process_time() - began
     timeline = simulate(schedule, costs)
     assert max(timeline.peak_memory) <= ranks + 1e-6
     peer_idle_share = 1 - timeline.busy[0] / min(setting["makespan"].values())
@@ -65,7 +65,7 @@ def measure(setting: dict[str, Any], chunks: int) -> Result:
 
 def report(settings: list[dict[str, Any]], results: list[Result], chunks: int) -> Table:
     peers = list(settings[0]["makespan"])
-    columns = ["ranks", "micro-batches", *peers, "auto", "bound", "idle / best peer", "search"]
+    columns = ["ranks", "micro-batches", *peers, "auto", "bound", "idle / best peer", "CPU time"]
     table = Table("model", title=f"Makespans in ms; auto with {chunks} chunks", box=box.MARKDOWN)
     for column in columns:
         table.add_column(column, justify="right")
