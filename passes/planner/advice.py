@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -43,11 +43,19 @@ def does_not_fit(planner: Planner, closest: Choice) -> TranspileError:
 
 
 def _first_fitting(planner: Planner, way: Way) -> str | None:
-    with contextlib.suppress(TranspileError):  # such as more stages than can be cut
-        for remedy, settings in way:
-            if Planner(planner.graph, settings).can_fit():
-                return remedy
-    return None
+    def is_enough(dose: tuple[str, Settings]) -> bool:
+        nonlocal found
+        try:
+            if not Planner(planner.graph, dose[1]).can_fit():
+                return False
+            found = dose[0]
+        except TranspileError:  # more stages than can be cut, say: try a weaker one
+            pass
+        return True
+
+    found = None
+    bisect_left(list(way), True, key=is_enough)
+    return found
 
 
 def _recompute(planner: Planner, settings: Settings) -> Way:

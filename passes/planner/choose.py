@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from passes.errors import TranspileError
@@ -12,7 +12,7 @@ from passes.layout import Layout, resolve_layout
 from passes.planner.estimate import Estimate, estimate
 from passes.planner.pieces import Cuts, Pieces, line_up
 from passes.planner.saved import AGAIN, SavedPlan, fingerprint
-from passes.planner.search import best_cuts, splits_backward
+from passes.planner.search import best_cuts, some_cuts_fit, splits_backward
 from passes.planner.shapes import likely_shapes
 from passes.planner.timings import Timings, byte_sizes, estimate_timings
 from passes.planner.workload import Workload
@@ -69,27 +69,24 @@ class Planner:
     def choose(self) -> Choice:
         """The fastest that fits the memory limit, or else the one that comes closest."""
         if self.settings.schedule != "auto":
-            return self._under_fixed_schedule()
+            return self._cut_for(self._fixed_schedule())
         drafts = [self._draft(placement) for placement in self._placements()]
         fitting = [draft for draft in drafts if self.fits(draft[1])]
         if not fitting:
             return min((choice for _, choice in drafts), key=lambda choice: choice.peak_bytes)
         if self.layout.stages * self.settings.micro_batches > _SMALL_SCHEDULE:
-            # Searching for an order takes seconds, so only one gets it. The drafts of longer
-            # placements are no guide: they use more memory than the search may.
-            judged = [each for each in fitting if each[0] == each[1].schedule.placement][:2]
-            by_draft = len({len(placement) for placement, _ in judged}) > 1
-            fitting = [min(judged, key=lambda each: each[1].seconds) if by_draft else fitting[0]]
-        best, *others = (self._searched(*each) for each in fitting)
-        for other in others:
-            best = other if other.seconds < best.seconds * _WORTH_MORE_STAGES else best
-        return best
+            # Searching for an order takes seconds, so only the best draft gets it.
+            fitting = [fitting[_fastest([choice for _, choice in fitting])]]
+        choices = [self._searched(*each) for each in fitting]
+        return choices[_fastest(choices)]
 
     def can_fit(self) -> bool:
-        """Quicker than `choose`, since it searches for no order."""
-        if self.settings.schedule != "auto":
-            return self.fits(self._under_fixed_schedule())
-        return any(self.fits(self._draft(placement)[1]) for placement in self._placements())
+        """Quicker than `choose`, since it does not look for the fastest."""
+        if self.settings.schedule == "auto":
+            schedules = [self._one_at_a_time(placement) for placement in self._placements()]
+        else:
+            schedules = [self._fixed_schedule()]
+        return any(some_cuts_fit(self.work, each, self.settings.memory_limit) for each in schedules)
 
     def fits(self, choice: Choice) -> bool:
         limit = self.settings.memory_limit
@@ -109,30 +106,29 @@ class Planner:
             return layout, choice
         mode = "1F1B" if self.settings.schedule == "auto" else self.settings.schedule
         schedule = modes.build_schedule(mode, 1, self.settings.micro_batches, layout.stages)
-        return layout, self._priced(choice.cuts, schedule)
+        return layout, self.priced(choice.cuts, schedule)
 
     def to_save(self, choice: Choice) -> SavedPlan:
         program = fingerprint(self.graph, self.pieces)
         return SavedPlan(program, self.rows, choice.schedule.placement, choice.cuts, self.timings)
 
-    def _priced(self, cuts: Cuts, schedule: Schedule) -> Choice:
+    def priced(self, cuts: Cuts, schedule: Schedule) -> Choice:
         priced = estimate(self.work, cuts, schedule.placement, splits_backward(schedule))
         return Choice(cuts, schedule, priced)
 
     def _cut_for(self, schedule: Schedule) -> Choice:
         if self._saved:
-            return self._priced(self._saved.cuts, schedule)
+            return self.priced(self._saved.cuts, schedule)
         if not self.layout.planned:
-            return self._priced(tuple(range(self.layout.stages + 1)), schedule)
-        return self._priced(
+            return self.priced(tuple(range(self.layout.stages + 1)), schedule)
+        return self.priced(
             best_cuts(self.work, schedule, self.settings.memory_limit).cuts, schedule
         )
 
-    def _under_fixed_schedule(self) -> Choice:
+    def _fixed_schedule(self) -> Schedule:
         ranks, settings = self.layout.degree, self.settings
         chunks = self.layout.stages // ranks
-        schedule = modes.build_schedule(settings.schedule, ranks, settings.micro_batches, chunks)
-        return self._cut_for(schedule)
+        return modes.build_schedule(settings.schedule, ranks, settings.micro_batches, chunks)
 
     def _placements(self) -> list[Placement]:
         if self._saved:
@@ -157,11 +153,13 @@ class Planner:
         """Cuts for the fastest published schedule that fits, which stands in for `auto`."""
         for schedule in self._stand_ins(placement):
             choice = self._cut_for(schedule)
-            if self.fits(choice) and self.fits(self._leanest(placement, choice.cuts)):
+            leanest = self.priced(choice.cuts, self._one_at_a_time(placement))
+            if self.fits(choice) and self.fits(leanest):
                 break
         return placement, choice
 
     def _stand_ins(self, placement: Placement) -> Iterator[Schedule]:
+        """A W task would hold on to what recompute has just made, so then there is none."""
         ranks, batches = self.layout.degree, self.settings.micro_batches
         looped = fixed.looped(ranks, len(placement) // ranks)
         if ranks > 1 and placement == fixed.wave(ranks, 2) and not self.settings.recompute:
@@ -170,24 +168,24 @@ class Planner:
             if not self.settings.recompute:
                 yield fixed.one_forward_one_backward(looped, batches, split=True)
             yield fixed.one_forward_one_backward(looped, batches, split=False)
-        yield fixed.one_at_a_time(placement, batches, split=False)
+        yield self._one_at_a_time(placement)
 
-    def _leanest(self, placement: Placement, cuts: Cuts) -> Choice:
-        batches = self.settings.micro_batches
-        return self._priced(cuts, fixed.one_at_a_time(placement, batches, split=False))
+    def _one_at_a_time(self, placement: Placement) -> Schedule:
+        return fixed.one_at_a_time(placement, self.settings.micro_batches, split=False)
 
     def _searched(self, placement: Placement, draft: Choice) -> Choice:
-        """A W task would hold on to what recompute has just made, so then there is none."""
+        """Without a memory limit, the order may use as much as the draft does."""
         ranks, settings = self.layout.degree, self.settings
-        split = splits_backward(draft.schedule)
-        lean = self._priced(draft.cuts, fixed.one_at_a_time(placement, 1, split))
-        split = split and self.fits(lean)
-        costs = estimate(self.work, draft.cuts, placement, split).costs
+        lean = self.priced(draft.cuts, fixed.one_at_a_time(placement, 1, split=True))
+        split = splits_backward(draft.schedule) and self.fits(lean)
+        if not split:
+            lean = self.priced(draft.cuts, self._one_at_a_time(placement))
+        limit = settings.memory_limit or max(draft.peak_bytes, lean.peak_bytes)
         schedule = modes.build_schedule(
-            "auto", ranks, settings.micro_batches, 1, costs, settings.memory_limit, placement
+            "auto", ranks, settings.micro_batches, 1, lean.estimate.costs, limit, placement
         )
-        found = self._priced(draft.cuts, schedule if split else _unsplit(schedule))
-        is_rival = draft.schedule.placement == placement and settings.memory_limit is not None
+        found = self.priced(draft.cuts, schedule if split else _unsplit(schedule))
+        is_rival = draft.schedule.placement == placement
         return draft if is_rival and draft.seconds < found.seconds else found
 
     def _load(self, path: str) -> SavedPlan:
@@ -212,6 +210,12 @@ class Planner:
         if not ascending or any(cut not in where for cut, where in zip(saved.cuts, ranges)):
             raise TranspileError(f"The plan {path} is corrupt: its cuts are not legal. {AGAIN}")
         return saved
+
+
+def _fastest(choices: Sequence[Choice]) -> int:
+    """The index of the fastest. Later ones have more stages, and must be clearly faster."""
+    seconds = [choice.seconds / _WORTH_MORE_STAGES**i for i, choice in enumerate(choices)]
+    return seconds.index(min(seconds))
 
 
 def _unsplit(schedule: Schedule) -> Schedule:

@@ -24,6 +24,7 @@ _STAGE_EFFORT = 25
 _BASE_EFFORT = 50_000
 _PIECE_EFFORT = 40
 _LEAST_TRIALS = 8
+_FEW_WAYS = 40_000  # to place the cuts: all of them are considered
 _TILTS = (0.0, 0.4, 1.0, -0.3)
 
 
@@ -44,6 +45,11 @@ def best_cuts(work: Workload, schedule: Schedule, limit: float | None) -> Found:
     return _Search(work, schedule, limit).run()
 
 
+def some_cuts_fit(work: Workload, schedule: Schedule, limit: float | None) -> bool:
+    """A quick test. If it says yes, so will `best_cuts`."""
+    return _Search(work, schedule, limit).fits()
+
+
 class _Search:
     def __init__(self, work: Workload, schedule: Schedule, limit: float | None) -> None:
         self.work, self.schedule, self.limit = work, schedule, limit
@@ -53,22 +59,47 @@ class _Search:
         self.trial = self.tasks + _STAGE_EFFORT * self.stages
         self.effort = max(_BASE_EFFORT + _PIECE_EFFORT * work.count, _LEAST_TRIALS * self.trial)
         self.seen: dict[Cuts, Found] = {}
+        passes = zip(work.forward, work.backward, work.weight)
+        self.totals = [work.settings.micro_batches * sum(each) for each in passes]
         self.rng = random.Random(0)
 
     def run(self) -> Found:
-        best = Found(math.inf, math.inf, ())
-        if math.prod(map(len, self.ranges)) * self.trial <= self.effort:
-            for cuts in filter(self._is_legal, product(*self.ranges)):
-                best = min(best, self._score(cuts, best))
-            return best
-        for start in self._starts():
-            best = min(best, self._score(start, best))
-        best = self._descend(best)
+        best = self._descend(self._best_start())
+        if math.prod(map(len, self.ranges)) <= _FEW_WAYS:
+            return self._try_all(best)
         while self.effort > 0:
             self.effort -= _STAGE_EFFORT
             if self._is_legal(cuts := self._shaken(best.cuts)):
                 best = min(best, self._descend(self._score(cuts)))
         return best
+
+    def fits(self) -> bool:
+        best = self._best_start()
+        return not best.excess or not self._descend(best).excess
+
+    def _best_start(self) -> Found:
+        best = Found(math.inf, math.inf, ())
+        for start in self._starts():
+            best = min(best, self._score(start, best))
+        return best
+
+    def _try_all(self, best: Found) -> Found:
+        """The best balanced first, until the work of one rank alone is more than the best step."""
+        self.effort = max(self.effort, 0) + 4 * _BASE_EFFORT
+        ways = filter(self._is_legal, product(*self.ranges))
+        for bound, cuts in sorted((self._bound(cuts), cuts) for cuts in ways):
+            if self.effort <= 0 or (not best.excess and bound >= best.seconds):
+                break
+            best = min(best, self._score(cuts, best))
+        return best
+
+    def _bound(self, cuts: Cuts) -> float:
+        """A rank must wait for its first input, and then do all its work."""
+        loads: dict[int, float] = {}
+        for rank, (start, end) in zip(self.schedule.placement, pairwise(cuts)):
+            loads[rank] = loads.get(rank, self.work.forward[start])
+            loads[rank] += self.totals[end] - self.totals[start]
+        return max(loads.values())
 
     def _starts(self) -> Iterator[Cuts]:
         balancer = Balancer(self.work, self.schedule)

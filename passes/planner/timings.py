@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from passes.ir import BACKWARD, FORWARD, Op, Program
+from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
 from passes.planner.shapes import Shape
 from passes.rewrites.split_backward import DIVISIBLE
 
 # Round figures for one core of a server CPU. They are constants so that all ranks agree.
-_FLOPS_PER_SECOND = 6e10
+_FLOPS_PER_SECOND = 7e10
 _BYTES_PER_SECOND = 1.2e10
 _OP_SECONDS = 6e-6
 
@@ -19,10 +19,13 @@ _PRODUCTS = frozenset("matmul bmm mm linear linear_v2 fused_gemm_epilogue addmm"
 _NO_WORK = frozenset(("shape", "shape64", "numel"))
 # How much slower than a copy of their inputs and outputs some ops are.
 _SLOWNESS = {
-    **dict.fromkeys("softmax log_softmax layer_norm transpose tanh sigmoid silu exp".split(), 2.0),
-    **dict.fromkeys("gelu cross_entropy_with_softmax batch_norm".split(), 3.0),
-    **dict.fromkeys("dropout pool2d".split(), 8.0),
+    **dict.fromkeys("softmax log_softmax tanh sigmoid silu exp gelu gelu_grad".split(), 2.0),
+    **dict.fromkeys("cross_entropy_with_softmax pool2d pool2d_grad".split(), 5.0),
+    **dict.fromkeys("dropout layer_norm_grad".split(), 14.0),
 }
+# These work on tensors as large as the weights, which seldom are in a cache.
+_UPDATE_SLOWNESS = 4.0
+_ACCUMULATION_SLOWNESS = 6.0
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ def estimate_timings(program: Program, shapes: Mapping[str, Shape]) -> Timings:
             results = [name in late for name in op.outputs if name]
             share = 1.0 if all(results) else 0.5 if op.type in DIVISIBLE else 0.0
             for name in accumulated.intersection(op.outputs):
-                adding += 2 * sizes[name]
+                adding += _ACCUMULATION_SLOWNESS * sizes[name]
             adding = _OP_SECONDS + adding / _BYTES_PER_SECOND
         now.append(seconds * (1 - share))
         later.append(seconds * share + adding)
@@ -116,7 +119,8 @@ def _traffic(op: Op, sizes: Mapping[str, int]) -> float:
     if op.type in ("embedding", "gather", "slice", "index_select"):  # they read only what they pick
         return 2.0 * written
     read = sum([sizes[name] for name in op.inputs])
-    return (read + written) * _SLOWNESS.get(op.type.rstrip("_").removesuffix("_grad"), 1.0)
+    slowness = _UPDATE_SLOWNESS if op.role == OPTIMIZE else _SLOWNESS.get(op.type, 1.0)
+    return (read + written) * slowness
 
 
 def _flops(op: Op, shapes: Mapping[str, Shape]) -> float:
