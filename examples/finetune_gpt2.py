@@ -48,7 +48,8 @@ def count(text):
 def read_rows(options, tokenizer):
     """The training rows and the held-out rows. Each has one more token than the model reads."""
     if options.text is None:
-        text = "\n".join(dict.fromkeys(topics.values()))
+        # Topics repeat each other's paragraphs, which would put held-out text into training.
+        text = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
     else:
         try:
             text = options.text.read_text(encoding=options.encoding)
