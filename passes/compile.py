@@ -38,6 +38,9 @@ from passes.rewrites.sync_streams import SyncStreams
 from passes.rewrites.weigh_loss import WeighLoss
 from passes.schedules.tasks import Schedule
 from passes.settings import Settings
+from passes.speedups.bias_gradients import BiasGradients
+from passes.speedups.faster_kernels import FasterKernels
+from passes.speedups.fuse_linear import FuseLinear
 from passes.verifier import Summary, verify
 
 __all__ = ["Compiled", "Plan", "compile_evaluation", "compile_training", "make_plan", "pass_name"]
@@ -84,6 +87,8 @@ def _training_passes(plan: Plan) -> Iterator[Pass]:
     settings, replicas = plan.settings, plan.layout.replicas
     yield ScaleLoss(settings.micro_batches, plan.gradient_replicas)
     yield Accumulate()
+    if settings.cpu_speedups:
+        yield BiasGradients()
     yield Recompute(settings.recompute, frozenset(settings.checkpoints))
     if any(task.kind == "W" for task in plan.schedule.ranks[0]):
         yield SplitBackward()
@@ -91,6 +96,8 @@ def _training_passes(plan: Plan) -> Iterator[Pass]:
     yield PlaceUpdates(plan.gradient_replicas)
     yield PlaceStartup()
     yield from _strategy_passes(settings, plan.layout)
+    if settings.cpu_speedups:
+        yield from (FuseLinear(), FasterKernels())
     yield SeedRandom()
     yield SendRecv()
     yield AllReduce(plan.gradient_replicas, settings.bucket_bytes, settings.wire_dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from passes.ir import Pass
 
@@ -33,6 +33,7 @@ class Settings:
     memory_limit: float | None = None
     plan: str | None = None  # the path of a saved plan
     blocking_transfers: bool = False  # as on accelerators; Gloo's overlap with compute
+    cpu_speedups: bool = False  # swap Paddle's slow CPU kernels for faster ones
     loss_reduction: str | None = None
     loss_weight: str | None = None
     loss_scaling: LossScaling | None = None
@@ -48,3 +49,6 @@ class Settings:
     bucket_bytes: int = 32 * 2**20
     wire_dtype: str | None = None
     passes: tuple[Pass, ...] = ()
+
+    def on_device(self, is_cpu: bool, transfers_block: bool) -> Settings:
+        return replace(self, cpu_speedups=is_cpu, blocking_transfers=transfers_block)

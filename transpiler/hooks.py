@@ -12,6 +12,7 @@ import paddle
 from transpiler import clones, idioms
 from transpiler.bindings import guards, tensors
 from transpiler.checkpoint import paddle_calls
+from transpiler.devices.places import check_executor_place
 from transpiler.evaluation import Evaluation
 from transpiler.pipeline import Pipeline
 from transpiler.startup import Startup
@@ -31,17 +32,19 @@ def install() -> None:
         target, given = idioms.unwrapped(program), {**dict(zip(names, args)), **kwargs}
         pipeline, startup = Pipeline.find(target), Startup.find(target)
         if not (pipeline or startup or isinstance(target, Evaluation)):
-            clones.check_can_run(target, given.get("scope"))
+            clones.check_has_weights(target, given.get("scope"))
             return plain_run(executor, program, *args, **kwargs)
 
         scope = given.get("scope") or paddle.static.global_scope()
         if startup:
+            check_executor_place(executor.place)
             startup.run(target, scope, lambda: plain_run(executor, target, scope=scope))
             return []
         feed, fetch_list = given.get("feed"), list(_flattened(given.get("fetch_list")))
-        arrays = (
-            pipeline.train(feed, fetch_list, scope) if pipeline else target._run(feed, fetch_list)
-        )
+        if pipeline:
+            arrays = pipeline.train(feed, fetch_list, scope, target)
+        else:
+            arrays = target._run(feed, fetch_list)
         if given.get("return_numpy", True):
             return arrays
         return [None if a is None else tensors.from_array(a, paddle.CPUPlace()) for a in arrays]

@@ -15,6 +15,8 @@ from transpiler.bindings import pir
 from transpiler.cluster import session
 from transpiler.devices import accelerator
 from transpiler.frontend.prepare import prepare
+from transpiler.idioms import MissingAttribute
+from transpiler.lost_marks import check_marks_were_seen
 from transpiler.options import Options
 from transpiler.pipeline import Pipeline
 from transpiler.startup import Startup
@@ -40,7 +42,7 @@ class PipelineOptimizer:
 
     def __getattr__(self, name: str) -> Any:
         if name in ("backward", "apply_gradients", "apply_optimize", "step"):
-            raise _NotPipelined(f"`{name}` would bypass the pipeline. Call minimize(loss) instead.")
+            raise MissingAttribute(f"`{name}` would bypass the pipeline. Call minimize(loss).")
         if name.startswith("__") or name == "_optimizer":
             raise AttributeError(name)
         return getattr(self._optimizer, name)
@@ -59,14 +61,18 @@ class PipelineOptimizer:
         main = loss.block.program
         startup = startup_program or paddle.static.default_startup_program()
         job = session.current()
+        if self._options.pipeline:
+            check_marks_were_seen(main, job.membership.size)
         casting = self._options.casting()
         if casting and not job.offline:
             casting.check_device()
         prepared = prepare(
             self._optimizer, loss, startup, parameter_list or parameters, no_grad_set, casting
         )
-        blocking = not job.offline and accelerator().backend != "gloo"
-        settings = self._options.settings(prepared, job.membership.size, blocking)
+        settings = self._options.settings(prepared, job.membership.size)
+        if not job.offline:
+            device = accelerator()
+            settings = settings.on_device(device.name == "cpu", device.backend != "gloo")
         capture.offer(prepared, settings)
         compiled = compile_training(make_plan(prepared.graph, settings))
         warn_of_mixed_rows(compiled)
@@ -98,10 +104,6 @@ class PipelineOptimizer:
             )
         if startup is not None and not pir.is_program(startup):
             raise TranspileError(f"startup_program is a {type(startup).__name__}, not a program.")
-
-
-class _NotPipelined(TranspileError, AttributeError):
-    pass
 
 
 def warn_of_mixed_rows(compiled: Compiled) -> None:

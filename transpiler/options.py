@@ -71,7 +71,7 @@ class Options(Features):
                 "Set strategy.pipeline = True."
             )
 
-    def settings(self, prepared: Prepared, world_size: int, blocking_transfers: bool) -> Settings:
+    def settings(self, prepared: Prepared, world_size: int) -> Settings:
         settings = Settings(
             world_size=world_size,
             pipeline=self.pipeline,
@@ -82,7 +82,7 @@ class Options(Features):
             schedule=canonical_mode(self.schedule_mode),
             memory_limit=self.memory_limit,
             plan=None if self.plan is None else os.fspath(self.plan),
-            blocking_transfers=blocking_transfers,
+            cpu_speedups=True,
             loss_reduction=self.loss_reduction,
             loss_weight=self._loss_weight(prepared),
             recompute=self.recompute,

@@ -62,6 +62,11 @@ class Pipeline:
         return pipeline
 
     @staticmethod
+    def detach(clone: pir.Program) -> None:
+        """Makes a clone of a main program a plain, forward-only program."""
+        vars(clone).pop(_ATTRIBUTE, None)
+
+    @staticmethod
     def of(program: Any, call: str) -> Pipeline:
         pipeline = Pipeline.find(program)
         if pipeline is None:
@@ -76,9 +81,12 @@ class Pipeline:
 
     @functools.cached_property
     def id(self) -> str:
-        """Equal on ranks that built the same program. Initial values may differ."""
+        """Equal on ranks that built the same program. Initial weights may differ."""
         ops = [(op.type, op.inputs, op.outputs, op.attrs, op.stage) for op in self.program.ops]
-        what = ops, self.program.types, self.program.orders, self.layout
+        # The optimizer's state, with its learning rate, is not broadcast, so it must start equal.
+        own = {name for name, state in self.program.state.items() if state.kind == "optimizer"}
+        fills = [op.attrs.get("value") for op in self.program.startup if own & {*op.outputs}]
+        what = ops, fills, self.program.types, self.program.orders, self.layout
         return hashlib.blake2s(repr(what).encode(), digest_size=8).hexdigest()
 
     def holds(self, name: str) -> bool:
@@ -124,18 +132,22 @@ class Pipeline:
         self.scope, self.steps, self.last_runner = scope, 0, None
         self.runners.clear()
 
-    def train(self, feed: Any, fetch_list: Sequence[Any], scope: Scope) -> list[np.ndarray | None]:
+    def train(
+        self, feed: Any, fetch_list: Sequence[Any], scope: Scope, clone: pir.Program | None = None
+    ) -> list[np.ndarray | None]:
         start = time.perf_counter()
         self.started_scope("the main program")
         arrays: dict[str, np.ndarray] = {}
         refusal = None
         try:
-            self._check_unchanged(scope)
+            self._check_unchanged(scope, clone or self.main)
             wanted = [self.prepared.name_of(value, "fetch_list") for value in fetch_list]
+            self._check_not_fused(wanted)
             arrays = read_feed(feed, self.program, self._needed, self.micro_batches)
         except TranspileError as error:
             refusal = error
-        batch = self.open_step(self.world, "a training step", arrays, refusal)
+        rate = None if self.prepared.scheduler is None else float(self.prepared.scheduler())
+        batch = self.open_step(self.world, "a training step", arrays, refusal, rate)
         inputs = self.batch_inputs(batch)
         if inputs not in self._variants:
             self._variants[inputs] = compile_training(self.compiled.plan, inputs)
@@ -159,8 +171,9 @@ class Pipeline:
         what: str,
         arrays: dict[str, np.ndarray],
         refusal: TranspileError | None,
+        rate: float | None = None,
     ) -> opening.Batch:
-        offer = opening.offer(self.id, arrays, refusal, compare=self.layout.ranks > 1)
+        offer = opening.offer(self.id, arrays, refusal, rate, compare=self.layout.ranks > 1)
         offers = self.channels.exchange(ranks, what, offer, f"the opening of {what}")
         expected = self.compiled.batch_inputs
         return opening.agree(offers, ranks, self.rank, self.program, self.micro_batches, expected)
@@ -194,12 +207,20 @@ class Pipeline:
             self.channels.abort(f"{type(error).__name__}: {error}")
             raise
 
-    def _check_unchanged(self, scope: Scope) -> None:
+    def _check_not_fused(self, wanted: Sequence[str]) -> None:
+        for name in wanted:
+            if self.program.aliases.get(name) == ():
+                raise TranspileError(
+                    f"`{name}` cannot be fetched: it was fused with the bias that the same line "
+                    "adds to it. Add the bias on a line of its own."
+                )
+
+    def _check_unchanged(self, scope: Scope, main: pir.Program) -> None:
         if scope.raw_address() != self.started_scope("the main program").raw_address():
             raise TranspileError(
                 "Run the main program in the scope that the startup program ran in."
             )
-        if self.main.global_block().num_ops() != self._op_count:
+        if main.global_block().num_ops() != self._op_count:
             raise TranspileError(
                 "Ops were added to the main program after minimize, and the pipeline would not "
                 "run them. Build metrics and all else first, and call minimize last."

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
+from passes.verifier import speedups  # noqa: F401  (it adds rules)
 from passes.verifier.equivalences import RULES, Site
 from passes.verifier.shards import RowRange, join_rows, rows_in_common, take_rows
 from passes.verifier.terms import REPLICA, VARYING, Term, Terms

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from paddle.base import core
@@ -19,17 +19,27 @@ Scope = Any
 _IN_ORDER = ("FLAGS_enable_pir_in_executor_trace_run", "FLAGS_new_executor_sequential_run")
 
 
+# On the CPU a thread frees dead tensors, and waking it for each one costs a small model a quarter
+# of its time. So it gets them in batches, of a size that a program's first run fixes.
+_GARBAGE_BATCH = "FLAGS_eager_delete_tensor_gb"
+_GARBAGE_PER_OP, _MOST_GARBAGE = 64 << 10, 8 << 20
+
+
 @contextlib.contextmanager
-def ops_in_order() -> Iterator[None]:
+def _flags_set(settings: Mapping[str, object]) -> Iterator[None]:
     flags = core.globals()
-    before = [flags[name] for name in _IN_ORDER]
-    for name in _IN_ORDER:
-        flags[name] = True
+    before = {name: flags[name] for name in settings}
+    for name, value in settings.items():
+        flags[name] = value
     try:
         yield
     finally:
-        for name, value in zip(_IN_ORDER, before):
+        for name, value in before.items():
             flags[name] = value
+
+
+def ops_in_order() -> contextlib.AbstractContextManager[None]:
+    return _flags_set(dict.fromkeys(_IN_ORDER, True))
 
 
 class Executable:
@@ -52,6 +62,8 @@ class Executable:
         self._executor = core.StandaloneExecutor(
             where, core.Plan([job], {"default": program}), self._scope
         )
+        garbage = min(program.num_ops() * _GARBAGE_PER_OP, _MOST_GARBAGE)
+        self._first_flags = {_GARBAGE_BATCH: garbage / 2**30} if where.is_cpu_place() else {}
         self._output_names = outputs
         self._outputs: list[Tensor] | None = None
 
@@ -61,7 +73,11 @@ class Executable:
             slot._share_data_nocheck_with(tensor)
         tensor = None
         inputs.clear()
-        self._executor.run([], False)
+        if self._outputs is None:
+            with _flags_set(self._first_flags):
+                self._executor.run([], False)
+        else:
+            self._executor.run([], False)
         for slot in self._inputs:
             slot._clear()
         results = []

@@ -100,6 +100,19 @@ def nested_ops(op: Operation) -> Iterator[Operation]:
             yield from nested_ops(inner)
 
 
+def read_through_copy(value: Value, readers: Sequence[Operation], before: Operation) -> None:
+    """Makes `readers` take a copy of the value, made in the current program just before an op."""
+    pir.set_insertion_point(before)
+    try:
+        copy = ops.assign(value)
+    finally:
+        pir.reset_insertion_point_to_end()
+    for reader in readers:
+        for operand in reader.operands():
+            if operand.source().is_same(value):
+                operand.set_source(copy)
+
+
 def declare(name: str, type: Type, persistent: bool = False) -> Value:
     """A value that the current program finds in the scope, by name."""
     value = paddle._pir_ops.data(name, list(type.shape), data_type(type.dtype), core.Place())
@@ -125,3 +138,27 @@ def enter_test_mode(program: Program) -> None:
                 inner.set_bool_attr("is_test", True)
             if inner.name() == "cf.tuple_push":
                 inner.erase()
+
+
+def set_shape(value: Value, shape: Sequence[int]) -> None:
+    """States a shape that Paddle's inference loses. Kernels work from the shapes at run time."""
+    value.set_type(pir.create_shaped_type(value.type(), list(shape)))
+
+
+def share_constants(program: Program) -> None:
+    """Keeps one op for each axis, shape or factor. They are nearly half of a small model's ops."""
+    first: dict[str, Value] = {}
+    for op in program.global_block().ops:
+        if op.name() in ("pd_op.full", "pd_op.full_int_array") and op.result(0).shape != []:
+            value, attrs = op.result(0), op.attrs()
+            users = [user.name() for user in value.all_used_ops()]
+            if attrs.get("shape", [1]) == [1] and all(map(_only_reads, users)):
+                key = repr((op.name(), attrs["value"], attrs["dtype"], str(attrs["place"])))
+                if first.setdefault(key, value) is not value:
+                    value.replace_all_uses_with(first[key])
+                    op.erase()
+
+
+def _only_reads(op_name: str) -> bool:
+    kept = ("builtin.shadow_output", "builtin.combine", "pd_op.while", "cf.tuple_push", "cf.yield")
+    return not op_name.endswith("_") and op_name not in kept

@@ -6,7 +6,7 @@ import contextlib
 import json
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -46,7 +46,7 @@ def check(
         from transpiler.optimizer import warn_of_mixed_rows
 
         with stdout_to_stderr():
-            settings = replace(captured.settings, blocking_transfers=blocking)
+            settings = captured.settings.on_device(not blocking, blocking)
             compiled = compile_training(make_plan(captured.prepared.graph, settings))
         warn_of_mixed_rows(compiled)
     layout = compiled.plan.layout

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
 
 import click
 
@@ -41,7 +40,7 @@ def dump(
     """
     captured = capture(script, arguments, world_size, rank or 0, loss)
     with stdout_to_stderr():
-        settings = replace(captured.settings, blocking_transfers=blocking)
+        settings = captured.settings.on_device(not blocking, blocking)
         program = _program_after(after, captured.prepared.graph, settings)
         listing = list_ranks(program, world_size, range(world_size) if rank is None else [rank])
         if output == "pir":

@@ -60,7 +60,7 @@ def plan(
     if profile and world_size > 0:  # as `run` would set them, and before Paddle is imported
         os.environ.update(thread_settings(world_size))
     captured = capture(script, arguments, world_size, loss=loss)
-    settings = replace(captured.settings, blocking_transfers=blocking)
+    settings = captured.settings.on_device(not blocking, blocking)
     with stdout_to_stderr():
         if profile:
             from transpiler.profiling import profiler

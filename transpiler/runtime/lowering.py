@@ -10,7 +10,7 @@ import paddle
 from passes.ir import OPAQUE, Op, Type
 from transpiler.bindings import guards, pir, precision
 from transpiler.frontend.originals import Original
-from transpiler.runtime import builders
+from transpiler.runtime import builders, fast_kernels  # noqa: F401  (it adds builders)
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Lowering:
                 values.update(zip(op.outputs, results))
             for name in outputs:
                 pir.publish(values[name], published(name))
+        pir.share_constants(program)
         if self.test_mode:
             pir.enter_test_mode(program)
         return program
@@ -49,7 +50,7 @@ class Lowering:
         for index, (name, result) in enumerate(zip(op.outputs, results)):
             if name in op.inputs:
                 target = operands[op.inputs.index(name)]
-                if not pir.overwritten_operands(result.get_defining_op()):
+                if result is not target and not pir.overwritten_operands(result.get_defining_op()):
                     results[index] = pir.ops.assign_out_(result, target)
         return results
 

@@ -1,0 +1,134 @@
+"""Measures our speed and memory beside the peers: python tools/benchmark.py [PART ...].
+
+PyTorch takes part if it is installed. Run it on an idle machine.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import click
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from tools.benchmarks.jobs import ROOT, environment, measure
+from tools.benchmarks.workload import WORKLOADS, Workload
+
+STEPS = {"main": 5, "small": 40}
+OUR_SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("ZBV", 2), ("auto", 2))
+TORCH_SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
+MIB = 2**20
+
+
+def contenders() -> dict[str, tuple[str, int, dict[str, Any]]]:
+    found: dict[str, tuple[str, int, dict[str, Any]]] = {
+        "plain Paddle, 1 process": ("static_graph.plain", 1, {}),
+        "ours, world of one": ("static_graph.ours", 1, {"schedule": "1F1B"}),
+        "PipelineLayer": ("pipeline_layer.train", 2, {}),
+    }
+    for name, chunks in OUR_SCHEDULES:
+        found[f"ours, {name}"] = "static_graph.ours", 2, {"schedule": name, "chunks": chunks}
+    for name in TORCH_SCHEDULES if importlib.util.find_spec("torch") else ():
+        found[f"PyTorch, {name}"] = "torch_pipelining.train", 2, {"schedule": name}
+    return found
+
+
+def speed(size: str, rounds: int) -> None:
+    runs: dict[str, list[float]] = {name: [] for name in contenders()}
+    for _ in range(rounds):
+        for name, (target, ranks, options) in contenders().items():
+            results = measure(target, ranks, WORKLOADS[size], steps=STEPS[size], **options)
+            losses = next(each["losses"] for each in results if each["losses"][0] is not None)
+            if not losses[-1] < losses[0]:
+                raise click.ClickException(f"{name} did not learn: {losses}")
+            runs[name].append(max(median(each["seconds"]) for each in results))
+    times = {name: median(seconds) for name, seconds in runs.items()}
+    best = min((f"ours, {name}" for name, _ in OUR_SCHEDULES), key=times.__getitem__)
+    print(f"\n| {size} workload | Step, ms | Fastest to slowest run | ({best}) / this |")
+    print("|---|--:|--:|--:|")
+    for name, seconds in runs.items():
+        spread = f"{min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}"
+        print(f"| {name} | {times[name] * 1e3:.1f} | {spread} | {times[best] / times[name]:.2f} |")
+    for name in ("ours, world of one", "plain Paddle, 1 process"):
+        print(f"Speed-up over {name}: {times[name] / times[best]:.2f}x")
+
+
+def transpile(rounds: int) -> None:
+    own = {}
+    for layers in (24, 240):
+        workload = Workload(layers, 256, 128, micro_batches=32)
+        plain, ours = [], []
+        for _ in range(rounds):
+            plain += measure("transpile.plain", 1, workload)
+            ours += measure("transpile.ours", 1, workload, ranks=16)
+        base, total = (median(run["seconds"] for run in runs) for runs in (plain, ours))
+        own[layers] = median(run["own_seconds"] for run in ours)
+        print(
+            f"minimize at {layers} layers: {total:.2f} s against plain {base:.2f} s, "
+            f"{total / base:.2f}x; our own share {own[layers]:.2f} s"
+        )
+    print(f"Growth of our own share: {own[240] / own[24]:.1f}x")
+
+
+def check() -> None:
+    script = ROOT / "tools" / "benchmarks" / "transpile.py"
+    command = [sys.executable, "-m", "transpiler", "check", script, "--world-size", "1024"]
+    start = time.perf_counter()
+    process = subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise click.ClickException("transpiler check failed")
+    seconds = time.perf_counter() - start
+    print(f"check of 64 x 16 x 256: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB")
+
+
+def memory() -> None:
+    def peak(ranks: int, workload: Workload, above_idle: bool, **options: Any) -> list[float]:
+        results = measure("memory.train", ranks, workload, stages=ranks, **options)
+        return [(each["peak"] - above_idle * each["idle"]) / MIB for each in results]
+
+    few, many = (peak(2, replace(WORKLOADS["main"], micro_batches=n), False) for n in (4, 40))
+    for rank, (before, after) in enumerate(zip(few, many)):
+        growth = f"{before:.0f} to {after:.0f} MiB, {after / before - 1:+.1%}"
+        print(f"Peak of rank {rank}, from 4 to 40 micro-batches: {growth}")
+
+    activations = Workload(layers=8, width=128, tokens=256, micro_batches=4, rows=8)
+    for ranks, checkpoints in ((4, False), (2, True)):
+        without = max(peak(ranks, activations, True))
+        recomputed = max(peak(ranks, activations, True, recompute=True, checkpoints=checkpoints))
+        print(
+            f"Recompute on {ranks} ranks, checkpoints {checkpoints}: {recomputed:.0f} MiB against "
+            f"{without:.0f} MiB, {recomputed / without:.2f}x"
+        )
+
+    brief = replace(WORKLOADS["main"], micro_batches=1)
+    (whole,) = measure("memory.train", 1, brief, stages=1)
+    for replicas in (2, 4):
+        results = measure("memory.train", replicas, brief, stages=1, sharding=True)
+        share = max(each["optimizer_state"] for each in results) / whole["optimizer_state"]
+        print(f"Optimizer state over {replicas} replicas: {share * replicas:.3f} x 1/{replicas}")
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice([*WORKLOADS, "transpile", "check", "memory"]))
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Alternating runs of each.")
+def main(parts: tuple[str, ...], rounds: int) -> None:
+    for part in parts or (*WORKLOADS, "transpile", "check", "memory"):
+        if part in WORKLOADS:
+            speed(part, rounds)
+        elif part == "transpile":
+            transpile(rounds)
+        else:
+            {"check": check, "memory": memory}[part]()
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()

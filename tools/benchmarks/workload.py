@@ -1,0 +1,50 @@
+"""The GPT that every contender trains, and how a contender is timed."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+LEARNING_RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class Workload:
+    layers: int
+    width: int
+    tokens: int
+    micro_batches: int
+    rows: int = 2  # in a micro-batch
+    vocabulary: int = 512
+    heads: int = 4
+
+    def batch(self) -> tuple[np.ndarray, np.ndarray]:
+        size = self.rows * self.micro_batches, self.tokens + 1
+        text = np.random.default_rng(0).integers(self.vocabulary, size=size)
+        return text[:, :-1].copy(), text[:, 1:].copy()
+
+
+WORKLOADS = {"main": Workload(8, 256, 128, 8), "small": Workload(4, 64, 32, 16)}
+
+
+def time_steps(step: Callable[[], float | None], steps: int) -> dict[str, Any]:
+    """Runs two steps to warm up, then times each of `steps`."""
+    losses, seconds = [step(), step()], []
+    for _ in range(steps):
+        start = time.perf_counter()
+        losses.append(step())
+        seconds.append(time.perf_counter() - start)
+    return {"seconds": seconds, "losses": losses}
+
+
+def report(result: dict[str, Any]) -> None:
+    """Leaves this rank's result where the benchmark looks for it."""
+    rank = os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK") or "0"
+    Path(os.environ["BENCHMARK_FOLDER"], f"{rank}.json").write_text(json.dumps(result))
