@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 from passes.errors import TranspileError
 from transpiler.features import ADVICE, FIELDS
 
 # These tune how Paddle's own runtime goes about its work. They change no result.
-_HARMLESS = frozenset(
-    "mode sync_nccl_allreduce nccl_comm_num use_hierarchical_allreduce "
+_HARMLESS = (
+    "sync_nccl_allreduce nccl_comm_num use_hierarchical_allreduce "
     "hierarchical_allreduce_inter_nranks fuse_grad_size_in_TFLOPS fuse_grad_size_in_num "
     "fuse_grad_merge last_comm_group_size_MB find_unused_parameters without_graph_optimization "
     "calc_comm_same_stream cudnn_exhaustive_search conv_workspace_size_limit "
     "cudnn_batchnorm_spatial_persistent pipeline_configs.p2p_cache_shape "
     "pipeline_configs.enable_partial_send_recv sharding_configs.segment_broadcast_MB "
     "sharding_configs.use_calc_stream sharding_configs.pp_allreduce_in_optimize "
-    "hybrid_configs.enable_optimizer_timer".split()
-)
+    "hybrid_configs.enable_optimizer_timer hybrid_configs.*nccl_config.* hybrid_configs.*overlap* "
+    "hybrid_configs.*.release_gradients hybrid_configs.pp_configs.use_batch_p2p_comm "
+    "hybrid_configs.pp_configs.delay_scale_loss hybrid_configs.pp_configs.enable_dynamic_shape "
+    "hybrid_configs.pp_configs.clear_every_step_cache hybrid_configs.pp_configs.enable_timer "
+    "gradient_scale_configs.scale_gradient build_strategy.fuse* build_strategy.enable_* "
+    "build_strategy.cache_runtime_context build_strategy.allow_cuda_graph_capture"
+).split()
+_SERVERS = "mode a_sync* *_ps_* with_coordinator downpour_table_param.* fs_client_param.*"
+_INSTEAD = {
+    _SERVERS: "There is no parameter-server mode. Leave it at its default.",
+    "lamb": "Wrap paddle.optimizer.Lamb instead.",
+    "auto semi_auto auto_search": "To cut a model automatically, give pipeline_degree instead.",
+    "adaptive_localsgd": "Use strategy.localsgd, with a fixed k_steps.",
+    "sync_batch_norm": "transpiler.sync_buffers(main, reduce=True) averages the statistics.",
+    "elastic": "Restart the job and call transpiler.load_checkpoint, which takes any layout.",
+    "gradient_scale_configs.scale_strategy": (
+        "The gradient is that of the loss on all rows of all replicas. Scale the loss instead."
+    ),
+    "build_strategy.reduce_strategy": "To split the optimizer's state, set strategy.sharding.",
+    "build_strategy.debug_graphviz_path": "Use `transpiler dump --format dot`.",
+    "hybrid_configs.order": 'The ranks of a pipeline are consecutive. Put "dp" before "pp".',
+    "*": "Leave it at its default.",
+}
 _OPTIONS = {
     "pipeline_configs.accumulate_steps": "accumulate_steps",
     "pipeline_configs.micro_batch_size": "micro_batch_size",
@@ -34,7 +56,7 @@ _OPTIONS = {
 
 def options_of(strategy: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Merges the strategy into `options`. A field left at Paddle's default counts as unset."""
-    changed = dict(_changed_fields(strategy.strategy))
+    changed = changed_fields(strategy)
     merged = {name: value for name, value in options.items() if value is not None}
     merged.setdefault("pipeline", bool(changed.pop("pipeline", False)))
     if not changed.pop("fuse_all_reduce_ops", True):
@@ -53,12 +75,28 @@ def options_of(strategy: Any, options: dict[str, Any]) -> dict[str, Any]:
         elif _is_feature_config(field):
             if _is_switched_on(field, strategy) or merged.get(field.partition("_configs.")[0]):
                 _merge_config(merged, field, value)
-        elif field not in _HARMLESS and _is_switched_on(field, strategy):
-            raise TranspileError(
-                f"strategy.{field} = {value!r} is not supported, and would change training. "
-                "Leave it at its default."
-            )
+        elif not _matches(field, _HARMLESS) and _is_switched_on(field, strategy):
+            advice = next(text for key, text in _INSTEAD.items() if _matches(field, key.split()))
+            shown = "" if field.endswith("passwd") else f" = {value!r}"
+            raise TranspileError(f"strategy.{field}{shown} is not supported. {advice}")
     return merged
+
+
+def changed_fields(strategy: Any) -> dict[str, Any]:
+    """The fields that differ from Paddle's defaults, by their dotted names."""
+    changed = dict(_changed_fields(strategy.strategy))
+    # A few fields have no setter, so what a script assigns stays outside the message.
+    for name, field in strategy.strategy.DESCRIPTOR.fields_by_name.items():
+        if vars(strategy).get(name, field.default_value) != field.default_value:
+            changed[name] = vars(strategy)[name]
+    order = list(strategy.hybrid_parallel_order)
+    if [axis for axis in order if axis in ("dp", "pp")] == ["pp", "dp"]:
+        changed["hybrid_configs.order"] = order
+    return changed
+
+
+def _matches(field: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(field, pattern) for pattern in patterns)
 
 
 def _is_feature_config(field: str) -> bool:

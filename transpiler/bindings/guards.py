@@ -49,8 +49,23 @@ def unmarked() -> Iterator[None]:
         pir.set_chunk_id(mark)
 
 
+def built_before_install(program: Any) -> list[Any]:
+    """The ops that no guard could mark. A program that was loaded with its marks has none."""
+    first_seen = _first_op_id()
+    early = [op for op in program.global_block().ops if op.id() < first_seen]
+    return early if all(op.chunk_id == _UNMARKED for op in early) else []
+
+
+@functools.cache
+def _first_op_id() -> int:
+    """Op ids grow with time, and an empty program takes one for its module."""
+    program = pir.Program()
+    return int(program.global_block().parent_op.id())
+
+
 @functools.cache
 def install() -> None:
+    _first_op_id()
     switch_device = framework.switch_device
 
     @functools.wraps(switch_device)

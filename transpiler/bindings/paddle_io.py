@@ -18,6 +18,7 @@ _POINTS = {
     "save": ("save_pir", [io]),
     "save_vars": ("save_vars_pir", [io]),
     "prune_for_inference": ("normalize_pir_program", [pir_io]),
+    "normalize": ("normalize_pir_program", [io]),
     "state_dict": ("state_dict", [paddle.pir.Program]),
     "load": ("load_pir", [io]),
     "set_program_state": ("set_program_state", [io, paddle.static]),

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -46,6 +46,11 @@ def _plain(value: Any) -> Any:
 def source_line(callstack: Sequence[str]) -> str | None:
     """The innermost frame that is the user's, as "train.py:41"."""
     return next(filter(None, map(_users_frame, reversed(callstack))), None)
+
+
+def users_files(callstack: Iterable[str]) -> set[str]:
+    """The paths of the user's files among the frames."""
+    return {frame[1] for line in callstack if _users_frame(line) and (frame := _FRAME.match(line))}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ def read_feed(
     feed: Any, program: Program, needed: Collection[str], micro_batches: int
 ) -> dict[str, np.ndarray]:
     """The program's inputs among `feed`, as arrays of the declared types."""
-    given = _by_name(feed)
+    given = _by_name(feed, program, micro_batches)
     for name in program.feeds:
         if name in needed and name not in given:
             raise FeedError(
@@ -46,15 +46,52 @@ def fingerprint(array: np.ndarray) -> int:
     return zlib.crc32(sample.tobytes())
 
 
-def _by_name(feed: Any) -> Mapping[Any, Any]:
-    if isinstance(feed, list | tuple) and len(feed) == 1:  # a DataLoader's batch for one place
-        feed = feed[0]
+def _by_name(feed: Any, program: Program, micro_batches: int) -> Mapping[Any, Any]:
+    if isinstance(feed, list | tuple) and len(feed) == 1 and isinstance(feed[0], Mapping | list):
+        feed = feed[0]  # a DataLoader's batch for one place
+    if isinstance(feed, list | tuple) and all(map(_is_array, feed)):
+        return _name_by_type(feed, program, micro_batches)
     if feed is None or isinstance(feed, Mapping):
         return feed or {}
     raise FeedError(
         f"The feed is a {type(feed).__name__}. Give a dict from input names to arrays; a "
         "DataLoader makes one with feed_list=[...] and return_list=False."
     )
+
+
+def _is_array(value: Any) -> bool:
+    return tensors.is_tensor(value) or isinstance(value, np.ndarray | paddle.Tensor)
+
+
+def _name_by_type(batch: Sequence[Any], program: Program, micro_batches: int) -> dict[str, Any]:
+    """Names the arrays of a list only if dtypes and shapes leave no choice: order could mislead."""
+
+    def fits(array: np.ndarray, name: str) -> bool:
+        declared = program.types[name]
+        try:
+            _check_shape(
+                name, _as_array(name, array, declared).shape, declared.shape, micro_batches
+            )
+        except FeedError:
+            return False
+        return True
+
+    arrays = [np.asarray(value) for value in batch]
+    choices = {i: {n for n in program.feeds if fits(array, n)} for i, array in enumerate(arrays)}
+    named: dict[str, Any] = {}
+    while choices:
+        index = min(choices, key=lambda index: len(choices[index]))
+        names = choices.pop(index)
+        if len(names) != 1:
+            array = arrays[index]
+            raise FeedError(
+                f"The feed is a list, and its item {index} ({array.dtype} {list(array.shape)}) "
+                f"fits {sorted(names) or 'no input that is left'}. Give dict(zip(names, batch)), "
+                "or make the DataLoader with feed_list=[...] and return_list=False."
+            )
+        named[min(names)] = arrays[index]
+        choices = {other: left - names for other, left in choices.items()}
+    return named
 
 
 def _as_array(name: str, value: Any, declared: Type) -> np.ndarray:

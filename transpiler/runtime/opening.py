@@ -34,11 +34,15 @@ class Batch:
 
 
 def offer(
-    program_id: str, arrays: Mapping[str, np.ndarray], error: TranspileError | None, compare: bool
+    program_id: str,
+    arrays: Mapping[str, np.ndarray],
+    error: TranspileError | None,
+    rate: float | None,
+    compare: bool,
 ) -> Offer:
     inputs = {n: [a.shape, fingerprint(a) if compare else 0] for n, a in arrays.items()}
     refusal = error and [isinstance(error, FeedError), str(error)]
-    return {"program": program_id, "error": refusal, "inputs": inputs}
+    return {"program": program_id, "error": refusal, "inputs": inputs, "rate": rate}
 
 
 def check_same_program(ranks: Sequence[int], program_ids: Sequence[str]) -> None:
@@ -66,6 +70,7 @@ def agree(
             raise (FeedError if of_feed else TranspileError)(
                 f"Rank {peer}: {message}" if len(ranks) > 1 else message
             )
+    _check_same_rate(ranks, [each["rate"] for each in offers])
     size = program.ranks
     parts = [
         _replica(offers[start : start + size], ranks[start], program, micro_batches, expected)
@@ -82,6 +87,17 @@ def agree(
         raise FeedError("The batch has no rows.")
     own = parts[ranks.index(rank) // size]
     return Batch(split, whole, own.rows, all_rows, own.micro_batches)
+
+
+def _check_same_rate(ranks: Sequence[int], rates: Sequence[float | None]) -> None:
+    for peer, rate in zip(ranks, rates):
+        # Hosts may round a scheduler's cosine differently, far below what a float32 holds.
+        if rate is not None and abs(rate - (rates[0] or 0.0)) > 1e-12 * abs(rate):
+            raise TranspileError(
+                f"The learning rate is {rates[0]} on rank {ranks[0]} and {rate} on rank {peer}. "
+                "Step the scheduler on every rank, and give it the same metric on all, such as "
+                "world().reduce_mean(loss)."
+            )
 
 
 def _replica(

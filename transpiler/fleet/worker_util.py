@@ -1,0 +1,82 @@
+"""`fleet.util`: small collectives and chores over all workers."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from passes.errors import TranspileError, TranspileWarning
+from transpiler.cluster.world import world
+from transpiler.options import check_count
+from transpiler.pipeline import Pipeline
+
+_EXTREMES = {"max": np.max, "min": np.min}
+
+
+class UtilBase:
+    """As in Paddle, a worker is a rank, not a replica."""
+
+    def all_reduce(self, input: Any, mode: str = "sum", comm_world: str = "worker") -> np.ndarray:
+        """The element-wise "sum", "mean", "max" or "min" over workers."""
+        _check_workers(comm_world)
+        if mode in ("sum", "mean"):
+            return np.asarray((world().reduce_sum if mode == "sum" else world().reduce_mean)(input))
+        if mode not in _EXTREMES:
+            raise TranspileError(f'mode is {mode!r}. Give "sum", "mean", "max" or "min".')
+        values = world().all_gather(input)
+        try:
+            return np.asarray(_EXTREMES[mode](np.stack(values), axis=0))
+        except (TypeError, ValueError) as error:
+            raise TranspileError(
+                f"all_reduce needs numbers of the same shape on every rank: {error}"
+            ) from None
+
+    def all_gather(self, input: Any, comm_world: str = "worker") -> list[Any]:
+        _check_workers(comm_world)
+        return world().all_gather(input)
+
+    def barrier(self, comm_world: str = "worker") -> None:
+        _check_workers(comm_world)
+        world().barrier()
+
+    def get_file_shard(self, files: list[str], pipeline_degree: int | None = None) -> list[str]:
+        """This worker's run of `files`. With `pipeline_degree`, a replica's ranks get the same."""
+        if not isinstance(files, list):
+            raise TranspileError(f"files is a {type(files).__name__}, but must be a list.")
+        check_count("pipeline_degree", pipeline_degree)
+        job = world()
+        if pipeline_degree is None:
+            _warn_if_pipelined()
+        ranks = 1 if job.size == 1 else pipeline_degree or 1
+        if job.size % ranks:
+            raise TranspileError(
+                f"The world size, {job.size}, is not a multiple of pipeline_degree={ranks}."
+            )
+        each, extra = divmod(len(files), job.size // ranks)
+        replica = job.rank // ranks
+        start = replica * each + min(replica, extra)
+        return files[start : start + each + (replica < extra)]
+
+    def print_on_rank(self, message: str, rank_id: int) -> None:
+        if world().rank == rank_id:
+            print(message)
+
+
+def _check_workers(comm_world: str) -> None:
+    if comm_world not in ("worker", "all"):
+        raise TranspileError(
+            f'comm_world is {comm_world!r}, but collective mode has only workers. Give "worker".'
+        )
+
+
+def _warn_if_pipelined() -> None:
+    ranks = max((pipeline.layout.ranks for pipeline in Pipeline.alive), default=1)
+    if ranks > 1:
+        warnings.warn(
+            "get_file_shard gives each rank other files, but the ranks of one pipeline need the "
+            f"same rows. For training data, call get_file_shard(files, pipeline_degree={ranks}).",
+            TranspileWarning,
+            stacklevel=3,
+        )
