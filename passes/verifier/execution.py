@@ -9,7 +9,7 @@ from passes.errors import VerificationError
 from passes.ir import AFTER_TASKS, COMMUNICATION, GATES, Op
 from passes.verifier.meetings import Call, run_together
 from passes.verifier.memory import Memory
-from passes.verifier.operators import IGNORING_STATISTICS, Operators, any_of, not_due
+from passes.verifier.operators import Operators, any_of, not_due
 from passes.verifier.sections import ON_HOST, Rank, Section
 from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, Term, Terms
 
@@ -20,6 +20,7 @@ class Process:
     def __init__(self, rank: Rank, memory: Memory, operators: Operators) -> None:
         self.rank, self.memory = rank, memory
         self.operators, self.terms = operators, operators.terms
+        memory.needed = {name for section in rank.sections.values() for name in section.reads}
         self.totals: set[str] = set()  # what micro-batches add to
         self.repeated: set[str] = set()  # state that each micro-batch changes
         self.exits: list[tuple[Term, Memory]] = []  # each gate's condition, and what it leaves
@@ -70,7 +71,7 @@ class Process:
             if section.key[0] in ("B", "W", "BW") and not self.repeated.isdisjoint(section.reads):
                 for op in section.ops:
                     late = self.repeated.intersection(op.inputs)
-                    if late and op.type not in IGNORING_STATISTICS:
+                    if late and op.key not in self.operators.batch_norms:
                         raise section.refusal(
                             op,
                             f"reads `{min(late)}` after the forward pass, perhaps of a later "

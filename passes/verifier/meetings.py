@@ -66,16 +66,18 @@ class Matcher:
     def __init__(self, types: Mapping[str, Type], replicas: int) -> None:
         self.types, self.replicas = types, replicas
         self.transfers = self.collectives = 0
-        self._matched: set[tuple[int, int]] = set()
+        self._partners: dict[int, Call] = {}  # by the id of an op: whom it met first
 
     def __call__(self, calls: list[Call]) -> None:
         first = calls[0]
         for other in calls[1:]:
             if other.micro_batch != first.micro_batch:
                 raise _mismatch(first, other, "They belong to different micro-batches.")
-            if (id(first.op), id(other.op)) not in self._matched:
+            partner = self._partners.setdefault(id(other.op), first)
+            if partner is first:
                 self._compare(first, other)
-                self._matched.add((id(first.op), id(other.op)))
+            elif partner.op is not first.op:
+                raise _mismatch(first, other, f"The receive is meant for {partner}.")
         if first.ring.pair:
             self.transfers += self.replicas
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from passes.ir import Op, Program
@@ -18,6 +18,7 @@ class Memory:
     # The rest, by replica, with None for all others.
     apart: dict[str, dict[int | None, Term]] = field(default_factory=dict)
     expired: dict[str, Term] = field(default_factory=dict)  # a micro-batch's, once it is over
+    needed: Collection[str] = ()  # the names that some op of the rank reads
 
     def copy(self) -> Memory:
         return Memory(self.program, self.replicas, dict(self.values), dict(self.apart))
@@ -62,8 +63,9 @@ class Memory:
         for name, result in zip(op.outputs, results, strict=True):
             if not name:
                 continue
-            known = name in values or (not plain and self.get(name, replica))
-            if known and name not in op.inputs and name not in self.program.state:
+            old = values.get(name) if plain else self.get(name, replica)
+            declared = name in op.inputs or name in self.program.state
+            if old and old is not result and name in self.needed and not declared:
                 raise section.refusal(op, f"defines `{name}`, which this rank has already.")
             if plain:
                 values[name] = result

@@ -11,9 +11,6 @@ from passes.verifier.equivalences import RULES, Site
 from passes.verifier.shards import RowRange, join_rows, rows_in_common, take_rows
 from passes.verifier.terms import REPLICA, VARYING, Term, Terms
 
-# While training, what these return does not depend on the running statistics that they read.
-IGNORING_STATISTICS = ("batch_norm_", "batch_norm_grad")
-
 
 class Inserted(NamedTuple):
     """The head of a result of an op that a pass made, and that has no rule."""
@@ -28,6 +25,11 @@ class Operators:
         self.graph, self.types, self.terms = graph, {**graph.types, **types}, terms
         self.originals = {op.key: op for op in (*graph.startup, *graph.ops) if op.key is not None}
         self.zeros: set[Term] = set()
+        # While training, what these ops return does not depend on the running statistics.
+        norms = [op for op in graph.ops if _is_batch_norm(op)]
+        self.statistics = {name for op in norms for name in op.overwrites}
+        keys = {op.key for op in norms}
+        self.batch_norms = keys | {op.key for op in graph.ops if op.forward in keys}
 
     def site(self, op: Op) -> Site:
         return Site(op, self.types, self.terms, self.zeros)
@@ -36,7 +38,7 @@ class Operators:
         """An op with a key is lowered from its original, so that is what counts."""
         if op.key is not None:
             original = self.originals[op.key]
-            if original.type in IGNORING_STATISTICS:
+            if op.key in self.batch_norms:
                 return self._batch_norm(original, operands)
             if original.role == OPTIMIZE and (
                 rows := rows_in_common(original, operands, self.graph)
@@ -74,7 +76,7 @@ class Operators:
 
     def _batch_norm(self, op: Op, operands: tuple[Term, ...]) -> list[Term]:
         """The statistics collect one term for each time that they are changed."""
-        state = self.graph.state
+        state = self.statistics
         changing = {name: term for name, term in zip(op.inputs, operands) if name in state}
         masked = tuple(
             _without_changes(term, self.terms) if name in state else term
@@ -84,6 +86,10 @@ class Operators:
             self.terms.plus([changing[name], result]) if name in changing else result
             for name, result in zip(op.outputs, self._unnamed(op, masked))
         ]
+
+
+def _is_batch_norm(op: Op) -> bool:
+    return op.type == "batch_norm_" or "overwrites_only_statistics" in op.attrs
 
 
 def _without_changes(statistic: Term, terms: Terms) -> Term:

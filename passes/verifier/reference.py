@@ -161,16 +161,18 @@ class Reference:
         weight, divisor = self._weights(self.everyone)
         values = dict(self.everyone.values)
         values[graph.loss_gradient or ""] = terms.times(terms.seed, weight)
-        self._run_backward(values)
+        constants = self._run_backward(values)
         gradients, site = {}, self.operators.site(Op("accumulate"))
         for parameter, name in graph.gradients.items():
-            site.zeros.update(p for p in site.addends(values[name]) if not p.depends & GRADIENT)
+            site.zeros.update(constants.intersection(site.addends(values[name])))
             batch = self.own if graph.state[parameter].distributed else self.everyone
             total = batch.total(site.accumulated(terms.zero, values[name], weight))
             gradients[parameter] = terms.ratio(total, divisor)
         return gradients
 
-    def _run_backward(self, values: dict[str, Term]) -> None:
+    def _run_backward(self, values: dict[str, Term]) -> set[Term]:
+        """Returns the results that the seed does not reach. In a gradient, those are zeros."""
+        reached, constants = {self.graph.loss_gradient}, set()
         of: dict[str, int | None] = {}  # the forward op whose gradient ops made a value
         for op in self.graph.ops:
             if op.role != BACKWARD or self.graph.loss_gradient in op.outputs:
@@ -182,3 +184,8 @@ class Reference:
                         operands[index] = self.terms.times(operands[index], factor)
                 of.update(dict.fromkeys(op.outputs, op.forward))
             values.update(zip(op.outputs, self.operators.results(op, tuple(operands))))
+            if reached.isdisjoint(op.inputs):
+                constants.update(values[name] for name in op.outputs)
+            else:
+                reached.update(op.outputs)
+        return constants

@@ -1,0 +1,128 @@
+"""Small changes to what the passes inserted into a program."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+from passes.errors import VerificationError
+from passes.ir import COLLECTIVES
+from passes.verifier import verify
+
+NUMBERS = "scale value stream period begin start stop incr_ratio decr_every_n_nan_or_inf".split()
+
+
+class Mutant(NamedTuple):
+    kind: str
+    description: str
+    build: Callable
+
+
+def is_caught(program, compiled):
+    try:
+        verify(program, compiled.plan, compiled.batch_inputs)
+    except VerificationError:
+        return True
+    return False
+
+
+def mutants_of(compiled):
+    program, graph = compiled.program, compiled.plan.placed
+    original = {name for op in (*graph.startup, *graph.ops) for name in op.outputs}
+    for field in ("startup", "ops"):
+        ops = getattr(program, field)
+        # Copies of Paddle's ops count as inserted, and so does the placing of updates and startup.
+        inserted = [
+            index
+            for index, op in enumerate(ops)
+            if op.key is None or op.rank is not None or not original.issuperset(op.outputs)
+        ]
+        for kind, edits in _edits(program, ops, inserted):
+            op = ops[min(edits)]
+            where = f"{op.type}{op.inputs} in {op.section or field} on rank {program.rank_of(op)}"
+            yield Mutant(kind, f"{kind} {where}", partial(_edited, program, field, edits))
+    for rank, order in enumerate(program.orders):
+        for index, task in enumerate(order):
+            changes = [("drop", {index: []}), ("double", {index: [task, task]})]
+            if index:
+                changes.append(("swap", {index - 1: [task], index: [order[index - 1]]}))
+            for kind, edits in changes:
+                build = partial(_reordered, program, rank, edits)
+                yield Mutant(f"{kind} a task", f"{kind} {task} on rank {rank}", build)
+
+
+def _edits(program, ops, inserted):
+    """Each kind of change, with the ops that take the place of those at some indices."""
+    places, twins = defaultdict(list), defaultdict(list)
+    for index, op in enumerate(ops):
+        stage = op.stage if op.section in ("F", "B", "W", "BW", "SEND", "RECV") else None
+        places[program.rank_of(op), op.section, stage, op.attrs.get("peer_stage")].append(index)
+    following = {a: b for indices in places.values() for a, b in pairwise(indices)}
+    for index in inserted:
+        twins[ops[index].type, ops[index].section, ops[index].inputs].append(index)
+    # A fault in a pass hits all ranks alike, so that they still agree with each other.
+    groups = [[index] for index in inserted] + [same for same in twins.values() if len(same) > 1]
+    for group in groups:
+        op = ops[group[0]]
+        yield "drop", {index: [] for index in group}
+        yield "double", {index: _doubled(ops, index, following) for index in group}
+        if "ring_id" in op.attrs:
+            for ring_id in sorted({ring.id for ring in program.rings} - {op.attrs["ring_id"]}):
+                moved = [*group, *(n for i in group for n in _wait_for(ops, i, following))]
+                yield "re-ring", {index: [_with(ops[index], ring_id=ring_id)] for index in moved}
+        if op.type == "broadcast" and op.section:
+            yield "re-ring", {i: [_with(ops[i], root=int(not op.attrs["root"]))] for i in group}
+        if "replica" in op.attrs:
+            yield (
+                "re-ring",
+                {i: [_with(ops[i], replica=int(not op.attrs["replica"]))] for i in group},
+            )
+        for name in NUMBERS if op.key is None else ():
+            if name in op.attrs:
+                value = 2 * op.attrs[name] or 1
+                yield "re-scale", {index: [_with(ops[index], **{name: value})] for index in group}
+    for index in inserted:
+        op = ops[index]
+        if op.key is None and op.outputs and program.types[op.outputs[0]].is_float:
+            name = op.outputs[0]
+            own = {k: v for k, v in op.attrs.items() if k in ("replica", "peer_stage")}
+            last = [index, *_wait_for(ops, index, following)][-1]
+            if op.type not in ("c_sync_calc_stream", "c_sync_comm_stream"):
+                twice = op.beside("scale", [name], name, scale=2.0, **own)
+                yield "re-scale", {last: [ops[last], twice]}
+        if op.key is None and len(op.inputs) > 1 and op.type not in COLLECTIVES:
+            inputs = (op.inputs[1], op.inputs[0], *op.inputs[2:])
+            yield "swap operands", {index: [replace(op, inputs=inputs)]}
+    for first, second in following.items():
+        if first in inserted or second in inserted:
+            yield "swap", {first: [ops[second]], second: [ops[first]]}
+
+
+def _wait_for(ops, index, following):
+    """The sync that follows a call. Changing both makes a mutant harder to catch."""
+    after = following.get(index)
+    communicates = ops[index].type in (*COLLECTIVES, "recv_v2") and after is not None
+    return [after] if communicates and ops[after].type == "c_sync_comm_stream" else []
+
+
+def _doubled(ops, index, following):
+    return [ops[index], *(ops[n] for n in _wait_for(ops, index, following)), ops[index]]
+
+
+def _with(op, **attrs):
+    return replace(op, attrs={**op.attrs, **attrs})
+
+
+def _spliced(items, edits):
+    return tuple(new for index, old in enumerate(items) for new in edits.get(index, [old]))
+
+
+def _edited(program, field, edits):
+    return replace(program, **{field: _spliced(getattr(program, field), edits)})
+
+
+def _reordered(program, rank, edits):
+    orders = _spliced(program.orders, {rank: [_spliced(program.orders[rank], edits)]})
+    return replace(program, orders=orders)

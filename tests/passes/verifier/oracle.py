@@ -1,0 +1,219 @@
+"""Decides whether two programs mean the same, by running them. It shares nothing with the verifier.
+
+Every rank of every replica runs every micro-batch, with its own seed and its own number of rows. A
+tensor is an integer modulo a large prime: sums and products are exact, gradient ops are linear, and
+any other op is a hash of its operands. Transfers block, and using a tensor that a stream still
+works on is a fault.
+"""
+
+from collections import ChainMap, defaultdict
+from fractions import Fraction
+from hashlib import blake2s
+
+from passes.ir import GATES, GLOBAL_SHARE, REPLICA_SHARE, ROW_WEIGHT, TASKS
+
+PRIME = 2**61 - 1
+
+
+class Fault(Exception):
+    pass
+
+
+def digest(*things):
+    return int.from_bytes(blake2s(repr(things).encode(), digest_size=7).digest(), "little")
+
+
+def number(value):
+    fraction = Fraction(value).limit_denominator(10**9)
+    return ratio(fraction.numerator, fraction.denominator)
+
+
+def ratio(x, divisor):
+    return x * pow(divisor, -1, PRIME) % PRIME if divisor else 0
+
+
+ARITHMETIC = {
+    "fill_constant": lambda value: number(value),
+    "fill_": lambda x, value: number(value),
+    "convert": lambda x: x,
+    "overwrite": lambda target, x: x,
+    "scale": lambda x, scale: x * number(scale),
+    "weigh": lambda x, weight: x * weight,
+    "ratio": ratio,
+    "accumulate": lambda total, x, gate=None: total + x,
+    "add_scalars": lambda *scalars: sum(scalars),
+    "join_rows": lambda target, *parts: digest(parts),
+}
+
+
+def outcome(program, compiled):
+    """The state and the fetchable values of each rank after each step, or None after a fault."""
+    world = range(program.ranks * compiled.plan.layout.replicas)
+    ranks = [Rank(program, compiled, rank) for rank in world]
+    scripts = [rank.life() for rank in ranks]
+    try:
+        calls = [next(script, None) for script in scripts]
+        while any(calls):
+            group = next(
+                call[0]
+                for call in calls
+                if call and all(calls[r] and calls[r][:2] == call[:2] for r in call[0])
+            )
+            for rank, result in zip(group, exchange([calls[rank][2:] for rank in group])):
+                calls[rank] = scripts[rank].send(result)
+    except (Fault, KeyError, StopIteration):  # also a read of nothing, and a deadlock
+        return None
+    return [rank.seen for rank in ranks]
+
+
+def exchange(calls):
+    ops, tensors = zip(*calls)
+    first = ops[0]
+    if [op.type for op in ops] == ["send_v2", "recv_v2"]:
+        return [[], tensors[0]]
+    if len({(op.type, repr(op.attrs), len(op.inputs)) for op in ops}) > 1:
+        raise Fault
+    if first.type == "broadcast" and first.attrs["root"] < len(ops):
+        return [tensors[first.attrs["root"]]] * len(ops)
+    if first.type != "all_reduce":
+        raise Fault
+    combine = max if first.attrs.get("reduce") == "max" else sum
+    return [[combine(copies) % PRIME for copies in zip(*tensors)]] * len(ops)
+
+
+class Rank:
+    def __init__(self, program, compiled, rank):
+        self.program, self.plan, self.rank = program, compiled.plan, rank
+        self.replica, self.position = divmod(rank, program.ranks)
+        self.generator, self.step, self.seen = digest("seed", rank), None, []
+        self.computing, self.in_flight = set(), defaultdict(set)
+        self.scope = {n: 0 for n, holders in program.holders.items() if self.position in holders}
+        self.sections = defaultdict(list)
+        for op in program.ops:
+            stage = op.stage if op.section in TASKS else None
+            self.sections[op.section, stage, op.attrs.get("peer_stage")].append(op)
+        self.gradients = {program.loss_gradient}
+        for op in compiled.program.ops:
+            if op.role == "backward" and not self.gradients.isdisjoint(op.inputs):
+                self.gradients.update(op.outputs if op.section in ("B", "W", "BW") else ())
+        graph = self.plan.placed
+        forward = [name for op in graph.ops if op.role == "forward" for name in op.outputs]
+        self.fetchable = {each for name in forward for each in program.aliases.get(name, [name])}
+
+    def life(self):
+        yield from self.run(self.program.startup, ChainMap({}, self.scope))
+        self.record([])
+        gated = any(op.type in GATES for op in self.program.ops)
+        for self.step in range(6 if gated else 2):
+            values = ChainMap({}, self.scope)
+            frames = [values.new_child(given) for given in self.feeds()]
+            yield from self.run(self.sections["begin", None, None], values)
+            for index, frame in enumerate(frames):
+                yield from self.run(self.sections["count", None, None], frame, index)
+            yield from self.run(self.sections["total", None, None], values)
+            for kind, stage, index, *peer in self.program.orders[self.position]:
+                ops = self.sections[kind, stage, peer[0] if peer else None]
+                yield from self.run(ops, frames[index], index)
+            for section in ("reduce", "update", "report"):
+                yield from self.run(self.sections[section, None, None], values)
+            self.record([values, *frames])
+        yield None
+
+    def feeds(self):
+        count, replicas = self.plan.settings.micro_batches, self.plan.layout.replicas
+        rows = [[2 + index + 5 * replica for index in range(count)] for replica in range(replicas)]
+        sharing = rows if self.plan.gradient_replicas > 1 else [rows[self.replica]]
+        for index, own in enumerate(rows[self.replica]):
+            share = ratio(own, sum(map(sum, sharing)))
+            yield {n: digest(n, self.step, self.replica, index) for n in self.program.feeds} | {
+                REPLICA_SHARE: ratio(own, sum(rows[self.replica])),
+                GLOBAL_SHARE: share,
+                ROW_WEIGHT: share * count * len(sharing) % PRIME,
+            }
+
+    def record(self, frames):
+        if self.in_flight:
+            raise Fault
+        fetched = [{n: v for n, v in f.maps[0].items() if n in self.fetchable} for f in frames]
+        self.seen.append((dict(self.scope), fetched))
+
+    def run(self, ops, values, micro_batch=0):
+        for op in ops:
+            if self.program.rank_of(op) != self.position or not op.runs_on(self.replica):
+                continue
+            if op.type == "c_sync_calc_stream":
+                self.computing.clear()
+            elif op.type == "c_sync_comm_stream":
+                self.group(op)
+                self.in_flight.pop(op.attrs["ring_id"], None)
+            elif op.type == "seed":
+                own = () if op.attrs["shared"] else (self.replica, micro_batch)
+                self.generator = digest(self.step, op.attrs["stream"], own)
+            elif any(not busy.isdisjoint(op.inputs) for busy in self.in_flight.values()):
+                raise Fault
+            elif op.type in GATES:
+                if self.skips(op, values):
+                    return
+            else:
+                operands = [values[name] for name in op.inputs]
+                if "ring_id" in op.attrs:
+                    if not self.computing.isdisjoint(op.inputs):
+                        raise Fault
+                    self.in_flight[op.attrs["ring_id"]].update(op.outputs)
+                    results = yield self.group(op), op.attrs["ring_id"], op, operands
+                else:
+                    self.computing.update(op.inputs, op.outputs)
+                    results = self.compute(op, operands)
+                if len(results) != len(op.outputs):
+                    raise Fault
+                for name, result in zip(op.outputs, results):
+                    home = next((m for m in values.maps if name in m), values.maps[0])
+                    home[name] = result % PRIME
+
+    def group(self, op):
+        for ring in self.program.rings:
+            for group in ring.groups(self.program.ranks, self.plan.layout.replicas):
+                if ring.id == op.attrs["ring_id"] and self.rank in group:
+                    return group
+        raise Fault
+
+    def skips(self, op, values):
+        if op.type == "skip_if":
+            return values[op.inputs[0]]
+        past = self.step + 1 - op.attrs.get("begin", 0)
+        return past > 0 and past % op.attrs["period"]
+
+    def compute(self, op, operands):
+        attrs = {name: value for name, value in op.attrs.items() if name != "replica"}
+        if op.key is None and op.type in ARITHMETIC:
+            return [ARITHMETIC[op.type](*operands, **attrs)] * len(op.outputs)
+        if op.type == "check_finite_and_unscale":
+            *gradients, _, scale = operands
+            overflows = (self.step, self.rank) in ((1, 0), (3, self.program.ranks + 1))
+            return [*(ratio(gradient, scale) for gradient in gradients), int(overflows)]
+        if op.random:
+            self.generator = digest(self.generator)
+            operands = [*operands, self.generator]
+        if op.type.startswith("batch_norm"):  # its statistics are written, in any order, not read
+            before = dict(zip(op.inputs, operands))
+            read = [
+                x for n, x in before.items() if n not in self.scope or n in self.program.gradients
+            ]
+            return [before.get(n, 0) + digest(op.key, i, read) for i, n in enumerate(op.outputs)]
+        if (
+            op.key is not None
+            and not self.gradients.isdisjoint(op.inputs)
+            and op.role == "backward"
+        ):
+            return self.differentiate(op, operands)
+        head = (op.type, attrs) if op.key is None else op.key
+        return [digest(head, index, operands) for index in range(len(op.outputs))]
+
+    def differentiate(self, op, operands):
+        """Some linear function of the incoming gradients."""
+        incoming = [x for name, x in zip(op.inputs, operands) if name in self.gradients]
+        others = [x for name, x in zip(op.inputs, operands) if name not in self.gradients]
+        return [
+            sum(x * digest(op.key, index, n, others) for n, x in enumerate(incoming))
+            for index in range(len(op.outputs))
+        ]
