@@ -73,6 +73,8 @@ def _update(parameter: str, indices: list[int], state: list[str], program: Progr
     size = sum(types[name].size * types[name].item_bytes for name in state)
 
     def allows_dividing(op: Op) -> bool:
+        if op.type == "rprop_" and shape == (2,):  # its two bounds would pass for two rows
+            return False
         if parameter in op.outputs:
             return op.type in ELEMENTWISE and set(op.outputs) <= {*op.inputs, ""}
         return all(types[name].is_scalar for name in op.inputs)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
 from passes.verifier import speedups  # noqa: F401  (it adds rules)
 from passes.verifier.equivalences import RULES, Site
-from passes.verifier.shards import RowRange, join_rows, rows_in_common, take_rows
+from passes.verifier.shards import DIVISIBLE_UPDATES, RowRange, join_rows, rows_in_common, take_rows
 from passes.verifier.terms import REPLICA, VARYING, Term, Terms
 
 
@@ -40,14 +40,12 @@ class Operators:
             original = self.originals[op.key]
             if op.key in self.batch_norms:
                 return self._batch_norm(original, operands)
-            if original.role == OPTIMIZE and (
-                rows := rows_in_common(original, operands, self.graph)
-            ):
-                return self._on_rows(original, operands, rows)
             op = original
         elif op.type in _INSERTED:
             result = _INSERTED[op.type](self.site(op), *operands, **op.attrs)
             return result if isinstance(result, list) else [result] * len(op.outputs)
+        if op.type in DIVISIBLE_UPDATES and (rows := rows_in_common(op, operands, self.types)):
+            return self._on_rows(op, operands, rows)
         named = RULES[op.type](self.site(op), *operands) if op.type in RULES else None
         if named is None:
             return self._unnamed(op, operands)

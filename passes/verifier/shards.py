@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 from passes.analysis.owners import ELEMENTWISE
 from passes.errors import VerificationError
-from passes.ir import Op, Program, Shard
+from passes.ir import Op, Program, Shard, Type
 from passes.verifier.equivalences import Site
 from passes.verifier.sections import Rank
 from passes.verifier.terms import Term, Terms
+
+DIVISIBLE_UPDATES = ELEMENTWISE | {"fast_adam"}
 
 
 @dataclass(frozen=True)
@@ -83,13 +85,14 @@ def join_rows(site: Site, target: Term, *parts: Term) -> Term:
     return site.terms.apply("join_rows", parts)
 
 
-def rows_in_common(original: Op, operands: tuple[Term, ...], graph: Program) -> RowRange | None:
+def rows_in_common(
+    op: Op, operands: tuple[Term, ...], types: Mapping[str, Type]
+) -> RowRange | None:
     """The rows that an elementwise update works on, if all but its settings are just those."""
-    rows = operands[0].head if original.type in ELEMENTWISE else None
+    rows = operands[0].head
     if not isinstance(rows, RowRange):
         return None
-    shape = graph.types[original.inputs[0]].shape
-    wanted = [graph.types[name].shape == shape for name in original.inputs]
-    if original.type == "rprop_":
+    wanted = [types[name].shape == types[op.inputs[0]].shape for name in op.inputs]
+    if op.type == "rprop_":
         wanted[-1] = False  # the two bounds of its rates
     return rows if [operand.head == rows for operand in operands] == wanted else None

@@ -14,17 +14,17 @@ def _second_is_bias(site: Site) -> bool:
 @rule("matmul")
 def _matmul(site: Site, x: Term, y: Term) -> list[Term] | None:
     transposed = site.op.attrs.get("transpose_x") or site.op.attrs.get("transpose_y")
-    return None if transposed else [site.terms.apply("matmul", (x, y))]
+    return None if transposed else [site.value("matmul", x, y)]
 
 
 @rule("add")
 def _add(site: Site, x: Term, bias: Term) -> list[Term] | None:
-    return [site.terms.apply("add_bias", (x, bias))] if _second_is_bias(site) else None
+    return [site.value("add_bias", x, bias)] if _second_is_bias(site) else None
 
 
 @rule("linear")
 def _linear(site: Site, x: Term, weight: Term, bias: Term) -> list[Term]:
-    return [site.terms.apply("add_bias", (site.terms.apply("matmul", (x, weight)), bias))]
+    return [site.value("add_bias", site.value("matmul", x, weight), bias)]
 
 
 @rule("add_grad")

@@ -96,6 +96,14 @@ def distributed():
         return m.classify(h)
 
 
+def wide():
+    """Large enough for the faster kernels."""
+    with m.on(0):
+        h = nn.LayerNorm(1024)(m.dense(m.features(), 1024))
+    with m.on(1):
+        return m.classify(h)
+
+
 def _case(name, build, ranks=2, replicas=2, **settings):
     return Case(name, build, m.vectors, ranks, replicas, micro_batches=3, **settings)
 
@@ -126,6 +134,7 @@ CASES = {
         _case("gradient-merge", m.chain, strategy=MERGE),
         _case("local-sgd", m.chain, strategy=LOCAL),
         _case("sharded", m.chain, optimizer=m.adamw_recipe, strategy=SHARDED),
+        _case("faster-kernels", wide, optimizer=m.adamw_recipe, strategy=SHARDED),
         _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
     ]
 }
