@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from passes.ir import BACKWARD, OPTIMIZE, Op, Type
 from passes.verifier.terms import GRADIENT, Term, Terms
@@ -63,10 +63,11 @@ class Site:
 # nothing of; or None, if it does not apply.
 Rule = Callable[..., Sequence[Term | None] | None]
 RULES: dict[str, Rule] = {}
+_Rule = TypeVar("_Rule", bound=Rule)
 
 
-def rule(*types: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*types: str) -> Callable[[_Rule], _Rule]:
+    def register(function: _Rule) -> _Rule:
         RULES.update(dict.fromkeys(types, function))
         return function
 

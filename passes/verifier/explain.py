@@ -22,7 +22,8 @@ def difference(what: str, found: Term, wanted: Term, operators: Operators) -> Ve
             break
         if found.head is SCALED and found.operands[1] is wanted.operands[1]:
             break
-        reader = _original(found, operators) or reader
+        if origin := _origin(wanted, operators):
+            reader = origin[0]
         found, wanted = ours[0], theirs[0]
     where = f"On the way, `{reader.type}` gets" if reader else "It has"
     return VerificationError(
@@ -37,15 +38,17 @@ def _is_arithmetic(term: Term) -> bool:
     return term.head is SUM or term.head is SCALED or isinstance(term.head, Product)
 
 
-def _original(term: Term, operators: Operators) -> Op | None:
-    is_result = type(term.head) is tuple and type(term.head[0]) is int
-    return operators.originals[term.head[0]] if is_result else None
+def _origin(term: Term, operators: Operators) -> tuple[Op, int] | None:
+    """The Paddle op that a term is a result of, and which result."""
+    if type(term.head) is tuple and type(term.head[0]) is int:
+        return operators.originals[term.head[0]], term.head[1]
+    return None if _is_arithmetic(term) else operators.named_by.get(term)
 
 
 def _show(term: Term, operators: Operators, depth: int) -> str:
     head = term.head
-    if original := _original(term, operators):
-        return f"`{original.outputs[head[1]]}`"
+    if origin := _origin(term, operators):
+        return f"`{origin[0].outputs[origin[1]]}`"
     if term.operands and not depth:
         return "..."
     shown = [_show(operand, operators, depth - 1) for operand in term.operands[:_WIDTH]]

@@ -25,6 +25,7 @@ class Operators:
         self.graph, self.types, self.terms = graph, {**graph.types, **types}, terms
         self.originals = {op.key: op for op in (*graph.startup, *graph.ops) if op.key is not None}
         self.zeros: set[Term] = set()
+        self.named_by: dict[Term, tuple[Op, int]] = {}  # what rules made of results, for messages
         # While training, what these ops return does not depend on the running statistics.
         norms = [op for op in graph.ops if _is_batch_norm(op)]
         self.statistics = {name for op in norms for name in op.overwrites}
@@ -49,6 +50,9 @@ class Operators:
         named = RULES[op.type](self.site(op), *operands) if op.type in RULES else None
         if named is None:
             return self._unnamed(op, operands)
+        for position, term in enumerate(named if op.key is not None else ()):
+            if term:
+                self.named_by.setdefault(self.terms.unscale(term)[1] or term, (op, position))
         if None in named:
             return [a or b for a, b in zip(named, self._unnamed(op, operands))]
         return named  # type: ignore[return-value]

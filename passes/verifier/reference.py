@@ -172,7 +172,8 @@ class Reference:
 
     def _run_backward(self, values: dict[str, Term]) -> set[Term]:
         """Returns the results that the seed does not reach. In a gradient, those are zeros."""
-        reached, constants = {self.graph.loss_gradient}, set()
+        reached = {self.graph.loss_gradient}
+        constants: set[Term] = set()
         of: dict[str, int | None] = {}  # the forward op whose gradient ops made a value
         for op in self.graph.ops:
             if op.role != BACKWARD or self.graph.loss_gradient in op.outputs:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from passes.errors import VerificationError
-from passes.ir import COLLECTIVES
+from passes.ir import COLLECTIVES, SYNCS
 from passes.verifier import verify
 
 NUMBERS = "scale value stream period begin start stop incr_ratio decr_every_n_nan_or_inf".split()
@@ -87,9 +87,9 @@ def _edits(program, ops, inserted):
         op = ops[index]
         if op.key is None and op.outputs and program.types[op.outputs[0]].is_float:
             name = op.outputs[0]
-            own = {k: v for k, v in op.attrs.items() if k in ("replica", "peer_stage")}
+            own = {k: v for k, v in op.attrs.items() if k == "replica"}
             last = [index, *_wait_for(ops, index, following)][-1]
-            if op.type not in ("c_sync_calc_stream", "c_sync_comm_stream"):
+            if op.type not in (*SYNCS, "recv_v2"):
                 twice = op.beside("scale", [name], name, scale=2.0, **own)
                 yield "re-scale", {last: [ops[last], twice]}
         if op.key is None and len(op.inputs) > 1 and op.type not in COLLECTIVES:

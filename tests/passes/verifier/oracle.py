@@ -200,20 +200,16 @@ class Rank:
                 x for n, x in before.items() if n not in self.scope or n in self.program.gradients
             ]
             return [before.get(n, 0) + digest(op.key, i, read) for i, n in enumerate(op.outputs)]
-        if (
-            op.key is not None
-            and not self.gradients.isdisjoint(op.inputs)
-            and op.role == "backward"
-        ):
-            return self.differentiate(op, operands)
         head = (op.type, attrs) if op.key is None else op.key
+        if op.role == "backward" and not self.gradients.isdisjoint(op.inputs):
+            return self.differentiate(op, head, operands)
         return [digest(head, index, operands) for index in range(len(op.outputs))]
 
-    def differentiate(self, op, operands):
+    def differentiate(self, op, head, operands):
         """Some linear function of the incoming gradients."""
         incoming = [x for name, x in zip(op.inputs, operands) if name in self.gradients]
         others = [x for name, x in zip(op.inputs, operands) if name not in self.gradients]
         return [
-            sum(x * digest(op.key, index, n, others) for n, x in enumerate(incoming))
+            sum(x * digest(head, index, n, others) for n, x in enumerate(incoming))
             for index in range(len(op.outputs))
         ]
