@@ -23,7 +23,7 @@ _ALONG_AN_AXIS = frozenset(
     "argsort topk flip roll slice strided_slice split split_with_num unbind unstack norm "
     "gumbel_softmax set_value set_value_with_tensor".split()
 )
-_BATCH_NORMS = frozenset(("batch_norm", "batch_norm_", "sync_batch_norm_", "data_norm"))
+BATCH_NORMS = frozenset(("batch_norm", "batch_norm_", "sync_batch_norm_", "data_norm"))
 _GATHERS = frozenset(
     ("gather", "gather_nd", "index_select", "take_along_axis", "scatter", "index_elementwise_get")
 )
@@ -44,7 +44,7 @@ def axes_of(op: Op, rank: int) -> list[int] | None:
 
 def mixes_rows(op: Op, axes: Mapping[str, int | None], types: Mapping[str, Type]) -> bool:
     """Whether one row's result depends on other rows. `axes` holds the inputs that have rows."""
-    if op.type in _BATCH_NORMS:
+    if op.type in BATCH_NORMS:
         return not (op.attrs.get("is_test") or op.attrs.get("use_global_stats"))
     if op.type in _BROADCASTING or op.type == "matmul":
         landing = {output_axis(op, name, axis, op.outputs[0], types) for name, axis in axes.items()}

@@ -59,10 +59,17 @@ class _Analysis:
             inputs = [self.facts[name] for name in op.inputs]
             early = all(fact.early for fact in inputs) and not op.random
             early = early and op.key not in self.differentiated and not op.overwrites
+            if op.overwrites and any(fact.kind is not Kind.FIXED for fact in inputs):
+                self._note_changing_state(op)
             for index, name in enumerate(op.outputs):
                 if name not in op.inputs:
                     self.facts[name] = self._result(op, inputs, index, early)
         return self.rows
+
+    def _note_changing_state(self, op: Op) -> None:
+        """State that follows the data takes one step for each micro-batch."""
+        if op.type not in batch_axis.BATCH_NORMS:  # which may be frozen, and are judged below
+            self.rows.mixing.append(op)
 
     def _result(self, op: Op, inputs: Sequence[Fact], index: int, early: bool) -> Fact:
         kinds = {fact.kind for fact in inputs}

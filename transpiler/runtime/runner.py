@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from passes.analysis.dataflow import producers
 from passes.compile import Compiled
 from passes.ir import AFTER_TASKS, GLOBAL_SHARE, REPLICA_SHARE, ROW_WEIGHT
 from passes.schedules.tasks import Transfer
@@ -61,7 +62,7 @@ class Runner:
         )
         self.machine.host.now.replica = replica
         self.spans: list[Span] = []
-        self._computed = {n for op in ops if op.type != "recv_v2" for n in op.outputs if n}
+        self._computed = producers(op for op in ops if op.type != "recv_v2").keys()
         self._order = [
             (
                 (task.kind, task.stage, task.peer_stage if isinstance(task, Transfer) else None),
