@@ -68,7 +68,7 @@ def minimize(
         mock.patch.object(core, "call_vjp", watched_vjp),
         mock.patch.object(ir_backward, "grad", watched_grad),
     ):
-        frozen = ir_backward.ValueSet(no_grad_set) if no_grad_set else None
+        frozen = list(no_grad_set) or None
         seen.optimize_ops, _ = optimizer.minimize(loss, startup, parameters, frozen)
     return seen
 
