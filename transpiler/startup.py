@@ -32,7 +32,8 @@ class Startup:
         setattr(program, _ATTRIBUTE, startup)
 
     def run(self, program: pir.Program, scope: Scope, run_plainly: Callable[[], Any]) -> None:
-        if len(self.pipelines) == 1 and program.global_block().num_ops() == self.op_count:
+        is_alone = len(self.pipelines) == 1 and not self.pipelines[0].prepared.shares_startup
+        if is_alone and program.global_block().num_ops() == self.op_count:
             self.pipelines[0].start(scope)
             return
         # It initialises more than one pipeline knows of, so run it all and free the excess.

@@ -30,6 +30,7 @@ class Importer:
         self.ops: list[Op] = []
         self.types: dict[str, Type] = {}
         self.state: dict[str, State] = {}
+        self.declared: set[str] = set()  # the state that the main program names
         self.feeds: list[str] = []
         self.marks: set[int] = set()
         self.originals: list[Original] = []
@@ -57,6 +58,7 @@ class Importer:
             self.read(op, FORWARD)
         startup, self.ops = self.ops, []
         self.marks.clear()
+        self.declared.clear()
         return tuple(replace(op, stage=None) for op in startup)
 
     def read(self, op: pir.Operation, role: str, forward: int | None = None) -> None:
@@ -90,6 +92,7 @@ class Importer:
             if is_parameter and state.kind != "optimizer":
                 state = replace(state, kind="parameter", distributed=bool(value.is_distributed))
             self.state[name] = state
+            self.declared.add(name)
         elif name not in self.feeds:
             self.feeds.insert(0, name)  # Paddle puts each new input first
             self._mark(op.chunk_id)
@@ -124,6 +127,9 @@ class Importer:
         random = is_random(type, attrs)
         if op.num_regions():
             random = self._look_inside(op, original)
+            inside = {each.name() for each in pir.nested_ops(op) if pir.overwritten_operands(each)}
+            if inside == {"pd_op.batch_norm_"}:  # so running it again gives the same results
+                attrs["overwrites_only_statistics"] = True
 
         key = self.keys[op.id()] = len(self.originals)
         self.originals.append(original)

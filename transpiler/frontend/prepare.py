@@ -10,9 +10,10 @@ from typing import Any
 import paddle
 
 from passes.errors import TranspileError
-from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPTIMIZE, ROW_SCALARS, Program, Type
+from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPTIMIZE, ROW_SCALARS, Program, State, Type
 from transpiler.bindings import autodiff, guards, pir
 from transpiler.frontend.amp import Casting, Narrowing
+from transpiler.frontend.branches import isolate_branches
 from transpiler.frontend.importer import Importer
 from transpiler.frontend.originals import Original
 from transpiler.frontend.snapshots import with_snapshots
@@ -36,6 +37,7 @@ class Prepared:
     labels: dict[str, str]
     optimize_ops: list[pir.Operation]
     params_grads: list[tuple[pir.Value, pir.Value]]
+    shares_startup: bool = False  # with another main program
 
     @property
     def scheduler(self) -> Any:
@@ -90,6 +92,7 @@ def prepare(
         narrowing = casting.rewrite(user_main, mapping) if casting else Narrowing()
         frozen = copies(no_grad_set, "no_grad_set")
         _adapt_forward(main, optimizer)
+        isolate_branches(main)
         try:
             derivation = autodiff.minimize(
                 autodiff.fresh_optimizer(optimizer),
@@ -122,6 +125,7 @@ def prepare(
         importer.labels,
         derivation.optimize_ops,
         [(by_name[parameter.name], gradient) for parameter, gradient in derivation.gradients],
+        shares_startup=not importer.state.keys() <= graph.state.keys(),
     )
 
 
@@ -140,6 +144,12 @@ def _adapt_forward(main: pir.Program, optimizer: Any) -> None:
                     "Turn off lazy_mode."
                 )
             op.set_bool_attr("sparse", False)
+
+
+def _own_state(importer: Importer) -> dict[str, State]:
+    """Leaves out what a shared startup program makes for other main programs."""
+    own = importer.declared | {name for op in importer.ops for name in op.outputs}
+    return {n: kept for n, kept in importer.state.items() if n in own or kept.kind == "optimizer"}
 
 
 def _import(
@@ -175,7 +185,7 @@ def _import(
         tuple(importer.ops),
         {**importer.types, **dict.fromkeys(ROW_SCALARS, real)},
         tuple(importer.feeds),
-        importer.state,
+        _own_state(importer),
         initialisers,
         frozenset(importer.marks | {s for s in built_on if s is not None and s != EVERYWHERE}),
         loss_name,
