@@ -7,6 +7,7 @@ import ctypes
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import paddle
 from paddle.base import core
 
 from transpiler.bindings import pir
@@ -23,6 +24,7 @@ _IN_ORDER = ("FLAGS_enable_pir_in_executor_trace_run", "FLAGS_new_executor_seque
 # of its time. So it gets them in batches, of a size that a program's first run fixes.
 _GARBAGE_BATCH = "FLAGS_eager_delete_tensor_gb"
 _GARBAGE_PER_OP, _MOST_GARBAGE = 64 << 10, 8 << 20
+_MOST_RUNS_PER_BATCH = 8
 
 
 @contextlib.contextmanager
@@ -42,6 +44,16 @@ def ops_in_order() -> contextlib.AbstractContextManager[None]:
     return _flags_set(dict.fromkeys(_IN_ORDER, True))
 
 
+def _add_ballast(program: pir.Program, size: int) -> None:
+    """Makes each run leave this much garbage, in memory that is never touched.
+
+    A batch is measured in bytes of data, but even a scalar takes a page. Without ballast, the
+    garbage of a program of small tensors grows to gigabytes before it fills one.
+    """
+    with paddle.pir.core.program_guard(program):
+        pir.ops.empty([size], pir.data_type("uint8"), core.CPUPlace())
+
+
 class Executable:
     """Make and run it under `ops_in_order`. It finds persistent values in `scope`."""
 
@@ -59,11 +71,17 @@ class Executable:
         job, where = core.Job("default"), core.Place()
         job.set_skip_gc_vars({*outputs, *persistent})
         where.set_place(place)
+        garbage = min(program.num_ops() * _GARBAGE_PER_OP, _MOST_GARBAGE)
+        # A branch or a loop collects its own garbage, which no ballast reaches.
+        in_batches = where.is_cpu_place() and not any(
+            op.num_regions() for op in program.global_block().ops
+        )
+        if in_batches:
+            _add_ballast(program, garbage // _MOST_RUNS_PER_BATCH)
         self._executor = core.StandaloneExecutor(
             where, core.Plan([job], {"default": program}), self._scope
         )
-        garbage = min(program.num_ops() * _GARBAGE_PER_OP, _MOST_GARBAGE)
-        self._first_flags = {_GARBAGE_BATCH: garbage / 2**30} if where.is_cpu_place() else {}
+        self._first_flags = {_GARBAGE_BATCH: garbage / 2**30} if in_batches else {}
         self._output_names = outputs
         self._outputs: list[Tensor] | None = None
 

@@ -130,6 +130,17 @@ def combine(values: Sequence[Value]) -> Value:
     return paddle._pir_ops.builtin_combine(list(values))
 
 
+def drop_unpopped_pushes(program: Program) -> None:
+    """A stack outlives a run, so one that only another program's gradient would pop only grows."""
+    outer_first = (each for op in program.global_block().ops for each in (op, *nested_ops(op)))
+    for maker in [op for op in outer_first if op.name() == "cf.stack_create"]:
+        stack, inlet, outlet = maker.results()
+        if stack.use_empty() and outlet.use_empty():
+            for user in inlet.all_used_ops():
+                if user.name() == "cf.tuple_push":
+                    user.erase()
+
+
 def enter_test_mode(program: Program) -> None:
     """Turns off dropout and batch statistics, and the pushes that only gradients would pop."""
     for op in program.global_block().ops:

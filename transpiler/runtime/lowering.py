@@ -41,6 +41,7 @@ class Lowering:
             for name in outputs:
                 pir.publish(values[name], published(name))
         pir.share_constants(program)
+        pir.drop_unpopped_pushes(program)
         if self.test_mode:
             pir.enter_test_mode(program)
         return program
