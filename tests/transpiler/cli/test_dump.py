@@ -12,10 +12,9 @@ from transpiler.dumps.listing import list_ranks
 # Recorded from Paddle 3.3.1's own PipelineOptimizer, for the same model and layout.
 STOCK_RINGS = {1: [[0, 1, 2, 3]], 2: [[0, 2], [1, 3]], 20: [[0, 1], [2, 3]], 21: [[1, 0], [3, 2]]}
 STOCK_STARTUP = ["broadcast 2", "c_sync_comm_stream 2"]
-STOCK_MAIN = [
-    "matmul, relu, c_sync_calc_stream, send_v2 20, recv_v2 21, relu_grad, matmul_grad, "
-    "all_reduce 2, sgd_",
-    "recv_v2 20, matmul, mean, scale, mean_grad, matmul_grad, c_sync_calc_stream, send_v2 21, "
+STOCK_MAIN = [  # without the linear layers, which we fuse
+    "relu, relu, c_sync_calc_stream, send_v2 20, recv_v2 21, relu_grad, all_reduce 2, sgd_",
+    "recv_v2 20, mean, scale, mean_grad, c_sync_calc_stream, send_v2 21, "
     "c_sync_comm_stream 21, sgd_",
 ]
 OP_KEYS = {"type", "role", "stage", "task", "inputs", "outputs", "attrs"}
@@ -149,3 +148,20 @@ def test_an_op_of_one_replica_is_only_on_its_ranks():
     program = Program(tuple(ops), {"w": Type("float32")}, schedule=Schedule((0,), ((),)))
     listing = list_ranks(program, 2, range(2))
     assert [rank.sections[1].ops for rank in listing.ranks] == [(ops[0],), (ops[1],)]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "strategy.amp, strategy.amp_configs = True, dict(use_pure_bf16=True)",
+        "strategy.sharding, strategy.sharding_configs = True, dict(stage=1)",
+        "strategy.gradient_merge, strategy.gradient_merge_configs = True, dict(k_steps=2)",
+        "strategy.recompute = True",
+    ],
+)
+def test_strategies_and_control_flow_show_in_every_format(cli, script, before):
+    middle = "hidden = paddle.static.nn.cond(paddle.rand([]) > 0.5, hidden.sin, hidden.cos)"
+    path = script(middle, f"optimizer = paddle.optimizer.Adam()\n{before}")
+    for output in ("text", "json", "dot", "pir"):
+        shown = cli("dump", path, "--world-size", 4, "--format", output).stdout
+        assert "adam_" in shown and ("pd_op.sin_grad" in shown) == (output == "pir")
