@@ -45,7 +45,8 @@ def test_guards_mark_ops_and_nest():
 def test_a_clone_keeps_a_parameters_rate_and_regulariser():
     with new_program() as (main, _):
         m.dense(m.features(), learning_rate=0.5, regularizer=paddle.regularizer.L1Decay(0.1))
-    for parameter in pir.clone_program(main)[0].global_block().all_parameters():
+    copy, _ = pir.clone_program(main)
+    for parameter in copy.global_block().all_parameters():
         assert parameter.optimize_attr == {"learning_rate": 0.5}
         assert isinstance(parameter.regularizer, paddle.regularizer.L1Decay)
 
