@@ -56,7 +56,7 @@ class DistilGpt2:
 
 
 class ResNet18:
-    block_cuts = (2, 3, 4, 5, 6)  # of 8 blocks
+    block_cuts = (3, 4, 5, 6, 7)  # of 8 blocks
     micro_batches, rows = 8, 4
 
     def __init__(self, small):

@@ -43,6 +43,9 @@ def does_not_fit(planner: Planner, closest: Choice) -> TranspileError:
 
 
 def _first_fitting(planner: Planner, way: Way) -> str | None:
+    """The weakest dose that is enough."""
+    found = None
+
     def is_enough(dose: tuple[str, Settings]) -> bool:
         nonlocal found
         try:
@@ -53,7 +56,6 @@ def _first_fitting(planner: Planner, way: Way) -> str | None:
             pass
         return True
 
-    found = None
     bisect_left(list(way), True, key=is_enough)
     return found
 

@@ -61,9 +61,9 @@ class Planner:
         self.rows = settings.micro_batch_size or 1
         self._saved = self._load(settings.plan) if settings.plan else None
         shapes = likely_shapes(graph, self.rows)
-        saved_timings = self._saved.timings if self._saved else None
-        self.timings = timings or saved_timings or estimate_timings(graph, shapes)
         sizes = byte_sizes(graph, shapes)
+        saved_timings = self._saved.timings if self._saved else None
+        self.timings = timings or saved_timings or estimate_timings(graph, shapes, sizes)
         self.work = Workload(graph, self.pieces, sizes, self.timings, settings, layout.replicas)
 
     def choose(self) -> Choice:

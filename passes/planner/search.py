@@ -21,8 +21,8 @@ from passes.schedules.tasks import Schedule
 
 # Effort is counted in simulated tasks. Pricing a stage costs about as much as this many:
 _STAGE_EFFORT = 25
-_BASE_EFFORT = 50_000
-_PIECE_EFFORT = 40
+_BASE_EFFORT = 30_000
+_PIECE_EFFORT = 20
 _LEAST_TRIALS = 8
 _FEW_WAYS = 40_000  # to place the cuts: all of them are considered
 _TILTS = (0.0, 0.4, 1.0, -0.3)
@@ -85,7 +85,7 @@ class _Search:
 
     def _try_all(self, best: Found) -> Found:
         """The best balanced first, until the work of one rank alone is more than the best step."""
-        self.effort = max(self.effort, 0) + 4 * _BASE_EFFORT
+        self.effort = max(self.effort, 0) + 8 * _BASE_EFFORT
         ways = filter(self._is_legal, product(*self.ranges))
         for bound, cuts in sorted((self._bound(cuts), cuts) for cuts in ways):
             if self.effort <= 0 or (not best.excess and bound >= best.seconds):

@@ -84,9 +84,11 @@ def joins_gradients(op: Op, late: set[str]) -> bool:
     return op.type == "add_n" and op.forward is None and op.outputs[0] in late
 
 
-def estimate_timings(program: Program, shapes: Mapping[str, Shape]) -> Timings:
+def estimate_timings(
+    program: Program, shapes: Mapping[str, Shape], sizes: Mapping[str, int]
+) -> Timings:
     """An op pays for a fixed overhead, for its bytes and for its arithmetic."""
-    sizes, late = byte_sizes(program, shapes), weight_gradients(program)
+    late = weight_gradients(program)
     accumulated = set(program.gradients.values())
     accumulated.update(n for op in program.ops if joins_gradients(op, late) for n in op.inputs)
     flops: dict[int | None, float] = {}

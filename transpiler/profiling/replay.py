@@ -7,10 +7,11 @@ then runs whole steps, on the messages that were recorded. Collectives do nothin
 from __future__ import annotations
 
 import contextlib
+import gc
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -77,14 +78,18 @@ def measure_ranks(
     program = compiled.program
     groups = {ring.id: _Recording(accelerator().place) for ring in program.rings}
     step = _made_up_step(compiled, shapes)
+
+    def record(rank: int) -> None:
+        with _started(prepared, compiled, rank, groups) as runner, contextlib.suppress(_NotSentYet):
+            runner.run(step, ())
+
+    def measure(rank: int) -> Measured:
+        with _started(prepared, compiled, rank, groups) as runner:
+            return _measure(runner, step, _SECONDS / program.ranks)
+
     for rank in range(program.ranks - 1):
-        with contextlib.suppress(_NotSentYet):
-            _started(prepared, compiled, rank, groups).run(step, ())
-    measured = [
-        _measure(_started(prepared, compiled, rank, groups), step, _SECONDS / program.ranks)
-        for rank in reversed(range(program.ranks))
-    ]
-    return measured[::-1]
+        record(rank)
+    return [measure(rank) for rank in reversed(range(program.ranks))][::-1]
 
 
 def _measure(runner: Runner, step: Step, seconds: float) -> Measured:
@@ -104,8 +109,9 @@ def _measure(runner: Runner, step: Step, seconds: float) -> Measured:
     return {kind: statistics.median(times) for kind, times in samples.items()}
 
 
-def _started(prepared: Prepared, compiled: Compiled, rank: int, groups: Any) -> Runner:
-    """The weights live as long as the runner."""
+@contextlib.contextmanager
+def _started(prepared: Prepared, compiled: Compiled, rank: int, groups: Any) -> Iterator[Runner]:
+    gc.collect()  # earlier runners, with their gradients, are in cycles with their closures
     program, scope, device = compiled.program, paddle.static.Scope(), cast(Any, _Waiting())
     lowering = Lowering(prepared.originals, program.types)
     held = [name for name, holders in program.holders.items() if rank in holders]
@@ -117,7 +123,11 @@ def _started(prepared: Prepared, compiled: Compiled, rank: int, groups: Any) -> 
     with ops_in_order():
         machine.run(key, frozenset())
     _fill_missing(scope, {name: program.types[name] for name in held})
-    return Runner(compiled, lowering, rank, scope, groups, device)
+    try:
+        yield Runner(compiled, lowering, rank, scope, groups, device)
+    finally:
+        for name in held:  # Paddle keeps every scope for good
+            tensors.release(scope, name)
 
 
 def _fill_missing(scope: Scope, types: Mapping[str, Type]) -> None:

@@ -1,0 +1,97 @@
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from tests import models as m
+from tests.training.harness import Case, assert_matches, train
+from transpiler.cli.main import main
+
+SCRIPT = """
+import json, sys
+import paddle, transpiler
+from tests import models
+
+paddle.enable_static()
+print("noise")
+with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+    with paddle.utils.unique_name.guard():
+        loss = models.language_model(None, layers=int(sys.argv[1]), tied=True)
+        options = {"pipeline_degree": 2, "accumulate_steps": 4, **json.loads(sys.argv[2])}
+        transpiler.PipelineOptimizer(paddle.optimizer.SGD(0.1), **options).minimize(loss)
+"""
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("transpiler.cli.plan.thread_settings", lambda count: {})
+    monkeypatch.setattr("transpiler.cli.script._give_up_stdout", lambda: None)
+    (tmp_path / "train.py").write_text(SCRIPT)
+
+    def run(*flags, layers=2, size=2, code=0, **options):
+        arguments = ["--world-size", str(size), *flags, "--", str(layers), json.dumps(options)]
+        result = CliRunner().invoke(main, ["plan", "train.py", *arguments], catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    return run
+
+
+def test_json_describes_stages_and_tasks(plan):
+    found = json.loads(plan("--format", "json").stdout)
+    assert found["placement"] == [0, 1]
+    first, second = (set(stage["parameters"]) for stage in found["stages"])
+    assert first & second == {"embedding_0.w_0"}
+    assert len(first | second) == 1 + 2 * 12
+    assert found["ranks"][1][:2] == [
+        {"kind": kind, "stage": 1, "micro_batch": 0} for kind in ("F", "BW")
+    ]
+    seconds = [stage["seconds"] for stage in found["stages"]]
+    assert 4 * max(seconds) < found["step_seconds"] < 4 * sum(seconds)
+    assert all(peak > stage["bytes"] for peak, stage in zip(found["peak_bytes"], found["stages"]))
+    assert json.loads(plan("--format", "json", size=1).stdout)["placement"] == [0, 1]
+
+
+def test_the_other_formats(plan):
+    text = plan().stdout
+    assert "Predicted step" in text and "models.py:" in text and "noise" not in text
+    assert "taken to have 1 row" in text
+    assert ElementTree.fromstring(plan("--format", "svg").stdout).tag.endswith("svg")
+    events = json.loads(plan("--format", "trace").stdout)["traceEvents"]
+    assert {"F3", "BW3", "reduce", "update"} <= {event["name"] for event in events}
+
+
+def test_a_profiled_plan_is_saved_and_trains(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr("transpiler.profiling.replay._SECONDS", 0)
+    monkeypatch.setattr("transpiler.profiling.profiler._SLICES", 6)
+    result = plan("--profile", "--format", "json", schedule_mode="ZBV", plan="plan.json")
+    assert "plan='plan.json'" in result.stderr
+    profiled = json.loads(result.stdout)
+    assert profiled["measured"] and np.isfinite(profiled["step_seconds"])
+    loaded = plan("--format", "json", schedule_mode="ZBV", plan="plan.json")
+    assert json.loads(loaded.stdout) == profiled
+    refusal = plan(layers=3, code=2, schedule_mode="ZBV", plan="plan.json")
+    assert "made for another program" in refusal.stderr
+
+    options = {"pipeline_degree": 2, "plan": tmp_path / "plan.json"}
+    case = Case(
+        "loaded",
+        lambda: m.language_model(None, layers=2, tied=True),
+        m.tokens,
+        ranks=1,
+        schedule="ZBV",
+        options=options,
+    )
+    assert_matches(case, [train(case, rank=0)])
+
+
+def test_refusals(plan, tmp_path):
+    assert "Nothing fits memory_limit=100" in plan(code=2, memory_limit=100).stderr
+    assert "cannot be cut into 512" in plan(code=2, size=512, pipeline_degree=512).stderr
+    assert "plan must be the path" in plan(code=2, plan=3).stderr
+    assert "no folder" in plan("--save", "nowhere/plan.json", code=2).stderr
+    (tmp_path / "plan.json").write_text("someone's notes")
+    assert "is not a saved plan" in plan("--profile", code=2).stderr
