@@ -11,7 +11,7 @@ from passes.planner.shapes import Shape
 from passes.rewrites.split_backward import DIVISIBLE
 
 # Round figures for one core of a server CPU. They are constants so that all ranks agree.
-_FLOPS_PER_SECOND = 7e10
+_FLOPS_PER_SECOND = 8e10
 _BYTES_PER_SECOND = 1.2e10
 _OP_SECONDS = 6e-6
 
@@ -24,8 +24,8 @@ _SLOWNESS = {
     **dict.fromkeys("dropout layer_norm_grad".split(), 14.0),
 }
 # These work on tensors as large as the weights, which seldom are in a cache.
-_UPDATE_SLOWNESS = 4.0
-_ACCUMULATION_SLOWNESS = 6.0
+_UPDATE_SLOWNESS = 3.0
+_ACCUMULATION_SLOWNESS = 4.0
 
 
 @dataclass(frozen=True)
