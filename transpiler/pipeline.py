@@ -64,7 +64,8 @@ class Pipeline:
     @staticmethod
     def detach(clone: pir.Program) -> None:
         """Makes a clone of a main program a plain, forward-only program."""
-        vars(clone).pop(_ATTRIBUTE, None)
+        if Pipeline.find(clone):
+            delattr(clone, _ATTRIBUTE)
 
     @staticmethod
     def of(program: Any, call: str) -> Pipeline:

@@ -50,7 +50,7 @@ def still_trains(main):
 def fleet_calls(main):
     rank = int(os.environ["PADDLE_TRAINER_ID"])
     assert fleet.worker_index() == paddle.distributed.get_rank() == rank
-    assert os.getenv("FLAGS_selected_gpus") == str(rank)
+    assert os.getenv("FLAGS_selected_gpus") == str(rank)  # noqa: SIM112
     assert len(set(fleet.worker_endpoints())) == 4 and fleet.node_num() == 1
     for mode, expected in {"sum": [6, -6], "max": [3, 0], "min": [0, -3]}.items():
         assert fleet.util.all_reduce([rank, -rank], mode).tolist() == expected

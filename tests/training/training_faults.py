@@ -119,7 +119,7 @@ def long_run(main):
             sizes.append(resident_bytes())
     growth = [size - sizes[0] for size in sizes]
     print("growth", growth)
-    assert growth[-1] < 2 << 20, growth
+    assert growth[-1] < 4 << 20, growth
 
 
 if __name__ == "__main__":

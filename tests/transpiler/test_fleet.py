@@ -50,7 +50,7 @@ def test_a_ranks_view_of_the_job():
         assert fleet.worker_index() == fleet.rank() == paddle.distributed.get_rank() == 2
         assert fleet.worker_num() == fleet.nranks() == fleet.world_size() == 4
         assert fleet.local_rank() == fleet.rank_in_node() == 2
-        assert fleet.local_device_ids() == os.getenv("FLAGS_selected_gpus") == "2"
+        assert fleet.local_device_ids() == os.getenv("FLAGS_selected_gpus") == "2"  # noqa: SIM112
         assert len(set(fleet.worker_endpoints())) == 4 and fleet.node_num() == 1
         assert fleet.worker_endpoints(to_string=True).split(",") == fleet.worker_endpoints()
         assert fleet.is_worker() and not (fleet.is_server() or fleet.is_first_worker())
