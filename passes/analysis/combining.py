@@ -40,7 +40,9 @@ def combine(op: Op, inputs: Sequence[Fact], types: Mapping[str, Type]) -> Fact:
     scaling = any(unknown.keys() <= places for places in _LINEAR_IN.get(op.type, ()))
     if kinds == {Kind.TALLY} and len(unknown) == len(inputs) and op.type in _ADDING:
         return Fact(Kind.LINEAR if result.is_float else Kind.TALLY)
-    if kinds == {Kind.LINEAR} and result.is_float and (scaling or op.type in _ADDING):
+    # A branch on a known condition is linear if both of its sides are.
+    adding = op.type in _ADDING or (op.attrs.get("linear") and 0 not in unknown)
+    if kinds == {Kind.LINEAR} and result.is_float and (scaling or adding):
         return Fact(Kind.LINEAR, learns=learns)
     if Kind.QUOTIENT in kinds:
         cause = next(fact.cause for fact in inputs if fact.kind is Kind.QUOTIENT)

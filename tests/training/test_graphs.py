@@ -145,6 +145,32 @@ def recurrent():
 
 
 @case(sequences)
+def recurrent_cell():
+    """Paddle builds this as a loop over tensor arrays."""
+    with on(0):
+        h, _ = nn.RNN(nn.GRUCell(WIDTH, WIDTH))(data("x", [-1, -1, WIDTH]))
+    with on(1):
+        return classify(h.mean(axis=1))
+
+
+@case()
+def gradient_penalty():
+    x = features()
+    x.stop_gradient = False
+    with on(0):
+        h = dense(x)
+    with on(1):
+        score = dense(h, 1)
+    return paddle.static.gradients([score], [x])[0].square().mean() + score.mean()
+
+
+@case()
+def weight_penalty_over_all_stages():
+    loss = m.chain(reduction="sum")
+    return 0.1 * loss + 0.01 * sum(p.abs().sum() for p in loss.block.all_parameters())
+
+
+@case(sequences)
 def time_major_cut():
     with on(0):
         h = dense(data("x", [-1, -1, WIDTH])).transpose([1, 0, 2])

@@ -143,6 +143,13 @@ def stacked_terms():
 
 
 @loss
+def terms_chosen_by_a_branch():
+    h = trunk()
+    first, second = classify(h, ignore_index=0), h.sum() * 0.1
+    return paddle.static.nn.cond(paddle.ones([1]) > 0, lambda: first + second * 2, lambda: first)
+
+
+@loss
 def count_that_the_model_decides():
     each = each_row()
     hard = (each > 1.3).astype("float32")

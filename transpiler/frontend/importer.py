@@ -15,6 +15,7 @@ from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, State, Type
 from transpiler.bindings import guards, pir
 from transpiler.frontend.attributes import is_random, plain_attributes, source_line
+from transpiler.frontend.blocks import look_inside
 from transpiler.frontend.originals import Original
 
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
@@ -43,7 +44,7 @@ class Importer:
         self._constants: dict[int, tuple[pir.Operation, dict[str, Any]]] = {}
         self._constant_roles: dict[int, str] = {}
         self._counts: Counter[str] = Counter()
-        self._read_as: dict[tuple[int | None, int], str] = {}
+        self._read_by: dict[int | None, dict[int, str]] = {}
 
     def read_startup(self, program: pir.Program, optimizer_from: int) -> tuple[Op, ...]:
         ops = program.global_block().ops
@@ -125,21 +126,23 @@ class Importer:
         self._collect_results(op, original, slots)
         original.outputs += stacks
         random = is_random(type, attrs)
+        source = source_line(raw.get("op_callstack", ())) if role != BACKWARD else None
+        read = {pir.identity(value): name for value, name in zip(original.inputs, inputs)}
         if op.num_regions():
-            random = self._look_inside(op, original)
-            inside = {each.name() for each in pir.nested_ops(op) if pir.overwritten_operands(each)}
-            if inside == {"pd_op.batch_norm_"}:  # so running it again gives the same results
-                attrs["overwrites_only_statistics"] = True
+            inside = look_inside(op)
+            random, source, attrs = inside.random, source or inside.source, attrs | inside.attrs
+            for position, value in enumerate(original.inputs):
+                # A loop's gradient goes on from where the loop left the values that it changes.
+                if pir.identity(value) in inside.overwritten and read.pop(pir.identity(value), ""):
+                    original.overwrites[len(original.outputs)] = position
+                    original.outputs.append(None)
 
         key = self.keys[op.id()] = len(self.originals)
         self.originals.append(original)
         if role == FORWARD:
-            self._read_as.update(
-                ((key, pir.identity(value)), name) for value, name in zip(original.inputs, inputs)
-            )
+            self._read_by[key] = read
         outputs = self._name_outputs(type, original, inputs, role)
         stage = self._mark(raw.get("chunk_id")) if role == FORWARD else None
-        source = source_line(raw.get("op_callstack", ())) if role != BACKWARD else None
         self.ops.append(
             Op(type, inputs, outputs, attrs, role, None, stage, None, key, forward, source, random)
         )
@@ -209,19 +212,6 @@ class Importer:
                         original.overwrites[len(original.outputs)] = sources[position]
                     original.outputs.append(part)
 
-    def _look_inside(self, op: pir.Operation, original: Original) -> bool:
-        """Notes which outer values the op's blocks overwrite. Returns whether they draw numbers."""
-        positions = {pir.identity(value): i for i, value in enumerate(original.inputs)}
-        random = False
-        for inner in pir.nested_ops(op):
-            random |= is_random(inner.name().removeprefix("pd_op."), inner.attrs())
-            for operand in pir.overwritten_operands(inner).values():
-                position = positions.pop(pir.identity(inner.operand_source(operand)), None)
-                if position is not None:
-                    original.overwrites[len(original.outputs)] = position
-                    original.outputs.append(None)
-        return random
-
     def _name_outputs(
         self, type: str, original: Original, inputs: tuple[str, ...], role: str
     ) -> tuple[str, ...]:
@@ -242,7 +232,8 @@ class Importer:
                 self.types[name] = (
                     self.types[inputs[target or 0]] if value is None else pir.type_of(value)
                 )
-            self.names[known] = name
+            if value is not None:
+                self.names[known] = name
             if target is not None:
                 self.names[pir.identity(original.inputs[target])] = name
                 self._constants.pop(pir.identity(original.inputs[target]), None)
@@ -251,7 +242,7 @@ class Importer:
 
     def _input(self, value: pir.Value, role: str, forward: int | None) -> str:
         # A gradient op reads the version that its forward op read.
-        return self._read_as.get((forward, pir.identity(value))) or self._name(value, role)
+        return self._read_by.get(forward, {}).get(pir.identity(value)) or self._name(value, role)
 
     def _name(self, value: pir.Value, role: str) -> str:
         known = pir.identity(value)

@@ -65,7 +65,7 @@ def test_only_ops_that_write_count_as_in_place():
     with new_program():
         x = pir.declare("x", MATRIX)
         found = [pir.ops.add_(x, x), x.reshape([-1]), x.detach()]
-    assert [pir.overwritten_operands(v.get_defining_op()) for v in found] == [{0: 0}, {}, {}]
+        assert [pir.overwritten_operands(v.get_defining_op()) for v in found] == [{0: 0}, {}, {}]
 
 
 def test_runs_leave_their_inputs_and_earlier_outputs_alone():
@@ -108,8 +108,8 @@ def test_equal_constants_are_shared_unless_one_is_overwritten():
         pir.publish((x * 2.0) * 2.0 * paddle.full([1], 2.0) * changed, "y")
     before = main.num_ops()
     pir.share_constants(main)
+    assert main.num_ops() == before - 2
     ((y,),) = run(main, {"x": tensors.from_array(np.ones((1, 2), "float32"), CPU)}, ["y"])
-    assert main.num_ops() < before
     np.testing.assert_array_equal(tensors.to_array(y), [[24, 24]])
 
 
