@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +45,9 @@ def minimize(
         before = block.back().id()
         gradients = call_vjp(op, inputs, *rest)
         seen.spans.append((before, block.back().id(), op.id()))
+        # Operands such as indices have no place among the gradients.
+        if len(inputs) > len(gradients) and not op.num_regions() and op.name().startswith("pd_op."):
+            inputs = itertools.compress(inputs, op.get_input_grad_semantics())
         for values, results in zip(inputs, gradients):
             for value, result in zip(values, results):
                 if result is not None and result.initialized():

@@ -14,7 +14,7 @@ from paddle.base.libpaddle import pir
 from passes.errors import TranspileError
 from passes.ir import EVERYWHERE
 
-# The mark is the op's chunk id, which survives cloning and saving, and which nothing else reads
+# The mark is the op's chunk id, which survives cloning, and which nothing else reads
 # outside Paddle's auto-parallel mode.
 _UNMARKED, _ALL = -1, 2**30
 

@@ -93,6 +93,12 @@ def overwritten_operands(op: Operation) -> dict[int, int]:
     return dict(pir.get_op_inplace_info(op))
 
 
+def reads_data(op: Operation, value: Value) -> bool:
+    """False if the op needs only this operand's shape, as many gradient ops do."""
+    uses = sum(value.is_same(operand) for operand in op.operands_source())
+    return uses != 1 or not op.is_no_need_buffer(value)
+
+
 def nested_ops(op: Operation) -> Iterator[Operation]:
     for block in op.blocks():
         for inner in block.ops:

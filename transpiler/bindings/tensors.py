@@ -33,6 +33,14 @@ def view(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
     return part
 
 
+def without_data(tensor: Tensor) -> Tensor:
+    """A tensor of the same shape and dtype that holds no memory."""
+    hollow = core.DenseTensor()
+    hollow._share_data_nocheck_with(tensor)
+    hollow._clear()
+    return hollow
+
+
 def find(scope: Any, name: str) -> Tensor | None:
     """The scope's tensor of that name, if it has one that holds data."""
     variable = scope.find_var(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import paddle
 
@@ -45,6 +46,18 @@ class Lowering:
         if self.test_mode:
             pir.enter_test_mode(program)
         return program
+
+    def data_read_by(self, ops: Sequence[Op]) -> set[str]:
+        """The inputs whose contents the ops need. Of the others they need only the shape."""
+        names: set[str] = set()
+        for op in ops:
+            original = None if op.key is None else self.originals[op.key]
+            if original and op.type.endswith("_grad"):
+                needed = (pir.reads_data(original.op, value) for value in original.inputs)
+                names.update(compress(op.inputs, needed))
+            else:
+                names.update(op.inputs)
+        return names
 
     def _build(self, op: Op, operands: list[pir.Value]) -> list[pir.Value]:
         results = builders.build(op, self.types.get(next(iter(op.outputs), "")), operands)

@@ -6,9 +6,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from passes.errors import TranspileError
-from passes.ir import TASKS, Op, Type
+from passes.ir import Op, Type
 from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.executor import Executable, Scope
 from transpiler.bindings.tensors import Tensor
@@ -35,12 +36,17 @@ class Frame:
         return self.boxes[_KEPT]
 
 
+class Output(NamedTuple):
+    name: str
+    readers: Sequence[Unit | None]
+    shape_readers: Sequence[Unit]  # these need not keep its memory alive
+
+
 @dataclass(frozen=True)
 class Instruction:
     unit: Unit
     inputs: tuple[str, ...]
-    # Each output's name and readers. One without readers is a value of the whole step.
-    outputs: tuple[tuple[str, tuple[Unit | None, ...]], ...]
+    outputs: tuple[Output, ...]
     run: Callable[[list[Tensor]], Sequence[Tensor] | None]
 
 
@@ -60,10 +66,12 @@ class Machine:
         self.values: Values = {}  # of the whole step
         self.busy_seconds = 0.0
         self._readers: dict[str, list[Unit]] = defaultdict(list)
+        self._shape_readers: dict[str, list[Unit]] = defaultdict(list)
         for units in sections.values():
             for unit in units:
+                data = lowering.data_read_by(unit.ops)
                 for name in unit.reads:
-                    self._readers[name].append(unit)
+                    (self._readers if name in data else self._shape_readers)[name].append(unit)
         self._executables: dict[object, Executable] = {}
         self._code: dict[tuple[SectionKey, frozenset[str]], list[Instruction]] = {}
 
@@ -71,9 +79,8 @@ class Machine:
         """Runs a section. Of what it defines, `keep` goes to `frame.kept` or to `values`."""
         code = self._code.get((key, keep))
         if code is None:
-            repeats = key[0] in (*TASKS, "count")
             units = self.sections.get(key, ())
-            code = self._code[key, keep] = [self._compile(unit, keep, repeats) for unit in units]
+            code = self._code[key, keep] = [self._compile(unit, keep) for unit in units]
         for instruction in code:
             box = frame.boxes.pop(instruction.unit, {}) if frame else {}
             inputs = [box.pop(n) if n in box else self._find(n, frame) for n in instruction.inputs]
@@ -87,7 +94,7 @@ class Machine:
     def _deliver(
         self, instruction: Instruction, results: Sequence[Tensor], frame: Frame | None
     ) -> None:
-        for (name, readers), tensor in zip(instruction.outputs, results):
+        for (name, readers, shape_readers), tensor in zip(instruction.outputs, results):
             if name in self.state:
                 if self.device.name != "cpu":  # an op with no kernel leaves its result on the host
                     tensor = device_memory.on_place(tensor, self.device.place)
@@ -97,6 +104,8 @@ class Machine:
             else:
                 for reader in readers:
                     frame.boxes[reader][name] = tensor
+                for reader in shape_readers:
+                    frame.boxes[reader][name] = tensors.without_data(tensor)
 
     def _find(self, name: str, frame: Frame | None) -> Tensor:
         if name in self.values:
@@ -114,13 +123,13 @@ class Machine:
             )
         return tensor
 
-    def _compile(self, unit: Unit, keep: frozenset[str], repeats: bool) -> Instruction:
+    def _compile(self, unit: Unit, keep: frozenset[str]) -> Instruction:
         outputs = []
         for name in unit.defines:
-            readers: list[Unit | None] = [r for r in self._readers.get(name, ()) if r is not unit]
-            readers += [_KEPT] if name in keep else []
-            if readers or unit.on_host or name in self.state:
-                outputs.append((name, tuple(readers) if repeats else ()))
+            readers = [*self._readers.get(name, ()), *([_KEPT] if name in keep else [])]
+            shape_readers = self._shape_readers.get(name, ())
+            if readers or shape_readers or unit.on_host or name in self.state:
+                outputs.append(Output(name, readers, shape_readers))
         if unit.on_host:
             (op,) = unit.ops
             perform = getattr(self.host, op.type)
@@ -128,7 +137,7 @@ class Machine:
 
         inputs = tuple(name for name in unit.reads if name not in self.state)
         state = [name for name in unit.reads if name in self.state]
-        names = tuple(name for name, _ in outputs)
+        names = tuple(output.name for output in outputs)
         executable = self._executable((unit, names), self.lowering, unit.ops, inputs, names, state)
 
         def compute(given: list[Tensor]) -> list[Tensor]:

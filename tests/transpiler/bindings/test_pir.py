@@ -101,6 +101,24 @@ def test_reshaping_shared_data_neither_copies_nor_changes_the_source():
     assert (flat.shape(), other.shape(), flat._ptr()) == ([6], [3, 2], x._ptr())
 
 
+def test_a_gradient_op_that_needs_only_a_shape_runs_without_the_data():
+    with new_program() as (main, _):
+        x, seed = pir.declare("x", MATRIX), pir.declare("seed", Type("float32", (-1,)))
+        x.stop_gradient = False
+        (gradient,) = paddle.static.gradients([x.reshape([-1])], [x], [seed])
+        pir.publish(gradient, "gradient")
+    op = gradient.get_defining_op()
+    assert not pir.reads_data(op, x)
+    assert pir.reads_data(op, seed)
+    hollow = tensors.without_data(tensors.from_array(np.ones((3, 2), "float32"), CPU))
+    assert not hollow._is_initialized()
+    for unused in [op for op in main.global_block().ops if op.name() == "pd_op.reshape"]:
+        unused.erase()
+    inputs = {"x": hollow, "seed": tensors.from_array(np.arange(6, dtype="float32"), CPU)}
+    ((found,),) = run(main, inputs, ["gradient"])
+    np.testing.assert_array_equal(tensors.to_array(found), [[0, 1], [2, 3], [4, 5]])
+
+
 def test_equal_constants_are_shared_unless_one_is_overwritten():
     with new_program() as (main, _):
         x = pir.declare("x", MATRIX)
@@ -108,7 +126,7 @@ def test_equal_constants_are_shared_unless_one_is_overwritten():
         pir.publish((x * 2.0) * 2.0 * paddle.full([1], 2.0) * changed, "y")
     before = main.num_ops()
     pir.share_constants(main)
-    assert main.num_ops() == before - 2
+    assert main.num_ops() == before - 1
     ((y,),) = run(main, {"x": tensors.from_array(np.ones((1, 2), "float32"), CPU)}, ["y"])
     np.testing.assert_array_equal(tensors.to_array(y), [[24, 24]])
 
