@@ -87,7 +87,8 @@ class Rank:
         self.replica, self.position = divmod(rank, program.ranks)
         self.generator, self.step, self.seen = digest("seed", rank), None, []
         self.computing, self.in_flight = set(), defaultdict(set)
-        self.scope = {n: 0 for n, holders in program.holders.items() if self.position in holders}
+        held = (name for name, holders in program.holders.items() if self.position in holders)
+        self.scope = {name: digest("unset", name) for name in held}
         self.sections = defaultdict(list)
         for op in program.ops:
             stage = op.stage if op.section in TASKS else None
