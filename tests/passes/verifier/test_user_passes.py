@@ -41,7 +41,7 @@ def test_a_pass_that_breaks_the_program_is_refused():
 
 
 def test_a_changed_attribute_that_would_be_ignored_is_refused():
-    flipped = each("matmul", lambda op: [replace(op, attrs={**op.attrs, "transpose_y": True})])
+    flipped = each("mean", lambda op: [replace(op, attrs={**op.attrs, "keepdim": True})])
     refusal = minimize(flipped)
     assert "replace it with one that has no key" in str(refusal)
     assert refusal.source.startswith("models.py:")
