@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ def measure(target: str, ranks: int, workload: Workload, **arguments: Any) -> li
             stack.callback(processes[-1].kill)
             if cores:
                 os.sched_setaffinity(processes[-1].pid, cores[rank])
-        if any(process.wait(timeout=1800) for process in processes):
+        while None in (codes := [process.poll() for process in processes]) and not any(codes):
+            time.sleep(0.2)
+        if any(codes):
             raise RuntimeError(f"{target} failed:\n{Path(folder, 'log').read_text()[-4000:]}")
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]

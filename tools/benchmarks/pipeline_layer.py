@@ -15,6 +15,7 @@ from tools.benchmarks.workload import LEARNING_RATE, Workload, time_steps
 
 def train(workload: Workload, steps: int) -> dict[str, Any]:
     paddle.distributed.ParallelEnv._device_id = 0  # the CPU build leaves it unset
+    os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     master = os.environ["PADDLE_MASTER"]
     host, port = master.split(":")
     endpoints = [master, f"{host}:{int(port) + 1}"]  # Paddle wants them, but listens on the first
