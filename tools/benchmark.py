@@ -22,7 +22,7 @@ from tools.benchmarks.jobs import ROOT, environment, measure
 from tools.benchmarks.workload import WORKLOADS, Workload
 
 STEPS = {"main": 5, "small": 40}
-OUR_SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("ZBV", 2), ("auto", 2))
+OUR_SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("ZBV", 2))
 TORCH_SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
 MIB = 2**20
 
@@ -30,11 +30,12 @@ MIB = 2**20
 def contenders() -> dict[str, tuple[str, int, dict[str, Any]]]:
     found: dict[str, tuple[str, int, dict[str, Any]]] = {
         "plain Paddle, 1 process": ("static_graph.plain", 1, {}),
-        "ours, world of one": ("static_graph.ours", 1, {"schedule": "1F1B"}),
         "PipelineLayer": ("pipeline_layer.train", 2, {}),
     }
     for name, chunks in OUR_SCHEDULES:
-        found[f"ours, {name}"] = "static_graph.ours", 2, {"schedule": name, "chunks": chunks}
+        options = {"schedule": name, "chunks": chunks}
+        found[f"ours, {name}, world of one"] = "static_graph.ours", 1, options
+        found[f"ours, {name}"] = "static_graph.ours", 2, options
     for name in TORCH_SCHEDULES if importlib.util.find_spec("torch") else ():
         found[f"PyTorch, {name}"] = "torch_pipelining.train", 2, {"schedule": name}
     return found
@@ -56,7 +57,7 @@ def speed(size: str, rounds: int) -> None:
     for name, seconds in runs.items():
         spread = f"{min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}"
         print(f"| {name} | {times[name] * 1e3:.1f} | {spread} | {times[best] / times[name]:.2f} |")
-    for name in ("ours, world of one", "plain Paddle, 1 process"):
+    for name in (f"{best}, world of one", "plain Paddle, 1 process"):
         print(f"Speed-up over {name}: {times[name] / times[best]:.2f}x")
 
 
@@ -67,7 +68,7 @@ def transpile(rounds: int) -> None:
         plain, ours = [], []
         for _ in range(rounds):
             plain += measure("transpile.plain", 1, workload)
-            ours += measure("transpile.ours", 1, workload, ranks=16)
+            ours += measure("transpile.ours", 1, workload, degree=16)
         base, total = (median(run["seconds"] for run in runs) for runs in (plain, ours))
         own[layers] = median(run["own_seconds"] for run in ours)
         print(
@@ -99,7 +100,7 @@ def memory() -> None:
         growth = f"{before:.0f} to {after:.0f} MiB, {after / before - 1:+.1%}"
         print(f"Peak of rank {rank}, from 4 to 40 micro-batches: {growth}")
 
-    activations = Workload(layers=8, width=128, tokens=256, micro_batches=4, rows=8)
+    activations = Workload(layers=8, width=128, tokens=256, micro_batches=4, rows=16)
     for ranks, checkpoints in ((4, False), (2, True)):
         without = max(peak(ranks, activations, True))
         recomputed = max(peak(ranks, activations, True, recompute=True, checkpoints=checkpoints))

@@ -24,13 +24,13 @@ def plain(workload: Workload) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - start}
 
 
-def ours(workload: Workload, ranks: int, marked: bool = True) -> dict[str, Any]:
-    """All that `minimize` does on one rank of `ranks`, which needs no peers."""
+def ours(workload: Workload, degree: int) -> dict[str, Any]:
+    """All that `minimize` does on one rank of `degree`, which needs no peers."""
     import transpiler.optimizer  # noqa: F401  (stage marks need its hooks)
     from transpiler.cluster import session
 
     paddle.enable_static()
-    loss, _ = static_loss(workload, ranks if marked else None)
+    loss, _ = static_loss(workload, degree)
     paddles, minimize = [], paddle.optimizer.AdamW.minimize
 
     def timed(*arguments: Any) -> Any:
@@ -39,9 +39,9 @@ def ours(workload: Workload, ranks: int, marked: bool = True) -> dict[str, Any]:
         paddles.append(time.perf_counter() - start)
         return result
 
-    optimizer = pipelined(paddle.optimizer.AdamW(LEARNING_RATE), workload, pipeline_degree=ranks)
+    optimizer = pipelined(paddle.optimizer.AdamW(LEARNING_RATE), workload, pipeline_degree=degree)
     with (
-        session.pretend(0, ranks),
+        session.pretend(0, degree),
         mock.patch("transpiler.capture.offer"),  # which would stop before the passes
         mock.patch.object(paddle.optimizer.AdamW, "minimize", timed),
     ):

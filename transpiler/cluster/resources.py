@@ -16,6 +16,8 @@ def thread_settings(count: int, environ: Mapping[str, str] = os.environ) -> dict
     share = max(1, min(len(_cores()), _quota()) // count)
     threads = next((environ[name] for name in _THREAD_VARIABLES if environ.get(name)), str(share))
     settings = dict.fromkeys(_THREAD_VARIABLES, threads)
+    # By default glibc hands large tensors back to the kernel, and the next ones fault in anew.
+    settings |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     processor = _read("/proc/cpuinfo")
     if "AuthenticAMD" in processor and " avx2" in processor:
         settings["MKL_DEBUG_CPU_TYPE"] = "5"  # or Paddle's MKL leaves its AVX2 kernels unused

@@ -11,7 +11,11 @@ def test_ranks_never_get_more_threads_than_there_are_processors():
 
 
 def test_the_users_settings_stay():
-    settings = thread_settings(1, {"OMP_NUM_THREADS": "7", "MKL_DEBUG_CPU_TYPE": "0"})
-    assert settings == {"MKL_NUM_THREADS": "7", "OPENBLAS_NUM_THREADS": "7"}
+    own = {"OMP_NUM_THREADS": "7", "MKL_DEBUG_CPU_TYPE": "0", "MALLOC_TRIM_THRESHOLD_": "0"}
+    assert thread_settings(1, own) == {
+        "MKL_NUM_THREADS": "7",
+        "OPENBLAS_NUM_THREADS": "7",
+        "MALLOC_MMAP_THRESHOLD_": "33554432",
+    }
     assert processor_sets(1, {"KMP_AFFINITY": "compact"}) is None
     assert processor_sets(1, {"OMP_NUM_THREADS": "9999"}) is None
