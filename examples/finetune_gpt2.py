@@ -1,6 +1,6 @@
 """Fine-tunes GPT-2 on a text file in a pipeline, with held-out perplexity and a sample.
 
-pip install huggingface_hub tokenizers
+pip install ".[gpt2]"  # in a clone: adds huggingface_hub, and tokenizers before 1.0
 transpiler run -n 2 examples/finetune_gpt2.py -- --text my.txt
 """
 

@@ -19,10 +19,10 @@ _HOMES = {
     "layout": "reports",
     "load_checkpoint": "checkpoint.loading",
     "save_checkpoint": "checkpoint.saving",
+    "save_trace": "profiling.traces",
     "set_state_dict": "weights",
     "state_dict": "weights",
     "sync_buffers": "weights",
-    "save_trace": "profiling.traces",
     "world": "cluster.world",
 }
 __all__ = ["TranspileError", "TranspileWarning"]
@@ -30,6 +30,8 @@ __all__ += sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "fleet":
+        return importlib.import_module("transpiler.fleet")
     if name not in _HOMES:
         raise AttributeError(f"module 'transpiler' has no attribute {name!r}")
     return getattr(importlib.import_module(f"transpiler.{_HOMES[name]}"), name)

@@ -39,6 +39,8 @@ class Options(Features):
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Options:
+        if "num_microbatches" in keywords and "accumulate_steps" not in keywords:
+            keywords["accumulate_steps"] = keywords.pop("num_microbatches")  # Paddle's name for it
         known = [field.name for field in fields(cls)]
         if unknown := sorted(keywords.keys() - set(known)):
             raise TranspileError(f"Unknown option {unknown[0]!r}. There are: {', '.join(known)}.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from passes.analysis.dataflow import producers
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
-from passes.rewrites.weigh_loss import DIVISOR, WEIGHT
+from passes.rewrites.weigh_loss import DIVISOR, GIVEN_WEIGHT, WEIGHT
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Accumulate:
                 else:
                     targets[name].append(merged[parameter])
 
-        gate = [WEIGHT] if DIVISOR in program.types or f"{WEIGHT}.given" in program.types else []
+        gate = [WEIGHT] if DIVISOR in program.types or GIVEN_WEIGHT in program.types else []
         renamed = {program.gradients[parameter]: name for parameter, name in merged.items()}
         ops: list[Op] = []
         for op in program.ops:

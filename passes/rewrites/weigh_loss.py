@@ -14,6 +14,7 @@ from passes.rings import REPLICAS_RING
 
 WEIGHT = "@loss_weight"  # what a micro-batch's gradient counts for, up to DIVISOR
 DIVISOR = "@weight_total"  # the mean of WEIGHT over micro-batches and replicas, if it is not 1
+GIVEN_WEIGHT = "@loss_weight.given"
 STEP_LOSS = "@step_loss"
 
 
@@ -90,9 +91,9 @@ class WeighLoss:
             self._by_rows(out, where, loss)
             return
         if self.weight:
-            weight = out.add(where, "convert", [self.weight], f"{WEIGHT}.given", out.real)
+            weight = out.add(where, "convert", [self.weight], GIVEN_WEIGHT, out.real)
         else:
-            weight = out.add(where, "fill_constant", (), f"{WEIGHT}.given", out.real, value=1.0)
+            weight = out.add(where, "fill_constant", (), f"{WEIGHT}.one", out.real, value=1.0)
         if self.reduction == "sum":
             out.add(where, "scale", [weight], WEIGHT, out.real, scale=float(slots))
             out.total(where, loss, STEP_LOSS, weight)

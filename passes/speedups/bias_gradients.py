@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from passes.ir import Op, Program
+from passes.ir import BACKWARD, Op, Program
 from passes.speedups.patterns import adds_bias
 
 
@@ -21,7 +21,7 @@ class BiasGradients:
         ops: list[Op] = []
         for op in program.ops:
             op = op.reading(same)
-            if op.type != "add_grad" or not adds_bias(op, program.types):
+            if (op.type, op.role) != ("add_grad", BACKWARD) or not adds_bias(op, program.types):
                 ops.append(op)
                 continue
             gradient = op.inputs[2]

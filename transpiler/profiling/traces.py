@@ -30,8 +30,8 @@ def save_trace(main: Any, path: str | os.PathLike[str]) -> None:
         )
     ahead = _clock_ahead(pipeline)
     own = [
-        Span(pipeline.rank, kind, stage, micro_batch, start - ahead, end - ahead)
-        for kind, stage, micro_batch, start, end in pipeline.last_runner.spans
+        span._replace(start=span.start - ahead, end=span.end - ahead)
+        for span in pipeline.last_runner.spans
     ]
     gathered, failure = _exchange(pipeline, own), None
     if pipeline.rank == 0:

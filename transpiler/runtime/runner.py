@@ -6,7 +6,6 @@ import functools
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from passes.analysis.dataflow import producers
 from passes.compile import Compiled
 from passes.ir import AFTER_TASKS, GLOBAL_SHARE, REPLICA_SHARE, ROW_WEIGHT
 from passes.schedules.tasks import Transfer
+from passes.schedules.timeline import Span
 from transpiler.bindings import tensors
 from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.bindings.tensors import Tensor
@@ -24,16 +24,6 @@ from transpiler.runtime.lowering import Lowering
 from transpiler.runtime.machine import Frame, Machine
 from transpiler.runtime.opening import Batch
 from transpiler.runtime.units import SectionKey, sections_of
-
-
-class Span(NamedTuple):
-    """When a section ran, by `time.perf_counter`."""
-
-    kind: str
-    stage: int | None
-    micro_batch: int | None
-    start: float
-    end: float
 
 
 @dataclass(frozen=True)
@@ -61,7 +51,8 @@ class Runner:
             sections_of(ops), self.program.state, lowering, scope, groups, device
         )
         self.machine.host.now.replica = replica
-        self.spans: list[Span] = []
+        self.rank = rank
+        self.spans: list[Span] = []  # of the latest step, by `time.perf_counter`
         self._computed = producers(op for op in ops if op.type != "recv_v2").keys()
         self._order = [
             (
@@ -121,7 +112,8 @@ class Runner:
             now, start = self.machine.host.now, time.perf_counter()
             now.task, now.micro_batch = task, micro_batch or 0
             self.machine.run(key, keep, frame)
-            self.spans.append(Span(str(key[0]), key[1], micro_batch, start, time.perf_counter()))
+            end = time.perf_counter()
+            self.spans.append(Span(self.rank, str(key[0]), key[1], micro_batch, start, end))
 
     @staticmethod
     def _rows(batch: Batch, micro_batch: int) -> int:

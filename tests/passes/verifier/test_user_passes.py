@@ -1,15 +1,20 @@
 """The verifier behind `minimize`, in a world of one."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import paddle
 import pytest
 
+from passes.compile import compile_training, make_plan
 from passes.errors import TranspileError, VerificationError
 from passes.ir import Op
 from tests import models as m
+from tests.scripting import fresh_programs, sgd
 from tests.training.harness import Case, assert_matches, train
 from transpiler import PipelineOptimizer
+from transpiler.capture import Captured
+from transpiler.cluster import session
 
 
 def minimize(*passes):
@@ -83,3 +88,16 @@ def test_harmless_passes_are_accepted_and_run(capfd):
     case = Case("watched", m.chain, m.vectors, ranks=1, options={"passes": passes})
     assert_matches(case, [train(case, rank=0)])
     assert "watched" in capfd.readouterr().out
+
+
+def test_the_manuals_pass_is_accepted():
+    manual = Path(__file__).parents[3] / "docs" / "architecture.md"
+    namespace = {}
+    exec(manual.read_text().rpartition("```python")[2].partition("```")[0], namespace)
+    with fresh_programs(), session.pretend(0, 2), pytest.raises(Captured) as captured:
+        passes = [namespace["WatchSends"]()]
+        PipelineOptimizer(sgd(), num_microbatches=2, passes=passes).minimize(m.chain())
+    prepared, settings = captured.value.prepared, captured.value.settings
+    program = compile_training(make_plan(prepared.graph, settings)).program
+    assert settings.micro_batches == 2
+    assert [op.stage for op in program.ops if op.type == "squared_l2_norm"] == [0]
