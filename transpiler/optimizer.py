@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import paddle
@@ -22,6 +24,18 @@ from transpiler.pipeline import Pipeline
 from transpiler.startup import Startup
 
 hooks.install()
+
+
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Transpiling makes millions of lasting objects, which Python would scan over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class PipelineOptimizer:
@@ -66,15 +80,16 @@ class PipelineOptimizer:
         casting = self._options.casting()
         if casting and not job.offline:
             casting.check_device()
-        prepared = prepare(
-            self._optimizer, loss, startup, parameter_list or parameters, no_grad_set, casting
-        )
-        settings = self._options.settings(prepared, job.membership.size)
-        if not job.offline:
-            device = accelerator()
-            settings = settings.on_device(device.name == "cpu", device.backend != "gloo")
-        capture.offer(prepared, settings)
-        compiled = compile_training(make_plan(prepared.graph, settings))
+        with _without_cycle_collection():
+            prepared = prepare(
+                self._optimizer, loss, startup, parameter_list or parameters, no_grad_set, casting
+            )
+            settings = self._options.settings(prepared, job.membership.size)
+            if not job.offline:
+                device = accelerator()
+                settings = settings.on_device(device.name == "cpu", device.backend != "gloo")
+            capture.offer(prepared, settings)
+            compiled = compile_training(make_plan(prepared.graph, settings))
         warn_of_mixed_rows(compiled)
         Startup.register(startup, Pipeline(prepared, compiled, main, self._options.timeout))
         if prepared.scheduler is not None:
