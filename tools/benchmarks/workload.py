@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 1e-4
 
 
 @dataclass(frozen=True)

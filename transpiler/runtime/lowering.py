@@ -52,7 +52,7 @@ class Lowering:
         names: set[str] = set()
         for op in ops:
             original = None if op.key is None else self.originals[op.key]
-            if original and op.type.endswith("_grad"):
+            if original and op.type.endswith("_grad") and not original.widened:
                 needed = (pir.reads_data(original.op, value) for value in original.inputs)
                 names.update(compress(op.inputs, needed))
             else:
