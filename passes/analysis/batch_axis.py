@@ -46,13 +46,19 @@ def mixes_rows(op: Op, axes: Mapping[str, int | None], types: Mapping[str, Type]
     """Whether one row's result depends on other rows. `axes` holds the inputs that have rows."""
     if op.type in BATCH_NORMS:
         return not (op.attrs.get("is_test") or op.attrs.get("use_global_stats"))
-    if op.type in _BROADCASTING or op.type == "matmul":
-        landing = {output_axis(op, name, axis, op.outputs[0], types) for name, axis in axes.items()}
+    if op.type in _BROADCASTING or op.type in ("matmul", "einsum"):
+        landing = {
+            output_axis(op, position, axes[name], op.outputs[0], types)
+            for position, name in enumerate(op.inputs)
+            if name in axes
+        }
         return len(landing - {None}) > 1
     axis = axes.get(op.inputs[0])
-    if axis is None:
-        return False
     shape = types[op.inputs[0]].shape
+    if axis is None:
+        # Where we have lost track of the batch axis, it may be the one that a reduction removes.
+        along = axes_of(op, len(shape)) if op.type in REDUCTIONS and op.type != "mean" else None
+        return op.inputs[0] in axes and any(shape[each] == -1 for each in along or ())
     if op.type in RESHAPES and axis == 0 and shape[0] == -1:
         # As in reshape([8, -1]): a fixed number of rows that each take a part of the batch.
         result = types[op.outputs[0]].shape
@@ -69,25 +75,33 @@ def picks_rows(op: Op, axes: Mapping[str, int | None], types: Mapping[str, Type]
     return axes[op.inputs[0]] in (axes_of(op, len(types[op.inputs[0]].shape)) or [0])
 
 
-def contracted_axis(op: Op, name: str, types: Mapping[str, Type]) -> int | None:
-    """The axis of an input that a matrix product sums over."""
-    rank = len(types[name].shape)
+def is_contracted(op: Op, position: int, axis: int, rank: int) -> bool | None:
+    """Whether a product sums over this axis of an input; None if the op is no product."""
+    if op.type == "einsum":
+        found = _einsum_axis(op, position, axis, rank)
+        return None if found is None else found < 0
     if op.type == "dot" or (op.type == "matmul" and rank == 1):
-        return rank - 1
+        return axis == rank - 1
     if op.type != "matmul":
         return None
-    if name == op.inputs[0]:
-        return rank - 2 if op.attrs.get("transpose_x") else rank - 1
-    return rank - 1 if op.attrs.get("transpose_y") else rank - 2
+    last = not op.attrs.get("transpose_x") if position == 0 else op.attrs.get("transpose_y")
+    return axis == (rank - 1 if last else rank - 2)
+
+
+def _einsum_axis(op: Op, position: int, axis: int, rank: int) -> int | None:
+    """Where an input's axis lies in the result, or -1 if it is summed over."""
+    operands, _, result = str(op.attrs["equation"]).partition("->")
+    letters = operands.split(",")[position]
+    return result.find(letters[axis]) if len(letters) == rank and "." not in operands else None
 
 
 def output_axis(
-    op: Op, name: str, axis: int | None, output: str, types: Mapping[str, Type]
+    op: Op, position: int, axis: int | None, output: str, types: Mapping[str, Type]
 ) -> int | None:
-    """Where the batch axis of input `name` lies in `output`; None if that cannot be told."""
-    before, after = types[name].shape, types[output].shape
+    """Where the batch axis of an input lies in `output`; None if that cannot be told."""
+    before, after = types[op.inputs[position]].shape, types[output].shape
     dynamic = [index for index, size in enumerate(after) if size == -1]
-    found = None if axis is None else _by_rule(op, name, axis, before, after)
+    found = None if axis is None else _by_rule(op, position, axis, before, after)
     if found is not None and 0 <= found < len(after):
         return found
     if len(dynamic) == 1 and (axis is None or before[axis] == -1):
@@ -98,16 +112,18 @@ def output_axis(
 
 
 def _by_rule(
-    op: Op, name: str, axis: int, before: tuple[int, ...], after: tuple[int, ...]
+    op: Op, position: int, axis: int, before: tuple[int, ...], after: tuple[int, ...]
 ) -> int | None:
     if op.type in _BROADCASTING:
         return axis + len(after) - len(before)
     if op.type == "transpose":
         return [int(a) % len(before) for a in op.attrs["perm"]].index(axis)
+    if op.type == "einsum":
+        return _einsum_axis(op, position, axis, len(before))
     if op.type == "matmul":
         if axis < len(before) - 2:
             return axis + len(after) - len(before)
-        return max(len(after) - 2, 0) if name == op.inputs[0] else len(after) - 1
+        return max(len(after) - 2, 0) if position == 0 else len(after) - 1
     if op.type in RESHAPES:
         return _after_reshape(axis, before, after)
     if op.type == "rnn":  # time-major, and so are its states

@@ -138,7 +138,7 @@ class _Analysis:
             self.rows.mixing.append(op)
         axis = self._axis_in_shape(inputs[1:], len(self.types[output].shape))
         if axis is None or op.type not in ("reshape", "expand"):
-            axis = batch_axis.output_axis(op, first, fact.axis, output, self.types)
+            axis = batch_axis.output_axis(op, op.inputs.index(first), fact.axis, output, self.types)
         positional = positional and not self.types[output].is_float
         return Fact(Kind.ROWS, axis, selector, positional, early=early)
 
@@ -160,8 +160,9 @@ class _Analysis:
         if axis is not None:
             if op.type in batch_axis.REDUCTIONS and (along := batch_axis.axes_of(op, len(shape))):
                 return axis in along
-            if op.type in ("matmul", "dot"):
-                return axis == batch_axis.contracted_axis(op, name, self.types)
+            contracted = batch_axis.is_contracted(op, op.inputs.index(name), axis, len(shape))
+            if contracted is not None:
+                return contracted
             if shape[axis] != -1:
                 return not result.shape or (result.is_scalar and shape[axis] > 1)
         if -1 not in shape:

@@ -179,6 +179,16 @@ def time_major_cut():
 
 
 @case(sequences)
+def axes_moved_by_einsum():
+    with on(0):
+        h = data("x", [-1, -1, WIDTH])
+        h = paddle.einsum("btd,de->tbe", h, paddle.create_parameter([WIDTH, WIDTH], "float32", "w"))
+    with on(1):
+        over_time = paddle.einsum("...d,...d->...", h, dense(h)).sum(axis=0)
+        return over_time.square().mean() * 0.01 + paddle.einsum("tbd,tbd->t", h, h).mean() * 0.01
+
+
+@case(sequences)
 def transformer_layers():
     with on(0):
         h = nn.TransformerEncoderLayer(WIDTH, 2, 16, dropout=0.0)(data("x", [-1, -1, WIDTH]))

@@ -52,13 +52,14 @@ def in_a_branch(layer, h):
 
 MIXING = {
     "batch_norm_": lambda h: nn.BatchNorm1D(m.WIDTH)(h).square().mean(),
-    "matmul": lambda h: F.log_softmax(h @ h.T).mean(),
+    "matmul": lambda h: F.log_softmax(paddle.matmul(h, h, transpose_y=True)).mean(),
     "subtract": lambda h: (h - h.mean(axis=0)).square().mean(),
     "softmax": lambda h: F.softmax(h, axis=0).square().mean(),
     "add": lambda h: (h.sum(axis=1) + h.sum(axis=1, keepdim=True)).square().mean(),
     "roll": lambda h: (h * h.roll(1, axis=0)).mean(),
     "gather": lambda h: paddle.gather(h, m.labels().flatten()).mean(),
     "if": lambda h: in_a_branch(nn.BatchNorm1D(m.WIDTH), h).square().mean(),
+    "einsum": lambda h: paddle.einsum("id,jd->ij", h, h).mean(),
     "cumsum": lambda h: h.cumsum(axis=0).mean(),
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import string
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -30,7 +31,16 @@ _RANDOM = frozenset(
 
 
 def plain_attributes(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _plain(value) for name, value in attrs.items() if name not in _BOOKKEEPING}
+    plain = {name: _plain(value) for name, value in attrs.items() if name not in _BOOKKEEPING}
+    if isinstance(plain.get("equation"), str):
+        plain["equation"] = _in_alphabetical_order(plain["equation"])
+    return plain
+
+
+def _in_alphabetical_order(equation: str) -> str:
+    """Paddle spells an einsum's "..." with letters that differ from process to process."""
+    letters = dict(zip(dict.fromkeys(filter(str.isalpha, equation)), string.ascii_letters))
+    return "".join(letters.get(character, character) for character in equation)
 
 
 def _plain(value: Any) -> Any:
