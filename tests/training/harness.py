@@ -121,7 +121,7 @@ def started(case, rank=None):
             if rank is not None:
                 optimizer = distribute(case, optimizer, options)
             optimizer.minimize(values["loss"])
-        executor = paddle.static.Executor(paddle.CPUPlace())
+        executor = paddle.static.Executor(paddle.CPUPlace() if rank is None else None)
         executor.run(startup)
         replica = None if rank is None else rank // case.ranks
         yield Run(case, main, executor, values, parameters, scheduler, replica)
