@@ -40,7 +40,8 @@ LAYERS = {
     "tied": lambda a, b, shared: paddle.tanh(shared(a)),
     "add": lambda a, b, shared: a + b,
     "multiply": lambda a, b, shared: a * F.sigmoid(b),
-    "detach": lambda a, b, shared: a + b.detach(),
+    # Without the clone, plain Paddle may overwrite a value that is still read through `detach`.
+    "detach": lambda a, b, shared: a + b.clone().detach(),
     "select": lambda a, b, shared: paddle.where(b > 0.05, a, 0.5 * b),
     "one-hot": lambda a, b, shared: a + F.one_hot(b.argmax(axis=1), m.WIDTH),
     "norm": lambda a, b, shared: nn.LayerNorm(m.WIDTH)(a),

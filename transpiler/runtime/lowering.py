@@ -69,6 +69,9 @@ class Lowering:
         return results
 
     def _clone(self, op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:
+        if op.type == "share_data_":
+            # `detach` aliases its operand, which the executor may overwrite while it is in use.
+            return [pir.ops.assign(operands[0])]
         # Paddle's op works in place, but the IR promises that a renamed input stays as it was.
         spoilt = {i for o, i in original.overwrites.items() if op.outputs[o] != op.inputs[i]}
         if op.type == "while":  # its variables start in the memory of its operands
