@@ -6,41 +6,41 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from passes.analysis.batch import Rows, analyse_rows, likely_batch_inputs
 from passes.analysis.dataflow import forward_ops, needed_for
-from passes.analysis.facts import Kind
-from passes.analysis.rows import Rows, analyse_rows, likely_batch_inputs
+from passes.analysis.dependence import Kind
 from passes.degrees import check_degrees
 from passes.errors import TranspileError
 from passes.ir import Pass, Program
 from passes.layout import Layout
 from passes.planner.plan import Observer, Plan, make_plan
-from passes.rewrites.accumulate import Accumulate
-from passes.rewrites.all_reduce import AllReduce
-from passes.rewrites.average_parameters import AverageParameters
-from passes.rewrites.broadcast import Broadcast
-from passes.rewrites.copy_shared import CopyShared
-from passes.rewrites.cut_sections import CutSections
-from passes.rewrites.dynamic_loss_scale import DynamicLossScale
-from passes.rewrites.expose_count import ExposeCount
-from passes.rewrites.hoist_state import HoistState
-from passes.rewrites.hold_state import HoldState
-from passes.rewrites.merge_gradients import MergeGradients
-from passes.rewrites.order_transfers import OrderTransfers
-from passes.rewrites.place_startup import PlaceStartup
-from passes.rewrites.place_updates import PlaceUpdates
-from passes.rewrites.recompute import Recompute
-from passes.rewrites.scale_loss import ScaleLoss
-from passes.rewrites.seed_random import SeedRandom
-from passes.rewrites.send_recv import SendRecv
-from passes.rewrites.shard_updates import ShardUpdates
-from passes.rewrites.split_backward import SplitBackward
-from passes.rewrites.sync_streams import SyncStreams
-from passes.rewrites.weigh_loss import WeighLoss
+from passes.rewrites.backward.accumulate import Accumulate
+from passes.rewrites.backward.recompute import Recompute
+from passes.rewrites.backward.split_backward import SplitBackward
+from passes.rewrites.comm.all_reduce import AllReduce
+from passes.rewrites.comm.broadcast import Broadcast
+from passes.rewrites.comm.order_transfers import OrderTransfers
+from passes.rewrites.comm.send_recv import SendRecv
+from passes.rewrites.comm.sync_streams import SyncStreams
+from passes.rewrites.cpu.bias_gradients import BiasGradients
+from passes.rewrites.cpu.faster_kernels import FasterKernels
+from passes.rewrites.cpu.fuse_linear import FuseLinear
+from passes.rewrites.loss.expose_count import ExposeCount
+from passes.rewrites.loss.hoist_state import HoistState
+from passes.rewrites.loss.scale_loss import ScaleLoss
+from passes.rewrites.loss.weigh_loss import WeighLoss
+from passes.rewrites.placement.copy_shared import CopyShared
+from passes.rewrites.placement.cut_sections import CutSections
+from passes.rewrites.placement.hold_state import HoldState
+from passes.rewrites.placement.place_startup import PlaceStartup
+from passes.rewrites.placement.seed_random import SeedRandom
+from passes.rewrites.update.average_parameters import AverageParameters
+from passes.rewrites.update.dynamic_loss_scale import DynamicLossScale
+from passes.rewrites.update.merge_gradients import MergeGradients
+from passes.rewrites.update.place_updates import PlaceUpdates
+from passes.rewrites.update.shard_updates import ShardUpdates
 from passes.schedules.tasks import Schedule
 from passes.settings import Settings
-from passes.speedups.bias_gradients import BiasGradients
-from passes.speedups.faster_kernels import FasterKernels
-from passes.speedups.fuse_linear import FuseLinear
 from passes.verifier import Summary, verify
 
 __all__ = ["Compiled", "Plan", "compile_evaluation", "compile_training", "make_plan", "pass_name"]

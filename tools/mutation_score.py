@@ -2,7 +2,7 @@
 
     python -m tools.mutation_score [PROGRAM ...]
 
-Whether a mutant changes the meaning is decided by running it (tests/passes/verifier/oracle.py).
+Whether a mutant changes the meaning is decided by running it (tests/support/program_oracle.py).
 The exit status is 1 if the verifier accepts one that does.
 """
 
@@ -15,9 +15,9 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from tests.passes.verifier.mutants import is_caught, mutants_of
-from tests.passes.verifier.oracle import outcome
-from tests.passes.verifier.programs import CASES, compiled
+from tests.support.mutants import is_caught, mutants_of
+from tests.support.program_oracle import outcome
+from tests.support.programs import CASES, compiled
 
 COLUMNS = {
     (True, True): "harmful, caught",

@@ -8,7 +8,7 @@ from transpiler.cluster import session
 
 if TYPE_CHECKING:
     from passes.settings import Settings
-    from transpiler.frontend.prepare import Prepared
+    from transpiler.frontend.program import Prepared
 
 
 class Captured(BaseException):

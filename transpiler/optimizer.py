@@ -12,16 +12,17 @@ import paddle
 
 from passes.compile import Compiled, compile_training, make_plan
 from passes.errors import TranspileError, TranspileWarning
-from transpiler import capture, hooks
+from transpiler import capture
 from transpiler.bindings import pir
 from transpiler.cluster import session
+from transpiler.compat import hooks
+from transpiler.compat.idioms import MissingAttribute
+from transpiler.compat.lost_marks import check_marks_were_seen
+from transpiler.config.options import Options
 from transpiler.devices import accelerator
-from transpiler.frontend.prepare import prepare
-from transpiler.idioms import MissingAttribute
-from transpiler.lost_marks import check_marks_were_seen
-from transpiler.options import Options
-from transpiler.pipeline import Pipeline
-from transpiler.startup import Startup
+from transpiler.frontend.program import prepare
+from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.startup import Startup
 
 hooks.install()
 

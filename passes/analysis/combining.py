@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from passes.analysis.facts import Fact, Kind
+from passes.analysis.dependence import Fact, Kind
 from passes.ir import Op, Type
 
 _MOVING = frozenset(

@@ -6,7 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-from passes.planner.pieces import Cuts
+from passes.planner.segments import Cuts
 from passes.planner.workload import Workload
 from passes.schedules.tasks import Schedule
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from passes.ir import FORWARD, OPTIMIZE, Program
 from passes.planner.estimate import estimate
-from passes.planner.pieces import Cuts
+from passes.planner.segments import Cuts
 from passes.planner.timings import Timings
 from passes.planner.workload import Workload
 

@@ -6,17 +6,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from passes.analysis.shapes import likely_shapes
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
 from passes.planner.estimate import Estimate, estimate
-from passes.planner.pieces import Cuts, Pieces, line_up
 from passes.planner.saved import AGAIN, SavedPlan, fingerprint
 from passes.planner.search import best_cuts, some_cuts_fit, splits_backward
-from passes.planner.shapes import likely_shapes
+from passes.planner.segments import Cuts, Pieces, line_up
 from passes.planner.timings import Timings, byte_sizes, estimate_timings
 from passes.planner.workload import Workload
-from passes.rewrites.place_stages import PlaceStages
+from passes.rewrites.placement.place_stages import PlaceStages
 from passes.schedules import fixed, modes
 from passes.schedules.costs import with_tolerance
 from passes.schedules.fixed import Placement

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from passes.planner.pieces import Cuts
+from passes.planner.segments import Cuts
 from passes.planner.workload import Workload
 from passes.schedules.costs import Costs
 from passes.schedules.timeline import Span, Timeline

@@ -10,7 +10,7 @@ from typing import Any
 
 from passes.errors import TranspileError
 from passes.ir import Program
-from passes.planner.pieces import Cuts, Pieces
+from passes.planner.segments import Cuts, Pieces
 from passes.planner.timings import Rates, Timings
 
 FORMAT, VERSION = "transpiler-plan", 1

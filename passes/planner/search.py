@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from passes.planner.balance import Balancer
 from passes.planner.estimate import estimate
-from passes.planner.pieces import Cuts
+from passes.planner.segments import Cuts
 from passes.planner.workload import Workload
 from passes.schedules.simulator import peak_memory, simulate
 from passes.schedules.tasks import Schedule

@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from passes.analysis.shapes import Shape
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
-from passes.planner.shapes import Shape
-from passes.rewrites.split_backward import DIVISIBLE
+from passes.rewrites.backward.split_backward import DIVISIBLE
 
 # Round figures for one core of a server CPU. They are constants so that all ranks agree.
 _FLOPS_PER_SECOND = 8e10

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from passes.analysis.subjects import subjects_of
+from passes.analysis.parameters import subjects_of
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
-from passes.planner.pieces import Pieces
-from passes.planner.tally import Tally
+from passes.planner.prefix_sums import Tally
+from passes.planner.segments import Pieces
 from passes.planner.timings import Timings, joins_gradients, weight_gradients
 from passes.settings import Settings
 

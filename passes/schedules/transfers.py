@@ -17,8 +17,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Sequence
 
+from passes.schedules.blocking import Message, Rehearsal
 from passes.schedules.costs import Costs
-from passes.schedules.rehearsal import Message, Rehearsal
 from passes.schedules.tasks import Order, Schedule
 
 _PATIENCE = (0.0, 0.25, 0.5)  # how much of its next task's time a rank waits for a busy peer

@@ -6,14 +6,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 
-from passes.analysis.rows import likely_batch_inputs
+from passes.analysis.batch import likely_batch_inputs
 from passes.errors import VerificationError
 from passes.ir import Program
 from passes.planner.plan import Plan
 from passes.verifier import results, structure
+from passes.verifier.deadlock import Matcher, run_together
+from passes.verifier.environment import Memory
 from passes.verifier.execution import Process, execute
-from passes.verifier.meetings import Matcher, run_together
-from passes.verifier.memory import Memory
 from passes.verifier.operators import Operators
 from passes.verifier.orders import Timetable, calls_of
 from passes.verifier.reference import Reference

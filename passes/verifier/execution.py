@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from passes.errors import VerificationError
 from passes.ir import AFTER_TASKS, COMMUNICATION, GATES, Op
-from passes.verifier.meetings import Call, run_together
-from passes.verifier.memory import Memory
+from passes.verifier.deadlock import Call, run_together
+from passes.verifier.environment import Memory
 from passes.verifier.operators import Operators, any_of, not_due
 from passes.verifier.sections import ON_HOST, Rank, Section
 from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, Term, Terms

@@ -138,7 +138,7 @@ def _assign(site: Site, x: Term, **marks: Any) -> Term:
     return x
 
 
-# The ops of transpiler/runtime/builders.py. Their guards against zero are not followed.
+# The ops of transpiler/lowering/builders.py. Their guards against zero are not followed.
 _INSERTED: dict[str, Callable[..., Term | list[Term]]] = {
     "fill_constant": lambda site, value: site.terms.constant(value),
     "fill_": lambda site, x, value: site.terms.constant(value),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from passes.errors import VerificationError
 from passes.ir import AFTER_TASKS, BEFORE_TASKS, TASKS
 from passes.schedules.tasks import Order
-from passes.verifier.meetings import Call
+from passes.verifier.deadlock import Call
 from passes.verifier.sections import Rank, Section
 
 Route = tuple[Section, ...]  # the sections that one micro-batch goes through on a rank, in order

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from passes.analysis.batch import analyse_rows
 from passes.analysis.dataflow import forward_ops, needed_for
-from passes.analysis.facts import STATISTICS, Kind, Statistic
-from passes.analysis.rows import analyse_rows
+from passes.analysis.dependence import STATISTICS, Kind, Statistic
 from passes.ir import BACKWARD, GLOBAL_SHARE, REPLICA_SHARE, ROW_WEIGHT, Op
 from passes.settings import Settings
 from passes.verifier.operators import Operators

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from passes.errors import VerificationError
+from passes.verifier.environment import Memory
 from passes.verifier.execution import Process
 from passes.verifier.explain import difference
-from passes.verifier.memory import Memory
 from passes.verifier.reference import Reference
 from passes.verifier.shards import Holding
 from passes.verifier.terms import MICRO_BATCH, Term

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from passes.analysis.owners import ELEMENTWISE
+from passes.analysis.partition import ELEMENTWISE
 from passes.errors import VerificationError
 from passes.ir import Op, Program, Shard, Type
 from passes.verifier.equivalences import Site

@@ -1,4 +1,4 @@
-"""What the ops of `passes.speedups` compute, and the ops that they stand in for."""
+"""What the ops of `passes.rewrites.cpu` compute, and the ops that they stand in for."""
 
 from __future__ import annotations
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from passes.errors import VerificationError
 from passes.ir import SYNCS, Op, Program
 from passes.planner.plan import Plan
+from passes.verifier.environment import Memory
 from passes.verifier.execution import Process, execute
-from passes.verifier.memory import Memory
 from passes.verifier.operators import Operators
 from passes.verifier.results import check_state
 from passes.verifier.sections import STARTUP, Rank

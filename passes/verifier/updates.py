@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from passes.analysis.subjects import subjects_of
+from passes.analysis.parameters import subjects_of
 from passes.ir import OPTIMIZE, Op, Program
-from passes.rewrites.dynamic_loss_scale import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
-from passes.rewrites.merge_gradients import window_of
+from passes.rewrites.update.dynamic_loss_scale import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
+from passes.rewrites.update.merge_gradients import window_of
 from passes.settings import LossScaling, Settings
 from passes.verifier.operators import any_of, not_due, overflows
 from passes.verifier.reference import Reference

@@ -14,7 +14,7 @@ from passes.ir import OPTIMIZE, Shard, Type
 from transpiler.bindings import tensors
 from transpiler.checkpoint.manifest import Rows
 from transpiler.devices import accelerator
-from transpiler.pipeline import Pipeline
+from transpiler.runtime.pipeline import Pipeline
 
 MASTER = "_fp32_master_0"  # ends the key of the optimizer's float32 copy of a 16-bit weight
 

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from passes.errors import CheckpointError, TranspileWarning
-from passes.rewrites.dynamic_loss_scale import LOSS_SCALE
-from passes.rewrites.merge_gradients import window_of
+from passes.rewrites.update.dynamic_loss_scale import LOSS_SCALE
+from passes.rewrites.update.merge_gradients import window_of
 from transpiler.checkpoint import rank_state
 from transpiler.checkpoint.folder import as_path
 from transpiler.checkpoint.holdings import Holding, holdings, read, write, zeros
 from transpiler.checkpoint.manifest import Manifest, no_checkpoint, read_manifest
 from transpiler.checkpoint.reader import Reader
 from transpiler.checkpoint.together import some, together
-from transpiler.pipeline import Pipeline
-from transpiler.reports import Report
+from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.reports import Report
 
 _CALL = "load_checkpoint"
 _WEIGHTS_ONLY = "take only the weights, with `transpiler export` and set_state_dict."

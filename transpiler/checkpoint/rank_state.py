@@ -13,8 +13,8 @@ from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 from passes.errors import CheckpointError
 from transpiler.bindings import generator_state
 from transpiler.devices import accelerator
-from transpiler.evaluation import for_test
-from transpiler.pipeline import Pipeline
+from transpiler.runtime.evaluation import for_test
+from transpiler.runtime.pipeline import Pipeline
 
 _RESTARTS = ("T_cur", "T_i")  # CosineAnnealingWarmRestarts leaves these out of its state_dict
 

@@ -15,7 +15,7 @@ from transpiler.checkpoint.holdings import Holding, Part, holdings, read
 from transpiler.checkpoint.manifest import Entry, File, Manifest, Piece, file_name
 from transpiler.checkpoint.reader import RANK_STATE
 from transpiler.checkpoint.together import together
-from transpiler.pipeline import Pipeline
+from transpiler.runtime.pipeline import Pipeline
 
 FILE_BYTES = 256 * 2**20  # a rank copies one file's tensors to the host at a time
 

@@ -9,9 +9,9 @@ import click
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.settings import Settings
+from transpiler.cli.dumps import as_dot, as_json, as_text
+from transpiler.cli.dumps.listing import list_ranks
 from transpiler.cli.script import blocking_option, capture, script_options, stdout_to_stderr
-from transpiler.dumps import as_dot, as_json, as_text
-from transpiler.dumps.listing import list_ranks
 
 _IMPORT = "import"  # stands for the graph before the first pass
 
@@ -44,7 +44,7 @@ def dump(
         program = _program_after(after, captured.prepared.graph, settings)
         listing = list_ranks(program, world_size, range(world_size) if rank is None else [rank])
         if output == "pir":
-            from transpiler.dumps import as_pir
+            from transpiler.cli.dumps import as_pir
 
             shown = as_pir.render(listing, captured.prepared)
         else:

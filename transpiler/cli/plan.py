@@ -11,6 +11,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from passes.analysis.shapes import ASSUMED_SIZE
 from passes.compile import compile_training
 from passes.errors import TranspileError
 from passes.planner.advice import format_bytes
@@ -18,7 +19,6 @@ from passes.planner.choose import Choice, Planner
 from passes.planner.forecast import Forecast, forecast
 from passes.planner.plan import fitting_choice, plan_of
 from passes.planner.saved import FORMAT
-from passes.planner.shapes import ASSUMED_SIZE
 from transpiler.cli.script import blocking_option, capture, script_options, stdout_to_stderr
 from transpiler.cluster.resources import thread_settings
 from transpiler.pictures import chrome_trace, draw_svg, draw_terminal

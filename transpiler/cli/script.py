@@ -192,7 +192,7 @@ def _watching_plain_minimize() -> Iterator[list[str]]:
     """Lists the lines that call Paddle's own minimize. After one, no program may run."""
     import paddle
 
-    from transpiler import hooks
+    from transpiler.compat import hooks
 
     hooks.install()  # first, so that undoing the patches below leaves it in place
     calls: list[str] = []

@@ -18,7 +18,7 @@ from passes.errors import TranspileError
 from transpiler.cluster.environment import EXPORTED, LOOPBACK, RANK_VARIABLES
 from transpiler.cluster.exits import VICTIM_FILE
 from transpiler.cluster.resources import processor_sets, thread_settings
-from transpiler.comm.rendezvous import free_port
+from transpiler.comm.links import free_port
 
 MOST_RANKS = 256
 _GRACE_SECONDS = 3.0

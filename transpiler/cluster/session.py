@@ -12,9 +12,9 @@ from passes.errors import TranspileError
 from transpiler.bindings.ranks import reread_rank
 from transpiler.cluster import exits
 from transpiler.cluster.environment import EXPORTED, Membership, detect
+from transpiler.cluster.rendezvous import interface_of, join
 from transpiler.comm.channels import Channels
 from transpiler.comm.peers import DEFAULT_TIMEOUT, Peers
-from transpiler.comm.rendezvous import interface_of, join
 from transpiler.devices import accelerator
 
 

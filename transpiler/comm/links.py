@@ -31,6 +31,12 @@ class _Link:
     unsent: bytearray = field(default_factory=bytearray)
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
 def encode(topic: str, body: Any) -> bytes:
     return json.dumps([topic, body]).encode() + b"\n"
 

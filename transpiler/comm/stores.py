@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from transpiler.bindings import gloo
 from transpiler.bindings.store import Store, open_store
 from transpiler.comm.exchange import exchange
+from transpiler.comm.links import free_port
 from transpiler.comm.peers import Peers
-from transpiler.comm.rendezvous import free_port
 
 _FIRST_ID = 10_000  # clear of the groups that a script makes through paddle.distributed
 _hosted = itertools.count()

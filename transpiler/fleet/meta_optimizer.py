@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from paddle.distributed.fleet import DistributedStrategy
 
 from passes.errors import TranspileError, TranspileWarning
+from transpiler.config.strategy import changed_fields, options_of
 from transpiler.optimizer import PipelineOptimizer
-from transpiler.strategy import changed_fields, options_of
 
 
 class GivenStrategy:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from passes.errors import TranspileError
-from transpiler.idioms import MissingAttribute
+from transpiler.compat.idioms import MissingAttribute
 
 _CALLS = {
     "init_server run_server server_index init_coordinator make_fl_strategy get_fl_client shrink "

@@ -9,8 +9,8 @@ import numpy as np
 
 from passes.errors import TranspileError, TranspileWarning
 from transpiler.cluster.world import world
-from transpiler.options import check_count
-from transpiler.pipeline import Pipeline
+from transpiler.config.options import check_count
+from transpiler.runtime.pipeline import Pipeline
 
 _EXTREMES = {"max": np.max, "min": np.min}
 

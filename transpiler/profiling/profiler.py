@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from passes.analysis.shapes import ASSUMED_SIZE, likely_shapes
 from passes.compile import Plan, compile_training
 from passes.errors import TranspileError
 from passes.layout import Layout
 from passes.planner.calibration import calibrated, even_slices
 from passes.planner.choose import Choice, Planner
-from passes.planner.pieces import Cuts
 from passes.planner.plan import fitting_choice
 from passes.planner.search import splits_backward
-from passes.planner.shapes import ASSUMED_SIZE, likely_shapes
+from passes.planner.segments import Cuts
 from passes.schedules.costs import Costs
 from passes.schedules.modes import build_schedule
 from passes.settings import Settings
-from transpiler.frontend.prepare import Prepared
+from transpiler.frontend.program import Prepared
 from transpiler.profiling.replay import measure_ranks
 
 _SLICES = 24

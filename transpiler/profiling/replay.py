@@ -18,17 +18,17 @@ import numpy as np
 import paddle
 
 from passes.analysis.dataflow import needed_for
+from passes.analysis.shapes import Shape
 from passes.compile import Compiled
 from passes.ir import COMMUNICATION, SYNCS, TASKS, Type
 from passes.planner.calibration import Measured
-from passes.planner.shapes import Shape
 from transpiler.bindings import tensors
 from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.devices import accelerator
-from transpiler.frontend.prepare import Prepared
-from transpiler.runtime.lowering import Lowering
-from transpiler.runtime.machine import Machine
-from transpiler.runtime.opening import Batch
+from transpiler.frontend.program import Prepared
+from transpiler.lowering.lowering import Lowering
+from transpiler.runtime.handshake import Batch
+from transpiler.runtime.interpreter import Machine
 from transpiler.runtime.runner import Runner, Step
 from transpiler.runtime.units import units_of
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from passes.errors import TranspileError
 from transpiler.pictures import Span, chrome_trace, draw_svg
-from transpiler.pipeline import Pipeline
+from transpiler.runtime.pipeline import Pipeline
 
 _CALL = "save_trace"
 _CLOCK_READINGS = 16

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from passes.analysis.facts import Fact, Kind
+from passes.analysis.dependence import Fact, Kind
 
 
 def join(parts: Sequence[np.ndarray], weights: Sequence[float], fact: Fact | None) -> np.ndarray:

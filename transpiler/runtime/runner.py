@@ -19,10 +19,10 @@ from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
+from transpiler.lowering.lowering import Lowering
 from transpiler.runtime.fetches import join
-from transpiler.runtime.lowering import Lowering
-from transpiler.runtime.machine import Frame, Machine
-from transpiler.runtime.opening import Batch
+from transpiler.runtime.handshake import Batch
+from transpiler.runtime.interpreter import Frame, Machine
 from transpiler.runtime.units import SectionKey, sections_of
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from passes.analysis.shapes import ASSUMED_SIZE, likely_shapes
 from passes.compile import make_plan
 from passes.errors import TranspileError
 from passes.planner.calibration import calibrated
 from passes.planner.choose import Planner
-from passes.planner.shapes import ASSUMED_SIZE, likely_shapes
 from passes.planner.timings import Rates
 from passes.settings import Settings
-from tests.passes.planner.graphs import Net, chain
+from tests.support.planner_graphs import Net, chain
 
 ROWS, WIDTH = 512, 1024
 VALUE, MATRIX = ROWS * WIDTH * 4, WIDTH * WIDTH * 4

@@ -7,10 +7,10 @@ import pytest
 from passes.compile import make_plan
 from passes.errors import TranspileError
 from passes.planner.choose import Planner
-from passes.planner.tally import Tally
+from passes.planner.prefix_sums import Tally
 from passes.schedules.simulator import peak_memory
 from passes.settings import Settings
-from tests.passes.planner.graphs import Net, chain, random_graph
+from tests.support.planner_graphs import Net, chain, random_graph
 
 LAYOUTS = [  # ranks, chunks, schedule, ops
     (2, 1, "1F1B", 30),

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from passes.ir import Type
-from passes.rewrites.accumulate import Accumulate
-from passes.rewrites.recompute import Recompute
-from passes.rewrites.scale_loss import ScaleLoss
-from passes.rewrites.seed_random import SeedRandom
-from passes.rewrites.split_backward import SplitBackward
-from passes.speedups.bias_gradients import BiasGradients
-from passes.speedups.fuse_linear import FuseLinear
-from tests.passes.text_ir import lines, program, show
+from passes.rewrites.backward.accumulate import Accumulate
+from passes.rewrites.backward.recompute import Recompute
+from passes.rewrites.backward.split_backward import SplitBackward
+from passes.rewrites.cpu.bias_gradients import BiasGradients
+from passes.rewrites.cpu.fuse_linear import FuseLinear
+from passes.rewrites.loss.scale_loss import ScaleLoss
+from passes.rewrites.placement.seed_random import SeedRandom
+from tests.support.text_ir import lines, program, show
 
 
 def test_the_seed_is_the_weight_over_micro_batches_and_replicas():

@@ -5,13 +5,13 @@ import pytest
 from passes.errors import TranspileError
 from passes.ir import State, Type
 from passes.layout import resolve_layout
-from passes.rewrites.copy_shared import CopyShared
-from passes.rewrites.hold_state import HoldState
-from passes.rewrites.place_stages import PlaceStages
-from passes.rewrites.place_startup import PlaceStartup
-from passes.rewrites.place_updates import PlaceUpdates
+from passes.rewrites.placement.copy_shared import CopyShared
+from passes.rewrites.placement.hold_state import HoldState
+from passes.rewrites.placement.place_stages import PlaceStages
+from passes.rewrites.placement.place_startup import PlaceStartup
+from passes.rewrites.update.place_updates import PlaceUpdates
 from passes.settings import Settings
-from tests.passes.text_ir import lines, parse_ops, program, show
+from tests.support.text_ir import lines, parse_ops, program, show
 
 
 def test_unmarked_ops_join_a_neighbour_and_gradients_their_forward_op():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from passes.errors import TranspileError
 from passes.schedules.costs import Costs
 from passes.schedules.modes import MODES, build_schedule
-from tests.passes.schedules import oracle
+from tests.support import schedule_oracle as oracle
 from tools.schedule_benchmark import SETTINGS, costs_of, measure
 
 

@@ -6,7 +6,7 @@ from passes.errors import TranspileError
 from passes.schedules.costs import Costs
 from passes.schedules.modes import MODES, build_schedule, canonical_mode, check_size, placement
 from passes.schedules.simulator import simulate
-from tests.passes.schedules import oracle
+from tests.support import schedule_oracle as oracle
 
 
 @pytest.mark.parametrize("mode", MODES[:-1])

@@ -6,7 +6,7 @@ from passes.schedules.costs import Costs
 from passes.schedules.modes import build_schedule
 from passes.schedules.simulator import simulate
 from passes.schedules.tasks import Schedule, Task, Transfer
-from tests.passes.schedules import oracle
+from tests.support import schedule_oracle as oracle
 from tools.schedule_benchmark import SETTINGS, costs_of
 
 

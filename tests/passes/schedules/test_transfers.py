@@ -11,7 +11,7 @@ from passes.schedules.modes import build_schedule
 from passes.schedules.simulator import simulate
 from passes.schedules.tasks import Task, Transfer
 from passes.schedules.transfers import chain_edges, place_transfers
-from tests.passes.schedules import oracle
+from tests.support import schedule_oracle as oracle
 
 
 def assert_each_message_links_its_tasks(schedule, edges, orders):

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from tests.passes.verifier.mutants import is_caught, mutants_of
-from tests.passes.verifier.oracle import outcome
-from tests.passes.verifier.programs import CASES, compiled
+from tests.support.mutants import is_caught, mutants_of
+from tests.support.program_oracle import outcome
+from tests.support.programs import CASES, compiled
 
 
 @pytest.mark.parametrize("count", [70, pytest.param(None, marks=pytest.mark.slow, id="all")])

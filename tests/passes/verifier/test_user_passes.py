@@ -9,9 +9,9 @@ import pytest
 from passes.compile import compile_training, make_plan
 from passes.errors import TranspileError, VerificationError
 from passes.ir import Op
-from tests import models as m
-from tests.scripting import fresh_programs, sgd
-from tests.training.harness import Case, assert_matches, train
+from tests.support import models as m
+from tests.support.harness import Case, assert_matches, train
+from tests.support.scripting import fresh_programs, sgd
 from transpiler import PipelineOptimizer
 from transpiler.capture import Captured
 from transpiler.cluster import session

@@ -10,9 +10,9 @@ from passes.compile import compile_evaluation
 from passes.errors import VerificationError
 from passes.schedules.tasks import Task, Transfer
 from passes.verifier import Summary, equivalences, verify
-from tests import models as m
-from tests.passes.verifier.programs import compile_case, compiled
-from tests.training.harness import Case
+from tests.support import models as m
+from tests.support.harness import Case
+from tests.support.programs import compile_case, compiled
 
 
 def rewritten(name, change):

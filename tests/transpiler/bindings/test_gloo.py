@@ -8,7 +8,7 @@ import pytest
 from transpiler.bindings import gloo
 from transpiler.bindings.store import disconnect_clients, open_store
 from transpiler.bindings.tensors import from_array, to_array
-from transpiler.comm.rendezvous import free_port
+from transpiler.comm.links import free_port
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int16", "uint16", "float16", "float64", "complex64"])

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from passes.ir import EVERYWHERE, Type
-from tests import models as m
+from tests.support import models as m
 from transpiler.bindings import autodiff, guards, pir, tensors
 from transpiler.bindings.executor import Executable, ops_in_order
 

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file
 
 from passes.errors import CheckpointError
-from tests.checkpointing import after, assert_close, assert_equal, case, scope_of
+from tests.support.checkpointing import after, assert_close, assert_equal, case, scope_of
 from transpiler import load_checkpoint, save_checkpoint
 from transpiler.checkpoint.manifest import _digest
 from transpiler.cli.main import main as command

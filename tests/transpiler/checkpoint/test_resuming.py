@@ -1,4 +1,4 @@
-"""Saving and resuming in a world of one. tests/training/test_checkpoints.py has several ranks."""
+"""Saving and resuming in a world of one. tests/multiprocess has several ranks."""
 
 import numpy as np
 import paddle
@@ -7,8 +7,16 @@ from paddle.optimizer import lr
 
 import transpiler
 from passes.errors import CheckpointError
-from tests import models
-from tests.checkpointing import adamw, after, assert_close, assert_equal, case, noisy, scope_of
+from tests.support import models
+from tests.support.checkpointing import (
+    adamw,
+    after,
+    assert_close,
+    assert_equal,
+    case,
+    noisy,
+    scope_of,
+)
 from transpiler import TranspileWarning, load_checkpoint, save_checkpoint
 from transpiler.checkpoint import saving
 

@@ -7,7 +7,7 @@ import pytest
 
 from passes.ir import Op, Program, Type
 from passes.schedules.tasks import Schedule
-from transpiler.dumps.listing import list_ranks
+from transpiler.cli.dumps.listing import list_ranks
 
 # Recorded from Paddle 3.3.1's own PipelineOptimizer, for the same model and layout.
 STOCK_RINGS = {1: [[0, 1, 2, 3]], 2: [[0, 2], [1, 3]], 20: [[0, 1], [2, 3]], 21: [[1, 0], [3, 2]]}

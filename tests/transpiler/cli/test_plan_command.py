@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from tests import models as m
-from tests.training.harness import Case, assert_matches, train
+from tests.support import models as m
+from tests.support.harness import Case, assert_matches, train
 from transpiler.cli.main import main
 
 SCRIPT = """
 import json, sys
 import paddle, transpiler
-from tests import models
+from tests.support import models
 
 paddle.enable_static()
 print("noise")

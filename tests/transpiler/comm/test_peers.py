@@ -8,9 +8,10 @@ import pytest
 
 from passes.errors import PeerError, TranspileError
 from transpiler.cluster.environment import Membership
+from transpiler.cluster.rendezvous import interface_of, join
 from transpiler.comm.exchange import exchange
+from transpiler.comm.links import free_port
 from transpiler.comm.peers import Peers
-from transpiler.comm.rendezvous import free_port, interface_of, join
 
 
 def on_ranks(positions, work, timeout=20, port=None):

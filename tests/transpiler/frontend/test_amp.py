@@ -13,12 +13,12 @@ from paddle import nn, optimizer
 import transpiler
 from passes.compile import compile_training, make_plan
 from passes.errors import TranspileError
-from tests import models as m
-from tests.training.harness import Case, started, train, under
+from tests.support import models as m
+from tests.support.harness import Case, started, train, under
 from transpiler.bindings import precision
 from transpiler.capture import Captured
 from transpiler.cluster import session
-from transpiler.pipeline import Pipeline
+from transpiler.runtime.pipeline import Pipeline
 
 
 def case_of(build, data=m.vectors, configs=None, **more):

@@ -1,0 +1,1 @@
+"""Insert communication, and order it."""

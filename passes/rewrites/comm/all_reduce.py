@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from passes.ir import Program
+from passes.rewrites.builder import Builder, at
+from passes.rewrites.loss.weigh_loss import DIVISOR
+from passes.rings import RingTable
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    """Lays the accumulators out in flat buckets, and sums each over all copies of its parameters.
+
+    A rank starts on its buckets as soon as its own last task is done, while earlier stages drain.
+
+    After: begin:  a@GRAD@MERGED, b@GRAD@MERGED = fill_constant(0)
+           reduce: all_reduce(a@GRAD@MERGED, b@GRAD@MERGED, ring_id=2)
+    """
+
+    replicas: int
+    bucket_bytes: int
+    wire_dtype: str | None = None
+
+    def __call__(self, program: Program) -> Program:
+        groups: dict[tuple[tuple[int, ...], bool, str], list[str]] = defaultdict(list)
+        for parameter, gradient in program.gradients.items():
+            across = self.replicas > 1 and not program.state[parameter].distributed
+            groups[program.holders[parameter], across, program.types[gradient].dtype].append(
+                gradient
+            )
+
+        out, table = Builder(program, program.ops), RingTable(program.rings)
+        # Shared weights come last, since they must wait for the slowest of their ranks.
+        for (holders, across, dtype), names in sorted(groups.items(), key=lambda g: len(g[0][0])):
+            ring_id = table.joining(holders, across)
+            narrow = across and self.wire_dtype and dtype == "float32"
+            attrs = {"wire_dtype": self.wire_dtype} if narrow else {}
+            for bucket in buckets(names, program, self.bucket_bytes):
+                for rank in holders:
+                    out.ops.append(
+                        at(rank, "begin").beside("fill_constant", (), *bucket, value=0.0)
+                    )
+                    where = at(rank, "reduce")
+                    if ring_id is not None:
+                        out.ops.append(
+                            where.beside("all_reduce", bucket, *bucket, ring_id=ring_id, **attrs)
+                        )
+        if DIVISOR in program.types:
+            for parameter, gradient in program.gradients.items():
+                for rank in program.holders[parameter]:
+                    out.update(at(rank, "reduce"), "ratio", gradient, DIVISOR)
+        return out.finish(rings=tuple(table.rings))
+
+
+def buckets(names: list[str], program: Program, limit: int) -> Iterator[list[str]]:
+    """Runs of tensors of at most `limit` bytes, or of one tensor."""
+    bucket: list[str] = []
+    used = 0
+    for name in names:
+        size = program.types[name].size * program.types[name].item_bytes
+        if bucket and used + size > limit:
+            yield bucket
+            bucket, used = [], 0
+        bucket.append(name)
+        used += size
+    if bucket:
+        yield bucket

@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from passes.ir import Op, Program
+from passes.rewrites.comm.all_reduce import buckets
+from passes.rings import RingTable
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """Makes all copies of a parameter or buffer start equal, whatever each rank's seed.
+
+    After: startup: broadcast(a, b, ring_id=2, root=0)
+    """
+
+    replicas: int
+    bucket_bytes: int
+
+    def __call__(self, program: Program) -> Program:
+        initialised = {name for op in program.startup for name in op.outputs}
+        groups: dict[tuple[tuple[int, ...], bool], list[str]] = defaultdict(list)
+        for name, state in program.state.items():
+            if state.kind != "optimizer" and name in initialised:
+                across = self.replicas > 1 and not state.distributed
+                groups[program.holders[name], across].append(name)
+        startup, table = list(program.startup), RingTable(program.rings)
+        for (holders, across), names in groups.items():
+            ring_id = table.joining(holders, across)
+            if ring_id is not None:
+                attrs = {"ring_id": ring_id, "root": 0}
+                for bucket in map(tuple, buckets(names, program, self.bucket_bytes)):
+                    startup += [Op("broadcast", bucket, bucket, attrs, rank=r) for r in holders]
+        return replace(program, startup=tuple(startup), rings=tuple(table.rings))

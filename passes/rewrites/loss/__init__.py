@@ -1,0 +1,1 @@
+"""Make the micro-batches add up to the whole batch."""

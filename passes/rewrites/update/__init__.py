@@ -1,0 +1,1 @@
+"""Place the optimizer's ops, and wrap them as the strategies ask."""

@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from passes.ir import Program
+from passes.rewrites.builder import Builder, at
+from passes.rewrites.comm.all_reduce import buckets
+from passes.rings import REPLICAS_RING
+
+
+@dataclass(frozen=True)
+class AverageParameters:
+    """Local SGD: replicas follow their own gradients, and now and then average their parameters.
+
+    They do so after each of the first `begin` steps, and then after every `period`-th.
+
+    Before: update: w = sgd_(w, g)
+    After:  update: w = sgd_(w, g)    skip_unless_due(period=4, begin=1)
+                    all_reduce(w, ring_id=2)    w = scale(w, 1 / replicas)
+    """
+
+    replicas: int
+    period: int
+    begin: int
+    bucket_bytes: int
+
+    def __call__(self, program: Program) -> Program:
+        if self.replicas == 1:
+            return program
+        # The holders of a tied parameter reduce equal buckets, and so round alike.
+        groups: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for parameter in program.gradients:
+            if not program.state[parameter].distributed:
+                groups[program.holders[parameter]].append(parameter)
+        out = Builder(program, program.ops)
+        for rank in range(program.ranks):
+            where = at(rank, "update")
+            own = [names for holders, names in groups.items() if rank in holders]
+            out.ops.append(
+                where.beside("skip_unless_due", (), period=self.period, begin=self.begin)
+            )
+            for names in own:
+                for bucket in buckets(names, program, self.bucket_bytes):
+                    out.ops.append(
+                        where.beside("all_reduce", bucket, *bucket, ring_id=REPLICAS_RING)
+                    )
+            for names in own:
+                for name in names:
+                    out.update(where, "scale", name, scale=1 / self.replicas)
+        return out.finish()

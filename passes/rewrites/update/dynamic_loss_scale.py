@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from passes.ir import Op, Program, Type
+from passes.rewrites.builder import Builder, at
+from passes.rewrites.update.update_head import at_head_of_update, with_state
+from passes.rings import WORLD_RING
+from passes.settings import LossScaling
+
+LOSS_SCALE, GOOD_STEPS, BAD_STEPS = "@loss_scale", "@good_steps", "@bad_steps"
+FOUND_INF = "@found_inf"  # 1 after a step that overflowed on any rank, and else 0
+_SCALE, _COUNT = Type("float32", (1,)), Type("int32", (1,))
+
+
+@dataclass(frozen=True)
+class DynamicLossScale:
+    """Keeps small gradients from vanishing in 16 bits, and skips a step that overflows anywhere.
+
+    Before: BW: loss@GRAD = scale(...)
+    After:  BW: loss@GRAD.unscaled = scale(...)
+                loss@GRAD = weigh(loss@GRAD.unscaled, @loss_scale)
+            update: g, @found_inf = check_finite_and_unscale(g, @found_inf, @loss_scale)
+                    all_reduce(@found_inf, ring_id=1, reduce=max)
+                    update_loss_scaling(@loss_scale, @good_steps, @bad_steps, @found_inf)
+                    skip_if(@found_inf)
+    """
+
+    scaling: LossScaling
+
+    def __call__(self, program: Program) -> Program:
+        scale = LOSS_SCALE, _SCALE, self.scaling.initial, None
+        counts = [(name, _COUNT, 0.0, None) for name in (GOOD_STEPS, BAD_STEPS)]
+        program = with_state(program, [scale, *counts])
+        out, seed = Builder(program), program.loss_gradient
+        for op in program.ops:
+            if seed is None or seed not in op.outputs:
+                out.ops.append(op)
+                continue
+            unscaled = f"{seed}.unscaled"
+            out.ops.append(replace(op, outputs=(unscaled,)))
+            out.types[unscaled] = out.types[seed]
+            out.add(op, "weigh", (unscaled, LOSS_SCALE), seed, out.types[seed])
+
+        held: list[list[str]] = [[] for _ in range(program.ranks)]
+        for parameter, gradient in program.gradients.items():
+            for rank in program.holders[parameter]:
+                held[rank].append(gradient)
+        head: list[Op] = []
+        for rank, gradients in enumerate(held):
+            out.zeros(at(rank, "begin"), FOUND_INF, _COUNT)
+            head += self._guard(at(rank, "update"), gradients, program)
+        out.ops = at_head_of_update(out.ops, head)
+        return out.finish()
+
+    def _guard(self, where: Op, gradients: list[str], program: Program) -> list[Op]:
+        ops, scaling = [], self.scaling
+        if gradients:
+            changed = *gradients, FOUND_INF
+            ops.append(where.beside("check_finite_and_unscale", (*changed, LOSS_SCALE), *changed))
+        if any(ring.id == WORLD_RING for ring in program.rings):
+            ops.append(
+                where.beside("all_reduce", [FOUND_INF], FOUND_INF, ring_id=WORLD_RING, reduce="max")
+            )
+        if scaling.dynamic:
+            state = LOSS_SCALE, GOOD_STEPS, BAD_STEPS
+            ops.append(
+                where.beside(
+                    "update_loss_scaling",
+                    (*state, FOUND_INF),
+                    *state,
+                    incr_every_n_steps=scaling.grow_after,
+                    decr_every_n_nan_or_inf=scaling.shrink_after,
+                    incr_ratio=scaling.grow_by,
+                    decr_ratio=scaling.shrink_by,
+                )
+            )
+        return [*ops, where.beside("skip_if", [FOUND_INF])]

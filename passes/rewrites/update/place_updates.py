@@ -1,0 +1,147 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from passes.analysis.dataflow import producers
+from passes.analysis.parameters import subjects_of
+from passes.errors import TranspileError
+from passes.ir import Op, Program, Type
+from passes.rewrites.builder import Builder, at
+from passes.rings import PIPELINE_RING, REPLICAS_RING
+
+
+@dataclass(frozen=True)
+class PlaceUpdates:
+    """Runs each of the optimizer's ops on the ranks that hold its parameter.
+
+    An op that joins several parameters, as a global norm does, runs on every rank. A sum is taken
+    over each rank's own parameters and then over the pipeline, with a shared one counted once.
+
+    Before: norm = sum(stack(a.norm, b.norm))
+    After:  rank 0: part = add_scalars(a.norm)    all_reduce(part)    norm = convert(part)
+            rank 1: part = add_scalars(b.norm)    all_reduce(part)    norm = convert(part)
+    """
+
+    replicas: int
+
+    def __call__(self, program: Program) -> Program:
+        updates = [op for op in program.ops if _is_unplaced(op)]
+        _refuse_activations(updates, program)
+        subjects = subjects_of(updates, program)
+        updates = _fold_sums(updates, subjects, program)
+        ranks = _ranks_of(updates, subjects, program)
+
+        out = Builder(program, (op for op in program.ops if not _is_unplaced(op)))
+        holders: dict[str, set[int]] = defaultdict(set)
+        shared: set[str] = set()
+        for op, where in zip(updates, ranks):
+            if op.type == "add_scalars":
+                self._global_sum(op, subjects, out)
+                continue
+            for name in op.inputs:
+                if name in subjects and not where <= set(program.holders[subjects[name]]):
+                    self._share(name, op, subjects[name], shared, out)
+                elif name in program.state and name not in program.holders:
+                    holders[name] |= where
+            out.ops += [replace(op, rank=rank) for rank in sorted(where)]
+        everyone = range(program.ranks)
+        rest = [name for name in program.state if name not in program.holders]
+        added = {name: tuple(sorted(holders.get(name, everyone))) for name in rest}
+        return out.finish(holders={**program.holders, **added})
+
+    def _global_sum(self, op: Op, subjects: dict[str, str], out: Builder) -> None:
+        program, (result,) = out.program, op.outputs
+        scalar = Type(out.types[result].dtype)
+        common: dict[int, list[str]] = defaultdict(list)
+        own: dict[int, list[str]] = defaultdict(list)  # of parameters that differ between replicas
+        for name in op.inputs:
+            parameter = subjects.get(name)
+            apart = parameter and program.state[parameter].distributed and self.replicas > 1
+            (own if apart else common)[program.holders[parameter][0] if parameter else 0].append(
+                name
+            )
+        for rank in range(program.ranks):
+            where = at(rank, "update")
+            if own[rank]:
+                part = out.add(where, "add_scalars", own[rank], f"{result}@OWN", scalar)
+                out.update(where, "all_reduce", part, ring_id=REPLICAS_RING)
+                common[rank].append(part)
+            part = out.add(where, "add_scalars", common[rank], f"{result}@PART", scalar)
+            if program.ranks > 1:
+                out.update(where, "all_reduce", part, ring_id=PIPELINE_RING)
+            out.add(where, "convert", [part], result, out.types[result])
+
+    def _share(self, name: str, op: Op, parameter: str, shared: set[str], out: Builder) -> None:
+        program = out.program
+        apart = program.state[parameter].distributed and self.replicas > 1
+        if name in program.state or name in program.gradients.values() or op.overwrites or apart:
+            raise TranspileError(
+                f"The optimizer's `{op.type}` works on `{parameter}` and on parameters of other "
+                "ranks at once. Use an optimizer or clip that takes parameters one by one, and "
+                "joins only values computed from them.",
+                op.source,
+            )
+        if name in shared:
+            return
+        shared.add(name)
+        holders = program.holders[parameter]
+        for rank in range(program.ranks):
+            if rank not in holders:
+                out.zeros(at(rank, "update"), name, out.types[name])
+            out.update(
+                at(rank, "update"), "broadcast", name, ring_id=PIPELINE_RING, root=holders[0]
+            )
+
+
+def _is_unplaced(op: Op) -> bool:
+    return op.section == "update" and op.rank is None
+
+
+def _refuse_activations(updates: list[Op], program: Program) -> None:
+    known = {*program.state, *program.gradients.values(), *producers(updates)}
+    for op in updates:
+        for name in op.inputs:
+            if name not in known:
+                raise TranspileError(
+                    f"The optimizer reads `{name}`, which exists only during a micro-batch. "
+                    "Give it a number, a scheduler or a persistable value instead.",
+                    op.source,
+                )
+
+
+def _fold_sums(ops: list[Op], subjects: dict[str, str], program: Program) -> list[Op]:
+    """Writes sum(stack(scalars)) and add_n(scalars) over several parameters as `add_scalars`."""
+    made_by = producers(ops)
+    folded: list[Op] = []
+    bypassed: set[str] = set()
+    for op in ops:
+        source = made_by.get(op.inputs[0]) if op.type == "sum" else op
+        if source and source.type in (("stack", "concat") if op.type == "sum" else ("add_n",)):
+            scalars = all(program.types[name].is_scalar for name in (*source.inputs, *op.outputs))
+            if scalars and op.outputs[0] not in subjects and subjects.keys() & source.inputs:
+                bypassed.update(source.outputs if source is not op else ())
+                op = op.beside("add_scalars", source.inputs, *op.outputs)
+        folded.append(op)
+    bypassed -= {name for op in folded for name in op.inputs}
+    return [op for op in folded if bypassed.isdisjoint(op.outputs)]
+
+
+def _ranks_of(ops: list[Op], subjects: dict[str, str], program: Program) -> list[set[int]]:
+    """An op that concerns no parameter runs wherever its results are read."""
+    everyone = set(range(program.ranks))
+    read_on: dict[str, set[int]] = defaultdict(set)
+    ranks: list[set[int]] = []
+    for op in reversed(ops):
+        about = [subjects[name] for name in op.outputs if name in subjects]
+        if about:
+            where = set(program.holders[about[0]])
+        elif op.type == "add_scalars":
+            where = everyone
+        else:
+            where = set().union(*(read_on[name] for name in op.outputs))
+            where = everyone if op.overwrites or not where else where
+        for name in op.inputs:
+            read_on[name] |= where
+        ranks.append(where)
+    return ranks[::-1]

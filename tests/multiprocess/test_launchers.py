@@ -1,0 +1,193 @@
+"""One script under each real launcher. A test skips where its launcher cannot run."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support.jobs import job_environment
+from transpiler.comm.links import free_port
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import os, pathlib, numpy as np, paddle
+from transpiler.bindings.tensors import from_array, to_array
+from transpiler.cluster import session
+from transpiler.cluster.world import world
+
+here, current = world(), session.current()
+assert paddle.distributed.get_rank() == here.rank
+assert (here.reduce_sum(np.ones(99_999)) == here.size).all()  # large enough to travel on Gloo
+for pair in current.channels.open([(20, (here.size - 1, 0), True)]).values():
+    if here.rank:
+        pair.send([from_array(np.arange(3), paddle.CPUPlace())], "send")
+    else:
+        assert to_array(pair.recv("recv")[0]).tolist() == [0, 1, 2]
+own = (current.membership.launcher, here.rank, here.local_rank, os.getenv("GLOO_SOCKET_IFNAME"))
+report = here.all_gather(" ".join(map(str, own)))
+if here.is_primary:
+    pathlib.Path(__file__).with_name("report").write_text("\\n".join(report))
+"""
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost={host}(10.77.0.1)
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+SelectType=select/linear
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+NodeName={host} NodeAddr=10.77.0.1 CPUs=4
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def torchrun(*options):
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("torch is not installed")
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options]
+
+
+def on_one_host(launcher, interface="lo"):
+    return [f"{launcher} {rank} {rank} {interface}" for rank in range(2)]
+
+
+@contextlib.contextmanager
+def running(commands, folder, env=None):
+    environment = job_environment(env)
+    environment.pop("GLOO_SOCKET_IFNAME", None)
+    with (folder / "log").open("a") as log:
+        options = {"env": environment, "cwd": folder, "stdout": log, "stderr": log}
+        processes = [subprocess.Popen(c, start_new_session=True, **options) for c in commands]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.terminate()  # lets a launcher stop its ranks
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def report_of(prefixes, folder, env=None):
+    """Runs the script behind each prefix at once, and returns what its ranks saw."""
+    script = folder / "script.py"
+    script.write_text(SCRIPT)
+    with running([[*prefix, str(script)] for prefix in prefixes], folder, env) as processes:
+        codes = [process.wait(120) for process in processes]
+    assert not any(codes), (folder / "log").read_text()[-5000:]
+    return (folder / "report").read_text().splitlines()
+
+
+@pytest.fixture
+def hosts():
+    """Command prefixes for two new network namespaces, 10.77.0.1 and 10.77.0.2, on one cable."""
+    ip, names = program("ip"), [f"transpiler-{os.getpid()}-{index}" for index in range(2)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            if subprocess.run([ip, "netns", "add", name]).returncode:
+                pytest.skip("cannot make network namespaces")
+            stack.callback(subprocess.run, [ip, "netns", "delete", name])
+        steps = [f"-n {names[0]} link add wire0 type veth peer name wire1 netns {names[1]}"]
+        for index, name in enumerate(names):
+            steps.append(f"-n {name} address add 10.77.0.{index + 1}/24 dev wire{index}")
+            steps += [f"-n {name} link set {link} up" for link in ("lo", f"wire{index}")]
+        for step in steps:
+            subprocess.run([ip, *step.split()], check=True)
+        yield [[ip, "netns", "exec", name] for name in names]
+
+
+def test_paddles_launcher(tmp_path):
+    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host=127.0.0.1"]
+    options = ["--nproc_per_node=2", "--log_dir=logs"]
+    assert report_of([[*launcher, *options]], tmp_path) == on_one_host("paddle")
+
+
+@pytest.mark.parametrize("rendezvous", ["static", "standalone"])
+def test_torchrun(rendezvous, tmp_path):
+    options = {
+        "static": ["--master-addr=127.0.0.1", f"--master-port={free_port()}"],
+        "standalone": ["--standalone", "--local-addr=127.0.0.1"],
+    }
+    assert report_of([torchrun(*options[rendezvous])], tmp_path) == on_one_host("torchrun")
+
+
+def test_open_mpi(tmp_path):
+    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+    command = [program("mpirun.openmpi"), *options, "-n", "2", sys.executable]
+    assert report_of([command], tmp_path) == on_one_host("openmpi")
+
+
+def test_mpich(tmp_path):
+    command = [program("mpiexec.hydra"), "-iface", "lo", "-n", "2", sys.executable]
+    assert report_of([command], tmp_path) == on_one_host("pmi")
+
+
+def test_slurm(hosts, tmp_path):
+    """A cluster of one node, inside a namespace so that nothing else can reach it."""
+    inside, host = hosts[0], socket.gethostname().partition(".")[0]
+    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(host=host, folder=tmp_path))
+    # Nothing here uses control groups, but the plug-in for version 2 fails without them.
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    env = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
+    srun, sbatch = [*inside, program("srun")], [*inside, program("sbatch"), "--wait", "-n2"]
+    batch_script = tmp_path / "batch.sh"
+    batch_script.write_text('#!/bin/sh\nexec "$@"\n')
+    daemons = [[*inside, program(name), "-D"] for name in ("slurmctld", "slurmd")]
+    states = [*inside, program("sinfo"), "--noheader", "--format=%t"]
+    with running(daemons, tmp_path, env) as processes:
+        while (
+            subprocess.run(states, env=job_environment(env), capture_output=True).stdout
+            != b"idle\n"
+        ):
+            assert all(each.poll() is None for each in processes), (tmp_path / "log").read_text()
+            time.sleep(0.5)
+        assert report_of([[*srun, "-n2", sys.executable]], tmp_path, env) == on_one_host("slurm")
+        nested = [*srun, "-n1", *torchrun("--master-addr=127.0.0.1")]
+        assert report_of([nested], tmp_path, env) == on_one_host("torchrun")
+        alone = "import sys; from transpiler.cluster.environment import detect as d; "
+        alone += "sys.exit(d().size != 1)"
+        with running([[*sbatch, batch_script, sys.executable, "-c", alone]], tmp_path, env) as jobs:
+            assert jobs[0].wait(120) == 0
+
+
+def across(hosts, rank, size):
+    """Even ranks on the first host, and odd ones on the second."""
+    variables = f"RANK={rank} WORLD_SIZE={size} MASTER_ADDR=10.77.0.1 MASTER_PORT=29500"
+    return [*hosts[rank % 2], "env", *variables.split(), sys.executable]
+
+
+def test_two_hosts_find_their_interfaces_and_local_ranks(hosts, tmp_path):
+    report = report_of([across(hosts, rank, 4) for rank in range(4)], tmp_path)
+    assert report == [f"torchrun {rank} {rank // 2} wire{rank % 2}" for rank in range(4)]
+
+
+def test_a_lost_host_ends_the_job(hosts, tmp_path):
+    script = "import time, transpiler.cluster.session as s; s.start(); print('up'); time.sleep(200)"
+    with running([[*across(hosts, rank, 2), "-c", script] for rank in range(2)], tmp_path) as ranks:
+        while len(re.findall("up\n", (tmp_path / "log").read_text())) < 2:
+            assert all(rank.poll() is None for rank in ranks)
+            time.sleep(0.2)
+        subprocess.run([*hosts[1], "ip", "link", "set", "wire1", "down"], check=True)
+        assert [rank.wait(90) for rank in ranks] == [1, 1]
+    assert "rank 1 died" in (tmp_path / "log").read_text()

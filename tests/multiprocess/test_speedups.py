@@ -1,0 +1,44 @@
+"""The faster kernels learn what Paddle's own do, at sizes where they take over."""
+
+import paddle
+import pytest
+from paddle import nn
+
+from tests.support import models as m
+from tests.support.harness import Case, assert_matches, started
+from transpiler.runtime.pipeline import Pipeline
+
+WIDE = 128
+
+
+def wide_model():
+    with m.on(0):
+        h = nn.Embedding(m.VOCABULARY, WIDE)(paddle.static.data("x", [-1, -1], "int64"))
+        h = m.block(h)
+    with m.on(1):
+        h = nn.LayerNorm(WIDE)(m.block(h).reshape([-1, WIDE]))
+        labels = paddle.static.data("y", [-1, -1], "int64").reshape([-1])
+        return nn.functional.cross_entropy(nn.Linear(WIDE, m.VOCABULARY)(h), labels)
+
+
+def adam():
+    return paddle.optimizer.Adam(0.01, beta1=0.8, epsilon=1e-3)
+
+
+CASES = [
+    Case("sgd", wide_model, m.tokens),
+    Case("adam", wide_model, m.tokens, optimizer=adam, schedule="ZBH1"),
+    Case("adamw", wide_model, m.tokens, optimizer=m.adamw_recipe, strategy={"recompute": True}),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_matches_one_process(case, trained):
+    assert_matches(case, trained(case), tolerance=2e-4)
+
+
+def test_the_cases_do_use_the_faster_kernels():
+    with started(CASES[-1], rank=0) as run:
+        types = {op.type for op in Pipeline.find(run.main).program.ops}
+    assert {"linear", "bias_gradient", "fast_layer_norm_grad", "fast_adam"} <= types
+    assert "layer_norm_grad" not in types

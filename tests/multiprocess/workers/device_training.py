@@ -1,0 +1,157 @@
+"""Trains on the simulated device beside plain Paddle on the CPU: `device_training.py CASE...`.
+
+Prints a line of JSON for each case, with the largest difference in any loss or held tensor.
+"""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+
+import transpiler
+from transpiler import fleet
+from transpiler.runtime.pipeline import Pipeline
+
+STEPS, ROWS = 3, 8  # of one replica
+
+paddle.enable_static()
+fleet.init(is_collective=True)
+REPLICA, REPLICAS = fleet.worker_index() // 2, max(fleet.worker_num() // 2, 1)
+
+
+def mlp(x, y):
+    with paddle.static.device_guard("gpu:0"):
+        hidden = paddle.tanh(paddle.nn.Linear(6, 16)(x))
+    with paddle.static.device_guard("gpu:1"):
+        return paddle.mean(paddle.square(paddle.nn.Linear(16, 2)(hidden) - y))
+
+
+def mixed(x, y):
+    """A tied weight, a mask across the cut, and ops that the device has no kernel for."""
+    with paddle.static.device_guard("gpu:0"):
+        layer = paddle.nn.Linear(6, 6)
+        hidden = paddle.nn.functional.gelu(paddle.nn.LayerNorm(6)(layer(x)))
+        mask = x > 0
+    with paddle.static.device_guard("gpu:1"):
+        hidden = paddle.where(mask, layer(hidden), hidden)
+        return paddle.mean(paddle.square(paddle.nn.Linear(6, 2)(hidden) - y))
+
+
+def normalised(x, y):
+    with paddle.static.device_guard("gpu:0"):
+        hidden = paddle.nn.BatchNorm1D(6)(x)
+    return mlp(hidden, y)
+
+
+def momentum():
+    return paddle.optimizer.Momentum(0.1)
+
+
+def adamw():
+    rate = paddle.optimizer.lr.StepDecay(0.01, 1, 0.5)
+    return paddle.optimizer.AdamW(rate, epsilon=1e-3, grad_clip=paddle.nn.ClipGradByGlobalNorm(0.5))
+
+
+def train(model, make_optimizer, options=None, load=False):
+    """The losses and the tensors in the scope. Without `options`, of plain Paddle on the CPU."""
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
+        paddle.seed(5)
+        loss = model(paddle.static.data("x", [-1, 6]), paddle.static.data("y", [-1, 2]))
+        names = [parameter.name for parameter in main.global_block().all_parameters()]
+        optimizer = make_optimizer()
+        if options is not None:
+            optimizer = transpiler.PipelineOptimizer(optimizer, **options)
+        optimizer.minimize(loss)
+    executor = paddle.static.Executor(paddle.CPUPlace() if options is None else None)
+    executor.run(startup)
+    scope = paddle.static.global_scope()
+    variables = {name: variable for name in names if (variable := scope.find_var(name))}
+    tensors = {n: t for n, v in variables.items() if (t := v.get_tensor())._is_initialized()}
+    random, losses = np.random.default_rng(0), []
+    for step in range(STEPS):
+        if load and step == 1:  # as scripts load weights
+            for tensor in tensors.values():
+                tensor.set(np.array(tensor) / 2, paddle.CPUPlace())
+        feed = {
+            name: random.normal(size=(REPLICAS * ROWS, width)).astype("float32")
+            for name, width in [("x", 6), ("y", 2)]
+        }
+        if options is not None:
+            feed = {name: rows[REPLICA * ROWS :][:ROWS] for name, rows in feed.items()}
+        losses.append(executor.run(main, feed, [loss])[0])
+        if scheduler := getattr(main, "lr_scheduler", None):
+            scheduler.step()
+    if options is not None:
+        assert load or all(tensor._place().is_custom_place() for tensor in tensors.values())
+        losses = transpiler.world().reduce_mean(np.array(losses))
+    return {"losses": np.array(losses), **{name: np.array(t) for name, t in tensors.items()}}
+
+
+def difference(model=mlp, optimizer=momentum, load=False, **options):
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        expected = train(model, optimizer, load=load)
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        found = train(model, optimizer, {"accumulate_steps": 2, **options}, load)
+    assert len(found) > 1, "this rank holds nothing"
+    gaps = [np.abs(found[name] - expected[name]).max() for name in found]
+    return float(np.max(np.nan_to_num(gaps, nan=1e9)))
+
+
+@contextlib.contextmanager
+def without(sync, section):
+    """Drops one such op from a pipeline's first rank, after the verifier has seen it."""
+    construct = Pipeline.__init__
+
+    def construct_mutant(pipeline, prepared, compiled, *rest, **keywords):
+        program, ops = compiled.program, list(compiled.program.ops)
+        own = [op for op in ops if program.rank_of(op) == 0 and op.inputs]
+        ops.remove(next(op for op in own if (op.type, op.section) == (sync, section)))
+        mutant = dataclasses.replace(compiled, program=program.with_ops(ops))
+        construct(pipeline, prepared, mutant, *rest, **keywords)
+
+    with mock.patch.object(Pipeline, "__init__", construct_mutant):
+        yield
+
+
+def update_in_a_branch():
+    def branching(x, y):
+        norm = paddle.nn.BatchNorm1D(6)
+        with paddle.static.device_guard("gpu:0"):
+            hidden = paddle.static.nn.cond(paddle.full([], 1.0) > 0, lambda: norm(x), lambda: x * 2)
+        return mlp(hidden, y)
+
+    with pytest.raises(transpiler.TranspileError, match="`batch_norm_` has no kernel for sim"):
+        difference(branching, accumulate_steps=1)
+    return 0.0
+
+
+CASES = {
+    "mlp": difference,
+    "mixed": lambda: difference(mixed, adamw, accumulate_steps=3),
+    "recompute": lambda: difference(recompute=True, schedule_mode="F-then-B"),
+    "zero_bubble": lambda: difference(schedule_mode="ZBH1", accumulate_steps=4),
+    "batch_norm": lambda: difference(normalised, accumulate_steps=1),
+    "loaded_on_host": lambda: difference(load=True),
+    "strategies": lambda: difference(
+        mixed,
+        adamw,
+        sharding=True,
+        amp=True,
+        amp_configs={"use_pure_bf16": True, "custom_black_list": ["matmul"]},
+    ),
+    "update_in_a_branch": update_in_a_branch,
+}
+
+for case in sys.argv[1:]:
+    if case in CASES:
+        result = CASES[case]()
+    else:
+        with without(*case.split("@")):
+            result = difference()
+    print(json.dumps({"case": case, "difference": result}))

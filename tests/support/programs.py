@@ -1,0 +1,145 @@
+"""Correct programs of many kinds, compiled without peers."""
+
+import functools
+from functools import partial
+
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+from paddle.static import data
+
+from passes.compile import compile_training, make_plan
+from tests.support import models as m
+from tests.support.harness import Case, distribute
+from transpiler import fleet  # noqa: F401 (it must see the guards)
+from transpiler.capture import Captured
+from transpiler.cluster import session
+
+
+def compile_case(case):
+    paddle.enable_static()
+    programs = paddle.static.program_guard(paddle.static.Program(), paddle.static.Program())
+    with session.pretend(0, case.world_size), paddle.utils.unique_name.guard(), programs:
+        built = case.build()
+        values = built if isinstance(built, dict) else {"loss": built}
+        try:
+            distribute(case, case.optimizer(), values.get("options", {})).minimize(values["loss"])
+        except Captured as captured:
+            return compile_training(make_plan(captured.prepared.graph, captured.settings))
+    raise AssertionError("minimize was not captured")
+
+
+def skips():
+    with m.on(0):
+        first = m.dense(m.features())
+        other = m.dense(first)
+    with m.on(1):
+        second = m.dense(first) * other
+    with m.on(2):
+        third = m.dense(second + first)
+    with m.on(3):
+        return m.classify(third + first * second)
+
+
+def tied():
+    layer, h = nn.Linear(m.WIDTH, m.WIDTH), m.features()
+    for stage in range(3):
+        with m.on(stage):
+            h = paddle.tanh(m.dense(h) if stage == 1 else layer(h))
+    return m.classify(h)
+
+
+def noisy():
+    with m.on(0):
+        steps = paddle.create_parameter([1], "float32", attr=paddle.ParamAttr(trainable=False))
+        paddle.increment(steps)
+        h = F.dropout(nn.BatchNorm1D(m.WIDTH)(m.dense(m.features())), 0.2)
+    with m.on(1):
+        return m.classify(F.dropout(m.dense(h), 0.1))
+
+
+def each_row():
+    return m.classify(m.trunk(), reduction="none").reshape([-1, 1])
+
+
+def sums_and_counts():
+    with m.on(0):
+        mask, h = data("mask", [-1, 1]), m.dense(m.features())
+        early = (h.square() * mask).sum() / mask.sum()
+    with m.on(1):
+        h.abs().sum() / mask.mean()  # only fetched
+        return m.classify(m.dense(h), ignore_index=0) + early
+
+
+def count_from_the_model():
+    each = each_row()
+    return each.sum() / (each > 1.3).astype("float32").sum().clip(min=1)
+
+
+def selected_rows():
+    each = each_row()
+    return paddle.masked_select(each, each > 1.0).mean()
+
+
+def given_weight():
+    mask = data("mask", [-1, 1])
+    count = mask.sum()
+    return {"loss": (each_row() * mask).sum() / count, "options": {"loss_weight": count}}
+
+
+def distributed():
+    with m.on(0):
+        layer = nn.Linear(m.WIDTH, m.WIDTH)
+        layer.weight.is_distributed = True
+        h = layer(m.features())
+    with m.on(1):
+        return m.classify(h)
+
+
+def wide():
+    """Large enough for the faster kernels."""
+    with m.on(0):
+        h = nn.LayerNorm(1024)(m.dense(m.features(), 1024))
+    with m.on(1):
+        return m.classify(h)
+
+
+def _case(name, build, ranks=2, replicas=2, **settings):
+    return Case(name, build, m.vectors, ranks, replicas, micro_batches=3, **settings)
+
+
+AMP = {"amp": True, "amp_configs": {"use_pure_bf16": True}}
+MERGE = {"gradient_merge": True, "gradient_merge_configs": {"k_steps": 2, "avg": True}}
+LOCAL = {"localsgd": True, "localsgd_configs": {"k_steps": 2, "begin_step": 1}}
+SHARDED = {"sharding": True, "sharding_configs": {"stage": 1}}
+CASES = {
+    case.name: case
+    for case in [
+        _case("two-by-two", m.chain),
+        _case("one-process", m.chain, 1, 1),
+        _case("f-then-b", partial(m.chain, 3), 3, 1, schedule="F-then-B"),
+        _case("unfused", m.chain, strategy={"fuse_all_reduce_ops": False}),
+        _case("skips", skips, 4, 1),
+        _case("interleaved", skips, 2, 1, schedule="VPP", options={"chunks": 2}),
+        _case("zero-bubble-v", skips, schedule="ZBV"),
+        _case("tied-and-clipped", tied, 3, optimizer=m.clipped_sgd),
+        _case("distributed-parameter", distributed, optimizer=m.clipped_sgd),
+        _case("recomputed-noise", noisy, strategy={"recompute": True}),
+        _case("sums-and-counts", sums_and_counts),
+        _case("count-from-the-model", count_from_the_model),
+        _case("selected-rows", selected_rows),
+        _case("given-weight", given_weight),
+        _case("given-sum", partial(m.chain, reduction="sum"), options={"loss_reduction": "sum"}),
+        _case("loss-scaling", m.chain, strategy=AMP),
+        _case("gradient-merge", m.chain, strategy=MERGE),
+        _case("local-sgd", m.chain, strategy=LOCAL),
+        _case("sharded", m.chain, optimizer=m.adamw_recipe, strategy=SHARDED),
+        _case("faster-kernels", wide, optimizer=m.adamw_recipe, strategy=SHARDED),
+        _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
+    ]
+}
+
+
+@functools.cache
+def compiled(name):
+    return compile_case(CASES[name])

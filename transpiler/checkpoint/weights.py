@@ -1,0 +1,184 @@
+"""The whole model's weights, although each rank holds only its share."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from passes.errors import CheckpointError, TranspileWarning
+from passes.ir import Type
+from transpiler.bindings import pir
+from transpiler.checkpoint.holdings import (
+    MASTER,
+    Holding,
+    converted,
+    holdings,
+    read,
+    statistics,
+    widened,
+    write,
+)
+from transpiler.checkpoint.together import some, together
+from transpiler.runtime.pipeline import Pipeline
+
+Arrays = dict[str, np.ndarray]
+
+
+def state_dict(main: Any, layer: Any = None) -> Arrays:
+    """This replica's weights and buffers, by name or by the keys of `layer`. Every rank calls it.
+
+    As everywhere in Paddle, bfloat16 comes as uint16.
+    """
+    pipeline = Pipeline.of(main, "state_dict")
+    holders, ranks = pipeline.program.holders, pipeline.own_replica
+    with together("state_dict", ranks) as asked:
+        pipeline.started_scope("state_dict")
+        names = _names_by_key(pipeline, layer)
+        asked.offer = list(names.values())
+    with together("state_dict", ranks):
+        wanted = sorted({name for offer in asked.offers for name in offer})
+        own = {n: read(pipeline, n) for n in wanted if holders[n][0] == pipeline.position}
+    shares = pipeline.channels.gather_arrays(ranks, "the weights", own, "state_dict")
+    return {key: shares[holders[name][0]][name] for key, name in names.items()}
+
+
+def set_state_dict(main: Any, weights: Mapping[str, Any], layer: Any = None) -> list[str]:
+    """Gives each rank its share of `weights`, by name or by the keys of `layer`.
+
+    Every rank calls it. Returns the keys that it did not use, and warns of them.
+    """
+    with together("set_state_dict") as checked:
+        pipeline = Pipeline.of(main, "set_state_dict")
+        pipeline.started_scope("set_state_dict")
+        if not isinstance(weights, Mapping):
+            raise CheckpointError(
+                f"The weights are a {type(weights).__name__}. Give a dict of arrays, as state_dict "
+                "and paddle.load return."
+            )
+        state, names = holdings(pipeline), _names_by_key(pipeline, layer)
+        own = {key: name for key, name in names.items() if pipeline.holds(name)}
+        arrays = _take(weights, own, state)
+        share = share_of(arrays, state, pipeline.rank)
+        checked.offer = {
+            name: zlib.crc32(array.tobytes())
+            for name, array in share.items()
+            if name in arrays and not state[name].distributed
+        }
+        if extra := [key for key in weights if key not in names]:
+            message = f"The model has no weights named {some(extra)}. They were left out."
+            warnings.warn(message, TranspileWarning, stacklevel=2)
+    _check_copies_agree(checked.offers, state, pipeline.layout.ranks)
+    write(pipeline, share)
+    return extra
+
+
+def sync_buffers(main: Any, reduce: bool = False) -> None:
+    """Gives all replicas the first one's batch-norm statistics, or with `reduce` their mean.
+
+    It covers all state that the forward pass changes. Every rank calls it.
+    """
+    with together(f"sync_buffers(reduce={bool(reduce)})"):
+        pipeline = Pipeline.of(main, "sync_buffers")
+        pipeline.started_scope("sync_buffers")
+        program = pipeline.program
+        names = sorted(n for n in statistics(pipeline) if not program.state[n].distributed)
+        gives = reduce or pipeline.replica == 0
+        own = {name: read(pipeline, name) for name in names if gives and pipeline.holds(name)}
+    ranks = pipeline.world[pipeline.position :: pipeline.layout.ranks]
+    shares = pipeline.channels.gather_arrays(ranks, "the buffers", own, "sync_buffers")
+    result = shares[0]
+    for name in result:
+        if reduce and (type := program.types[name]).is_float:
+            copies = np.stack([widened(share[name]) for share in shares])
+            mean = copies.mean(axis=0, dtype=np.result_type(copies, np.float64))
+            result[name] = converted(np.asarray(mean), type)
+    write(pipeline, result)
+
+
+def checked_array(key: str, value: Any, type: Type) -> np.ndarray:
+    """A given weight as an array that can be converted to `type`."""
+    array = None if pir.is_value(value) else np.asarray(value)
+    if array is None or array.dtype.kind not in "biufc":
+        raise CheckpointError(
+            f"`{key}` is a {value.__class__.__name__}, which holds no numbers. Give an array or "
+            "a tensor."
+        )
+    if array.shape != type.shape:
+        raise CheckpointError(
+            f"`{key}` has shape {list(array.shape)}, but the model needs {list(type.shape)}. "
+            "Give the weights of the same model."
+        )
+    if not np.can_cast(array.dtype, type.dtype.replace("bfloat", "float"), "same_kind"):
+        raise CheckpointError(
+            f"`{key}` is {array.dtype}, but the model needs {type.dtype}. Convert it first."
+        )
+    return array
+
+
+def share_of(arrays: Arrays, state: dict[str, Holding], rank: int) -> Arrays:
+    """A rank's tensors, by their names in the scope, for whole arrays by key."""
+    # The optimizer would overwrite a new 16-bit weight from its old float32 copy.
+    masters = {key + MASTER: array for key, array in arrays.items() if key + MASTER in state}
+    return {
+        part.name: converted(array[slice(*part.rows)] if part.rows else array, state[key].type)
+        for key, array in {**masters, **arrays}.items()
+        for part in state[key].parts_on(rank)
+    }
+
+
+def _names_by_key(pipeline: Pipeline, layer: Any) -> dict[str, str]:
+    graph = pipeline.prepared.graph
+    names = {name: name for name, state in graph.state.items() if state.kind != "optimizer"}
+    if layer is None:
+        return names
+    if not isinstance(layer, paddle.nn.Layer):
+        raise CheckpointError(f"`layer` is a {type(layer).__name__}. Give a paddle.nn.Layer.")
+    by_key = {key: value.name for key, value in layer.state_dict().items()}
+    if foreign := [key for key, name in by_key.items() if name not in names]:
+        raise CheckpointError(
+            f"The program does not have the layer's {some(foreign)}. Give a layer that was built "
+            "in this program, before minimize."
+        )
+    return by_key
+
+
+def _take(weights: Mapping[str, Any], names: dict[str, str], state: dict[str, Holding]) -> Arrays:
+    """The given arrays by name. A tied weight has several keys, of which one is enough."""
+    keys: dict[str, list[str]] = defaultdict(list)
+    for key, name in names.items():
+        if state[name].type.size:
+            keys[name].append(key)
+    if missing := [each[0] for each in keys.values() if not any(key in weights for key in each)]:
+        raise CheckpointError(
+            f"The weights are missing {some(missing)}. Give all of them by parameter name, or pass "
+            "layer= for weights under a Layer's keys."
+        )
+    arrays = {}
+    for name, each in keys.items():
+        given = [key for key in each if key in weights]
+        first, *others = (checked_array(key, weights[key], state[name].type) for key in given)
+        if not all(np.array_equal(first, other, equal_nan=True) for other in others):
+            raise CheckpointError(
+                f"{some(given)} are one tied weight in the model, but their values differ. "
+                "Give only one of them."
+            )
+        arrays[name] = first
+    return arrays
+
+
+def _check_copies_agree(sums: list[dict[str, int]], state: dict[str, Holding], ranks: int) -> None:
+    first: dict[tuple[str, int], int] = {}
+    for rank, own in enumerate(sums):
+        for name, checksum in own.items():
+            other = first.setdefault((name, rank // ranks if state[name].by_replica else 0), rank)
+            if sums[other][name] != checksum:
+                raise CheckpointError(
+                    f"Ranks {other} and {rank} gave set_state_dict different values for `{name}`, "
+                    "so their copies would not agree. Give all ranks the same weights."
+                )

@@ -1,0 +1,60 @@
+"""The dump for programs to read."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from passes.ir import TASKS, Op
+from transpiler.cli.dumps.listing import Listing
+
+
+def render(listing: Listing) -> str:
+    programs = {
+        rank.rank: {
+            "startup": [_op(op) for op in rank.sections[0].ops],
+            "main": [_op(op) for section in rank.sections[1:] for op in section.ops],
+        }
+        for rank in listing.distinct_ranks
+    }
+    ranks = [
+        {
+            "rank": rank.rank,
+            "replica": rank.replica,
+            "stages": rank.stages,
+            **programs[rank.rank if rank.same_as is None else rank.same_as],
+            "order": [
+                {name: value for name, value in task._asdict().items() if value is not None}
+                for task in rank.order
+            ],
+        }
+        for rank in listing.ranks
+    ]
+    rings = [{"id": ring.id, "ranks": group} for ring, group in listing.rings]
+    return json.dumps({"rings": rings, "ranks": ranks}, allow_nan=False, default=str)
+
+
+def _op(op: Op) -> dict[str, Any]:
+    return {
+        "type": op.type,
+        "role": op.role,
+        "stage": op.stage,
+        "task": op.section if op.section in TASKS else None,
+        "inputs": op.inputs,
+        "outputs": [name for name in op.outputs if name],
+        "attrs": _strict(op.attrs),
+        "section": op.section,
+        "inserted": op.key is None,
+        "source": op.source,
+    }
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity, which masks are made of. It becomes a string that `float` reads."""
+    if isinstance(value, Mapping):
+        return {str(name): _strict(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,50 @@
+"""The dump as the PIR programs that Paddle's executor gets, with the host's ops between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import click
+
+from passes.errors import TranspileError
+from passes.ir import OPAQUE, Program
+from transpiler.cli.dumps.as_text import op_line
+from transpiler.cli.dumps.listing import Listing, RankListing
+from transpiler.frontend.program import Prepared
+from transpiler.lowering.lowering import Lowering
+from transpiler.runtime.units import units_of
+
+
+def render(listing: Listing, prepared: Prepared) -> str:
+    lowering = Lowering(prepared.originals, listing.program.types)
+    lines = []
+    for rank in listing.ranks:
+        same = "" if rank.same_as is None else f" (as rank {rank.same_as})"
+        lines += [f"// ===== {rank.title}{same} =====", ""]
+        if rank.same_as is None:
+            lines += _sections(rank, listing.program, lowering)
+    return "\n".join(lines).rstrip()
+
+
+def _sections(rank: RankListing, program: Program, lowering: Lowering) -> Iterator[str]:
+    sections = [(section.title, units_of(section.ops)) for section in rank.sections]
+    wanted = {name for _, units in sections for unit in units for name in unit.reads}
+    wanted.update(program.state, program.aliases.get(program.loss or "", [program.loss or ""]))
+    for title, units in sections:
+        yield f"// {title}"
+        for unit in units:
+            if unit.on_host:
+                yield "// host: " + click.unstyle(op_line(unit.ops[0], program, wrap=False)).lstrip(
+                    " +"
+                )
+                continue
+            if any(program.types[name].dtype == OPAQUE for name in unit.reads):
+                raise TranspileError(
+                    "After this pass, a control-flow stack still runs from one section to another, "
+                    "which PIR cannot show. Choose a later pass, or another format."
+                )
+            inputs = [name for name in unit.reads if name not in program.state]
+            state = [name for name in unit.reads if name in program.state]
+            outputs = [name for name in unit.defines if name in wanted]
+            yield str(lowering.lower(unit.ops, inputs, outputs, state)).rstrip()
+        yield ""

@@ -1,0 +1,122 @@
+"""The dump for people to read."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import click
+
+from passes.ir import COMMUNICATION, Op, Program
+from passes.rings import PIPELINE_RING, REPLICAS_RING, WORLD_RING, Ring
+from transpiler.cli.dumps.listing import Issued, Listing, RankListing
+
+_WIDTH, _NOTE_COLUMN, _MOST_SHOWN = 100, 72, 8
+_SECTIONS = {
+    "startup": "once",
+    "begin": "once a step",
+    "count": "for each micro-batch, before the pipeline starts",
+    "total": "once a step",
+    "F": "forward",
+    "B": "input gradients",
+    "W": "weight gradients",
+    "BW": "backward",
+    "reduce": "once a step, when this rank's tasks are done",
+    "update": "once a step",
+    "report": "once a step, for the fetched loss",
+}
+_RINGS = {
+    WORLD_RING: "all ranks",
+    REPLICAS_RING: "the replicas of one pipeline position",
+    PIPELINE_RING: "the ranks of one replica",
+}
+
+
+def render(listing: Listing) -> str:
+    lines = ["Ops marked + were inserted by a pass. A stage's sections run for each micro-batch."]
+    lines += _rings(listing)
+    for rank in listing.distinct_ranks:
+        lines += ["", click.style(rank.title, bold=True)]
+        if twins := [each.rank for each in listing.ranks if each.same_as == rank.rank]:
+            lines.append(f"  The same ops run on rank{'s' * (len(twins) > 1)} {_some(twins)}.")
+        for section in rank.sections:
+            meaning = _SECTIONS.get(section.name or "")
+            lines += ["", _heading(section.title, meaning)]
+            lines += [op_line(op, listing.program) for op in section.ops]
+        lines += _order(rank)
+    return "\n".join(lines)
+
+
+def op_line(op: Op, program: Program, wrap: bool = True) -> str:
+    inserted = op.key is None
+    attributes = [
+        f"{name}={value:.7g}" if isinstance(value, float) else f"{name}={value!r}"
+        for name, value in op.attrs.items()
+        if inserted or not (value is False or value in ("", ()))
+    ]
+    outputs = "" if op.outputs == op.inputs else ", ".join(name or "_" for name in op.outputs)
+    text = f"{outputs}{' = ' * bool(outputs)}{op.type}({', '.join([*op.inputs, *attributes])})"
+    new = [name for name in op.outputs if name in program.types and name not in op.inputs]
+    notes = [str(program.types[new[0]]) if len(new) == 1 else None, op.source]
+    if op.section is None and op.stage is not None:
+        notes.insert(0, f"stage {op.stage if op.stage >= 0 else 'all'}")
+    note = "  ".join(filter(None, notes))
+    if wrap and len(text) > 1.5 * _WIDTH:  # a bucket of many tensors
+        text = "\n        ".join(textwrap.wrap(text, _WIDTH - 8, break_long_words=False))
+    shown = click.style(f"  + {text}", fg="green") if inserted else f"    {text}"
+    if not note:
+        return shown
+    return shown + " " * max(2, _NOTE_COLUMN - len(text)) + click.style(f"# {note}", dim=True)
+
+
+def _heading(title: str, meaning: str | None) -> str:
+    return click.style(f"  {title}", fg="cyan") + (f" ({meaning})" if meaning else "")
+
+
+def _rings(listing: Listing) -> Iterator[str]:
+    program, shown = listing.program, {rank.rank for rank in listing.ranks}
+    carried: dict[int, set[str]] = defaultdict(set)
+    for op in (*program.startup, *program.ops):
+        if op.type in COMMUNICATION:
+            carried[op.attrs["ring_id"]].add(
+                op.role if op.type in ("send_v2", "recv_v2") else op.type
+            )
+    groups: dict[int, list[str]] = defaultdict(list)
+    meanings = {}
+    for ring, group in listing.rings:
+        if not shown.isdisjoint(group):
+            groups[ring.id].append(f"[{_some(group, ' -> ' if ring.pair else ', ')}]")
+            meanings[ring.id] = _meaning(ring, carried[ring.id])
+    if groups:
+        yield from ("", click.style("rings", bold=True))
+    for ring_id, members in groups.items():
+        yield f"  {ring_id:>3}  {_some(members, ' '):<22}  {meanings[ring_id]}"
+
+
+def _meaning(ring: Ring, carried: set[str]) -> str:
+    if ring.pair:
+        what = {"forward": "activations", "backward": "gradients"}
+        return "one-way pair: " + " and ".join(v for role, v in what.items() if role in carried)
+    members = _RINGS.get(ring.id, "ranks that hold copies of the same tensors")
+    return f"{members}: {', '.join(sorted(carried)) or 'no op uses it'}"
+
+
+def _some(items: Sequence[object], separator: str = ", ") -> str:
+    if len(items) > _MOST_SHOWN:
+        return f"{separator.join(map(str, [*items[:3], '...', items[-1]]))} ({len(items)} in all)"
+    return separator.join(map(str, items))
+
+
+def _order(rank: RankListing) -> Iterator[str]:
+    def token(task: Issued) -> str:
+        stage = f"@{task.stage}" if len(rank.stages) > 1 else ""
+        peer = {"SEND": f">{task.peer}", "RECV": f"<{task.peer}"}.get(task.kind, "")
+        return f"{task.kind.lower() if peer else task.kind}{task.micro_batch}{stage}{peer}"
+
+    if rank.order:
+        key = "F2 is F of micro-batch 2" + "; @1 is stage 1" * (len(rank.stages) > 1)
+        key += "; >3 is to rank 3, and <3 from it" * any(t.peer is not None for t in rank.order)
+        yield from ("", _heading("order of issue", key))
+        text, indent = "  ".join(map(token, rank.order)), " " * 4
+        yield from textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent)

@@ -1,0 +1,1 @@
+"""From a `DistributedStrategy` to the settings."""

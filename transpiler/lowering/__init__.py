@@ -1,0 +1,1 @@
+"""From the IR to PIR programs that Paddle's executor runs."""

@@ -1,0 +1,110 @@
+"""Turns a run of IR ops into a PIR program."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+import paddle
+
+from passes.ir import OPAQUE, Op, Type
+from transpiler.bindings import guards, pir, precision
+from transpiler.frontend.originals import Original
+from transpiler.lowering import builders, fast_kernels  # noqa: F401  (it adds builders)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    originals: Sequence[Original]
+    types: Mapping[str, Type]
+    test_mode: bool = False
+
+    def lower(
+        self,
+        ops: Sequence[Op],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        state: Collection[str],
+    ) -> pir.Program:
+        """The program reads `inputs` and `state` from its scope, and leaves `outputs` there."""
+        program = paddle.static.Program()
+        with guards.unmarked(), paddle.static.program_guard(program, paddle.static.Program()):
+            values = {name: pir.declare(name, self.types[name]) for name in inputs}
+            values.update({name: pir.declare(name, self.types[name], True) for name in state})
+            for op in ops:
+                operands = [values[name] for name in op.inputs]
+                if op.key is None:
+                    results = self._build(op, operands)
+                else:
+                    results = self._clone(op, self.originals[op.key], operands)
+                values.update(zip(op.outputs, results))
+            for name in outputs:
+                pir.publish(values[name], published(name))
+        pir.share_constants(program)
+        pir.drop_unpopped_pushes(program)
+        if self.test_mode:
+            pir.enter_test_mode(program)
+        return program
+
+    def data_read_by(self, ops: Sequence[Op]) -> set[str]:
+        """The inputs whose contents the ops need. Of the others they need only the shape."""
+        names: set[str] = set()
+        for op in ops:
+            original = None if op.key is None else self.originals[op.key]
+            if original and op.type.endswith("_grad") and not original.widened:
+                needed = (pir.reads_data(original.op, value) for value in original.inputs)
+                names.update(compress(op.inputs, needed))
+            else:
+                names.update(op.inputs)
+        return names
+
+    def _build(self, op: Op, operands: list[pir.Value]) -> list[pir.Value]:
+        results = builders.build(op, self.types.get(next(iter(op.outputs), "")), operands)
+        for index, (name, result) in enumerate(zip(op.outputs, results)):
+            if name in op.inputs:
+                target = operands[op.inputs.index(name)]
+                if result is not target and not pir.overwritten_operands(result.get_defining_op()):
+                    results[index] = pir.ops.assign_out_(result, target)
+        return results
+
+    def _clone(self, op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:
+        if op.type == "share_data_":
+            # `detach` aliases its operand, which the executor may overwrite while it is in use.
+            return [pir.ops.assign(operands[0])]
+        # Paddle's op works in place, but the IR promises that a renamed input stays as it was.
+        spoilt = {i for o, i in original.overwrites.items() if op.outputs[o] != op.inputs[i]}
+        if op.type == "while":  # its variables start in the memory of its operands
+            spoilt.update(range(original.op.num_operands()))
+        for index in spoilt:
+            if self.types[op.inputs[index]].dtype != OPAQUE:
+                operands[index] = pir.ops.assign(operands[index])
+
+        if original.widened:
+            operands = [precision.widen(operand) for operand in operands]
+
+        mapping = pir.new_mapping()
+        for old, new in zip(original.inputs, operands):
+            mapping.add(old, new)
+        for old, positions in original.lists:
+            mapping.add(old, pir.combine([operands[index] for index in positions]))
+        for part in (*original.before, original.op, *original.after):
+            copy = pir.clone_op(part, mapping)
+            if copy.has_attr("persistable"):  # it would stay in the user's scope for good
+                copy.erase_attr("persistable")
+
+        results = []
+        for index, (name, old) in enumerate(zip(op.outputs, original.outputs)):
+            new = operands[original.overwrites[index]] if old is None else mapping.look_up(old)
+            if not name:
+                pir.drop_result(new)
+            elif original.widened and self.types[name].dtype == "bfloat16":
+                precision.set_dtype(new, "float32")
+                new = pir.ops.cast(new, pir.data_type("bfloat16"))
+            results.append(new)
+        return results
+
+
+def published(name: str) -> str:
+    """An output's name in the scope, apart from the state or input that it may be named after."""
+    return f"{name}@OUT"

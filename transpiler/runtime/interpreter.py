@@ -1,0 +1,176 @@
+"""Runs the units of one rank, and carries values between them."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from passes.errors import TranspileError
+from passes.ir import Op, Type
+from transpiler.bindings import device_memory, tensors
+from transpiler.bindings.executor import Executable, Scope
+from transpiler.bindings.tensors import Tensor
+from transpiler.comm.group import Group
+from transpiler.devices import Accelerator
+from transpiler.lowering.executables import build_executable
+from transpiler.lowering.lowering import Lowering
+from transpiler.runtime.host_ops import Host, SectionSkipped
+from transpiler.runtime.units import SectionKey, Unit
+
+Values = dict[str, Tensor]
+_KEPT = None  # stands for the caller among the readers of a value
+
+
+@dataclass
+class Frame:
+    """The values of one micro-batch. Each waits in a box of its reader's, and goes with it."""
+
+    given: Callable[[str], Tensor]  # makes a feed or a row scalar
+    boxes: dict[Unit | None, Values] = field(default_factory=lambda: defaultdict(dict))
+
+    @property
+    def kept(self) -> Values:
+        return self.boxes[_KEPT]
+
+
+class Output(NamedTuple):
+    name: str
+    readers: Sequence[Unit | None]
+    shape_readers: Sequence[Unit]  # these need not keep its memory alive
+
+
+@dataclass(frozen=True)
+class Instruction:
+    unit: Unit
+    inputs: tuple[str, ...]
+    outputs: tuple[Output, ...]
+    run: Callable[[list[Tensor]], Sequence[Tensor] | None]
+
+
+class Machine:
+    def __init__(
+        self,
+        sections: Mapping[SectionKey, Sequence[Unit]],
+        state: Collection[str],
+        lowering: Lowering,
+        scope: Scope,
+        groups: Mapping[int, Group],
+        device: Accelerator,
+    ) -> None:
+        self.sections, self.state, self.lowering = sections, state, lowering
+        self.scope, self.device = scope, device
+        self.host = Host(groups, device, lowering.types, self._zeros)
+        self.values: Values = {}  # of the whole step
+        self.busy_seconds = 0.0
+        self._readers: dict[str, list[Unit]] = defaultdict(list)
+        self._shape_readers: dict[str, list[Unit]] = defaultdict(list)
+        for units in sections.values():
+            for unit in units:
+                data = lowering.data_read_by(unit.ops)
+                for name in unit.reads:
+                    (self._readers if name in data else self._shape_readers)[name].append(unit)
+        self._executables: dict[object, Executable] = {}
+        self._code: dict[tuple[SectionKey, frozenset[str]], list[Instruction]] = {}
+
+    def run(self, key: SectionKey, keep: frozenset[str], frame: Frame | None = None) -> None:
+        """Runs a section. Of what it defines, `keep` goes to `frame.kept` or to `values`."""
+        code = self._code.get((key, keep))
+        if code is None:
+            units = self.sections.get(key, ())
+            code = self._code[key, keep] = [self._compile(unit, keep) for unit in units]
+        for instruction in code:
+            box = frame.boxes.pop(instruction.unit, {}) if frame else {}
+            inputs = [box.pop(n) if n in box else self._find(n, frame) for n in instruction.inputs]
+            try:
+                results = instruction.run(inputs)
+            except SectionSkipped:
+                return
+            self._deliver(instruction, results or (), frame)
+            del results, inputs
+
+    def _deliver(
+        self, instruction: Instruction, results: Sequence[Tensor], frame: Frame | None
+    ) -> None:
+        for (name, readers, shape_readers), tensor in zip(instruction.outputs, results):
+            if name in self.state:
+                if self.device.name != "cpu":  # an op with no kernel leaves its result on the host
+                    tensor = device_memory.on_place(tensor, self.device.place)
+                tensors.store(self.scope, name, tensor)
+            elif frame is None:
+                self.values[name] = tensor
+            else:
+                for reader in readers:
+                    frame.boxes[reader][name] = tensor
+                for reader in shape_readers:
+                    frame.boxes[reader][name] = tensors.without_data(tensor)
+
+    def _find(self, name: str, frame: Frame | None) -> Tensor:
+        if name in self.values:
+            return self.values[name]
+        if name in self.state:
+            return self._held(name)
+        assert frame is not None, f"{name} is read before it is written"
+        return frame.given(name)
+
+    def _held(self, name: str) -> Tensor:
+        tensor = tensors.find(self.scope, name)
+        if tensor is None:
+            raise TranspileError(
+                f"`{name}` has no value in this scope. Run the startup program, or load it, first."
+            )
+        return tensor
+
+    def _compile(self, unit: Unit, keep: frozenset[str]) -> Instruction:
+        outputs = []
+        for name in unit.defines:
+            readers = [*self._readers.get(name, ()), *([_KEPT] if name in keep else [])]
+            shape_readers = self._shape_readers.get(name, ())
+            if readers or shape_readers or unit.on_host or name in self.state:
+                outputs.append(Output(name, readers, shape_readers))
+        if unit.on_host:
+            (op,) = unit.ops
+            perform = getattr(self.host, op.type)
+            return Instruction(unit, unit.reads, tuple(outputs), lambda given: perform(op, given))
+
+        inputs = tuple(name for name in unit.reads if name not in self.state)
+        state = [name for name in unit.reads if name in self.state]
+        names = tuple(output.name for output in outputs)
+        executable = self._executable((unit, names), self.lowering, unit.ops, inputs, names, state)
+
+        def compute(given: list[Tensor]) -> list[Tensor]:
+            start = time.perf_counter()
+            results = executable.run(given)
+            self.device.after_section()
+            self.busy_seconds += time.perf_counter() - start
+            return results
+
+        return Instruction(unit, inputs, tuple(outputs), compute)
+
+    def _executable(
+        self,
+        key: object,
+        lowering: Lowering,
+        ops: Sequence[Op],
+        inputs: Sequence[str],
+        outputs: Iterable[str],
+        state: Sequence[str] = (),
+    ) -> Executable:
+        if key not in self._executables:
+            for name in state:
+                self._held(name)
+            self._executables[key] = build_executable(
+                lowering, ops, inputs, tuple(outputs), state, self.scope, self.device
+            )
+        return self._executables[key]
+
+    def _zeros(self, type: Type, tensor: Tensor | None) -> Tensor:
+        lowering = Lowering((), {"bucket": type})
+        if tensor is None:
+            make = [Op("fill_constant", (), ("bucket",), {"value": 0.0})]
+            return self._executable(("make", type), lowering, make, (), ["bucket"]).run([])[0]
+        clear = [Op("fill_", ("bucket",), ("bucket",), {"value": 0.0})]
+        self._executable(("clear", type), lowering, clear, ["bucket"], ()).run([tensor])
+        return tensor
