@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import logging
 import re
 from pathlib import Path
 
@@ -12,10 +12,7 @@ from passes.errors import TranspileError
 
 CONTEXT = 32  # bytes in a row
 _LARGEST = 256 * 2**20
-_MARKS = {  # UTF-32's mark starts with UTF-16's
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]  # the last takes any bytes, so none is guessed
 
 
 def python_reference() -> bytes:
@@ -45,18 +42,18 @@ def read_text(path: Path) -> bytes:
 
 
 def _decode(raw: bytes, path: Path) -> str:
-    marked = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), None)
-    if not marked and b"\0" in raw:
+    from bs4.dammit import UnicodeDammit  # slow to import
+
+    logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns of an empty text
+    decoded = UnicodeDammit(raw, user_encodings=_ENCODINGS)
+    declared, used = decoded.detector.sniffed_encoding or "utf-8", decoded.original_encoding
+    if declared == "utf-8" and b"\0" in raw:
         raise TranspileError(
             f"{path} has NUL bytes, so it is binary, or UTF-16 with no byte-order mark. "
             "Save it as UTF-8 text."
         )
-    try:
-        return raw.decode(marked or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        if marked:
-            raise TranspileError(
-                f"{path} is not valid {marked} at byte {error.start}. Save it as UTF-8 text."
-            ) from None
-        click.echo(f"{path} is not UTF-8 at byte {error.start}; read as Windows-1252.", err=True)
-        return raw.decode("cp1252", errors="replace")
+    if declared not in ("utf-8", used):
+        raise TranspileError(f"{path} is not valid {declared}. Save it as UTF-8 text.")
+    if used != declared:
+        click.echo(f"{path} is not UTF-8; read as {used}.", err=True)
+    return decoded.unicode_markup or ""
