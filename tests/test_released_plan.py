@@ -1,0 +1,43 @@
+"""released/plan.json has format 1, and stays as it is for good. Release 0.1.0 wrote it with
+
+transpiler plan planned.py --world-size 2 --profile --save plan.json -- plan.json
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPT, PLAN = ROOT / "tests/released/planned.py", ROOT / "tests/released/plan.json"
+
+
+def python(*arguments):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def losses(output):
+    return [json.loads(each) for each in re.findall(r"losses (\[.*?\])", output)]
+
+
+def test_it_gives_the_saved_cut_and_costs():
+    options = "--world-size", "2", "--format", "json"
+    shown = json.loads(python("-m", "transpiler", "plan", SCRIPT, *options, "--", PLAN))
+    assert shown["measured"] and shown["placement"] == [0, 1]
+    assert [stage["ops"] for stage in shown["stages"]] == [1, 9]
+    assert shown["stages"][0]["parameters"] == ["linear_0.w_0"]
+
+
+def test_two_ranks_train_with_it_as_one_process_does():
+    (plain,) = losses(python(SCRIPT))
+    ranks = losses(python("-m", "transpiler", "run", "-n", "2", SCRIPT, PLAN))
+    assert plain[-1] < plain[0] / 2
+    assert ranks == [pytest.approx(plain, rel=1e-4)] * 2
