@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from passes.analysis.batch import Rows, analyse_rows, likely_batch_inputs
+from passes.analysis.batch import BatchAnalysis, analyse_batch, likely_batch_inputs
+from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for
-from passes.analysis.dependence import Kind
-from passes.degrees import check_degrees
 from passes.errors import TranspileError
 from passes.ir import Pass, Program
-from passes.layout import Layout
+from passes.mesh import Mesh
 from passes.planner.plan import Observer, Plan, make_plan
 from passes.rewrites.backward.accumulate import Accumulate
 from passes.rewrites.backward.recompute import Recompute
@@ -39,91 +39,112 @@ from passes.rewrites.update.dynamic_loss_scale import DynamicLossScale
 from passes.rewrites.update.merge_gradients import MergeGradients
 from passes.rewrites.update.place_updates import PlaceUpdates
 from passes.rewrites.update.shard_updates import ShardUpdates
+from passes.rewrites.users import run_users_pass
 from passes.schedules.tasks import Schedule
+from passes.sections import Section
 from passes.settings import Settings
 from passes.verifier import Summary, verify
-
-__all__ = ["Compiled", "Plan", "compile_evaluation", "compile_training", "make_plan", "pass_name"]
 
 
 @dataclass(frozen=True)
 class Compiled:
     program: Program
     plan: Plan
-    rows: Rows
+    analysis: BatchAnalysis
     batch_inputs: frozenset[str]  # the inputs that were taken to have rows
     summary: Summary  # of what the verifier checked
+
+    @functools.cached_property
+    def feeds_by_rank(self) -> list[set[str]]:
+        """The inputs that each pipeline rank reads."""
+        program = self.program
+        read: list[set[str]] = [set() for _ in range(program.ranks)]
+        for op in program.ops:
+            read[program.rank_of(op)].update(op.inputs)
+        return [names.intersection(program.feeds) for names in read]
+
+
+def compile_job(
+    graph: Program, settings: Settings, mesh: Mesh, observe: Observer | None = None
+) -> Compiled:
+    """The verified programs of all ranks. It changes nothing, and needs no other rank."""
+    return compile_training(make_plan(graph, settings, mesh, observe), observe=observe)
 
 
 def compile_training(
     plan: Plan, batch_inputs: Collection[str] | None = None, observe: Observer | None = None
 ) -> Compiled:
-    """The verified programs of all ranks."""
+    """`batch_inputs` are the inputs that have rows, if a feed has shown that."""
     inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
-    program, rows = _sections(plan, plan.placed, inputs, plan.gradient_replicas, observe)
+    program, analysis = _sections(plan, plan.placed, inputs, plan.gradient_replicas, observe)
     program = _apply(_training_passes(plan), program, observe)
-    return Compiled(program, plan, rows, inputs, verify(program, plan, inputs))
+    program = _apply(plan.settings.passes, program, observe, run_users_pass)
+    return Compiled(program, plan, analysis, inputs, verify(program, plan, inputs))
 
 
 def _sections(
     plan: Plan, program: Program, inputs: frozenset[str], replicas: int, observe: Observer | None
-) -> tuple[Program, Rows]:
+) -> tuple[Program, BatchAnalysis]:
     """Cuts the graph into sections whose micro-batches add up to the whole batch."""
     settings = plan.settings
-    first: list[Pass] = [CopyShared(), CutSections(plan.schedule, plan.layout.replicas)]
+    first: list[Pass] = [CopyShared(), CutSections(plan.schedule, plan.layout.mesh)]
     program = _apply(first, program, observe)
-    rows = analyse_rows(program, inputs)
+    analysis = analyse_batch(program, inputs)
     inferred = not (settings.loss_reduction or settings.loss_weight)
-    several = settings.micro_batches * replicas > 1
-    if program.loss and inferred and several and rows.facts[program.loss].kind is Kind.QUOTIENT:
-        program = _apply([ExposeCount(rows)], program, observe)
-        rows = analyse_rows(program, inputs)
+    several = settings.accumulate_steps * replicas > 1
+    if program.loss and inferred and several and analysis.facts[program.loss].kind is Kind.QUOTIENT:
+        program = _apply([ExposeCount(analysis)], program, observe)
+        analysis = analyse_batch(program, inputs)
     weight = settings.loss_weight if program.loss else None
-    weigh = WeighLoss(rows, settings.micro_batches, replicas, settings.loss_reduction, weight)
-    return _apply([HoistState(rows), weigh], program, observe), rows
+    weigh = WeighLoss(
+        analysis, settings.accumulate_steps, replicas, settings.loss_reduction, weight
+    )
+    return _apply([HoistState(analysis), weigh], program, observe), analysis
 
 
 def _training_passes(plan: Plan) -> Iterator[Pass]:
-    settings, replicas = plan.settings, plan.layout.replicas
-    yield ScaleLoss(settings.micro_batches, plan.gradient_replicas)
+    settings, replicas = plan.settings, plan.layout.mesh.data
+    yield ScaleLoss(settings.accumulate_steps, plan.gradient_replicas)
     yield Accumulate()
     if settings.cpu_speedups:
         yield BiasGradients()
     yield Recompute(settings.recompute, frozenset(settings.checkpoints))
-    if any(task.kind == "W" for task in plan.schedule.ranks[0]):
+    if any(task.kind == Section.W for task in plan.schedule.ranks[0]):
         yield SplitBackward()
     yield HoldState()
     yield PlaceUpdates(plan.gradient_replicas)
     yield PlaceStartup()
-    yield from _strategy_passes(settings, plan.layout)
+    yield from _strategy_passes(settings, replicas)
     if settings.cpu_speedups:
         yield from (FuseLinear(), FasterKernels())
     yield SeedRandom()
     yield SendRecv()
-    yield AllReduce(plan.gradient_replicas, settings.bucket_bytes, settings.wire_dtype)
+    wire_dtype = "float16" if settings.fp16_allreduce else None
+    yield AllReduce(plan.gradient_replicas, settings.bucket_bytes, wire_dtype)
     yield Broadcast(replicas, settings.bucket_bytes)
     yield SyncStreams()
     yield OrderTransfers(plan.costs)
-    yield from settings.passes
 
 
-def _strategy_passes(settings: Settings, layout: Layout) -> Iterator[Pass]:
+def _strategy_passes(settings: Settings, replicas: int) -> Iterator[Pass]:
     """Each wraps the update section as the ones before it left it."""
-    check_degrees(settings, layout)
+    merge, local = settings.gradient_merge_configs, settings.localsgd_configs
     if settings.sharding:
-        yield ShardUpdates(layout.replicas, settings.bucket_bytes)
-    if settings.loss_scaling:
-        yield DynamicLossScale(settings.loss_scaling)
-    if settings.merge_steps > 1:
-        yield MergeGradients(settings.merge_steps, settings.merge_average)
-    if settings.local_steps:  # it counts updates, which gradient merge makes rarer
-        period = settings.local_steps * settings.merge_steps
-        begin = settings.local_begin * settings.merge_steps
-        yield AverageParameters(layout.replicas, period, begin, settings.bucket_bytes)
+        yield ShardUpdates(replicas, settings.bucket_bytes)
+    if settings.amp:
+        yield DynamicLossScale(settings.amp_configs)
+    if merge.k_steps > 1:
+        yield MergeGradients(merge.k_steps, merge.avg)
+    if settings.localsgd:  # it counts updates, which gradient merge makes rarer
+        period, begin = local.k_steps * merge.k_steps, local.begin_step * merge.k_steps
+        yield AverageParameters(replicas, period, begin, settings.bucket_bytes)
 
 
 def compile_evaluation(
-    plan: Plan, wanted: Collection[str], batch_inputs: Collection[str] | None = None
+    plan: Plan,
+    wanted: Collection[str],
+    batch_inputs: Collection[str] | None = None,
+    observe: Observer | None = None,
 ) -> Compiled:
     """A forward-only pipeline that computes `wanted`, for one replica on its own."""
     graph, settings = plan.placed, plan.settings
@@ -136,15 +157,18 @@ def compile_evaluation(
     inputs = likely_batch_inputs(graph) if batch_inputs is None else frozenset(batch_inputs)
     forward_only = Schedule(
         plan.schedule.placement,
-        tuple(tuple(task for task in tasks if task.kind == "F") for tasks in plan.schedule.ranks),
+        tuple(
+            tuple(task for task in tasks if task.kind == Section.F) for tasks in plan.schedule.ranks
+        ),
     )
-    plan = replace(plan, schedule=forward_only, layout=replace(plan.layout, replicas=1))
+    alone = replace(plan.layout, mesh=replace(plan.layout.mesh, data=1))
+    plan = replace(plan, schedule=forward_only, layout=alone)
     program = graph.with_ops(ops, startup=(), loss=loss, loss_gradient=None, gradients={})
     pruned = replace(plan, placed=program)
-    program, rows = _sections(plan, program, inputs, 1, None)
+    program, analysis = _sections(plan, program, inputs, 1, observe)
     last: list[Pass] = [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
-    program = _apply(last, program, None)
-    return Compiled(program, plan, rows, inputs, verify(program, pruned, inputs))
+    program = _apply(last, program, observe)
+    return Compiled(program, plan, analysis, inputs, verify(program, pruned, inputs))
 
 
 def pass_name(rewrite: Pass) -> str:
@@ -153,9 +177,14 @@ def pass_name(rewrite: Pass) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|_", "-", name).lower()
 
 
-def _apply(rewrites: Iterable[Pass], program: Program, observe: Observer | None) -> Program:
+def _apply(
+    rewrites: Iterable[Pass],
+    program: Program,
+    observe: Observer | None,
+    run: Callable[[Pass, Program], Program] = lambda rewrite, program: rewrite(program),
+) -> Program:
     for rewrite in rewrites:
-        program = rewrite(program)
+        program = run(rewrite, program)
         if not isinstance(program, Program):
             raise TranspileError(
                 f"The pass {pass_name(rewrite)} returned {type(program).__name__}. "

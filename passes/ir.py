@@ -1,7 +1,7 @@
 """The IR: plain data that describes one training step on every rank of a pipeline.
 
 A program is one list of ops. Each op belongs to a section, and a rank runs the ops of a section in
-list order; the order between sections comes from `SECTIONS` and the schedule. A name is defined
+list order; the order between sections comes from `Section` and the schedule. A name is defined
 once on a rank, unless an op lists it as both input and output and so overwrites it in place. The
 same name on two ranks is two variables. All replicas run the same program.
 """
@@ -13,29 +13,22 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from passes.rings import Ring
+from passes.mesh import Ring
 from passes.schedules.tasks import Order, Schedule
+from passes.sections import AFTER_TASKS, TASKS, Section, SectionKey, StrEnum
 
 FORWARD, BACKWARD, OPTIMIZE = "forward", "backward", "optimize"
+# The role that ops have in each section, where it is not FORWARD. Transfers may have either.
+ROLES: dict[Section | None, str] = dict.fromkeys((Section.B, Section.BW, Section.W), BACKWARD)
+ROLES.update(dict.fromkeys(AFTER_TASKS, OPTIMIZE))
 
 EVERYWHERE = -1  # the stage mark of "gpu:all"
-
-# The sections of a step, in order. "count" runs once for each micro-batch, before the pipeline.
-BEFORE_TASKS = ("begin", "count", "total")
-TASKS = ("RECV", "F", "B", "BW", "W", "SEND")
-AFTER_TASKS = ("reduce", "update", "report")
-SECTIONS = (*BEFORE_TASKS, *TASKS, *AFTER_TASKS)
 
 # Scalars that the runtime gives each micro-batch. With n rows in it:
 REPLICA_SHARE = "@replica_share"  # n / the replica's rows
 GLOBAL_SHARE = "@global_share"  # n / the rows of all replicas that share a gradient
-ROW_WEIGHT = "@row_weight"  # GLOBAL_SHARE * micro-batches * replicas: 1 when all are equal
-ROW_SCALARS = (REPLICA_SHARE, GLOBAL_SHARE, ROW_WEIGHT)
-
-COLLECTIVES = ("all_reduce", "broadcast")
-COMMUNICATION = ("send_v2", "recv_v2", *COLLECTIVES)
-GATES = ("skip_if", "skip_unless_due")  # each may end its section early
-SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
+ROW_FACTOR = "@row_weight"  # GLOBAL_SHARE * micro-batches * replicas: 1 when all are equal
+ROW_SCALARS = (REPLICA_SHARE, GLOBAL_SHARE, ROW_FACTOR)
 
 OPAQUE = "opaque"  # the dtype of a control-flow stack or tensor array, which cannot leave a section
 _ITEM_BYTES = {
@@ -78,6 +71,16 @@ class Type:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
+class Trait(StrEnum):
+    """What the compiler has noted of an op."""
+
+    SNAPSHOT = "snapshot"  # it copies state that the forward pass goes on to change
+    LINEAR = "linear"  # a branch whose two sides are linear
+    ONLY_STATISTICS = "overwrites_only_statistics"  # control flow that may run again
+    AMP = "amp"  # it works in 16 bits
+    EVERYWHERE = "everywhere"  # each stage that uses it is to get a copy
+
+
 @dataclass(frozen=True, slots=True)
 class Op:
     """One operation. An empty output name is a result that is not computed."""
@@ -87,21 +90,35 @@ class Op:
     outputs: tuple[str, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
     role: str = FORWARD
-    section: str | None = None
+    section: Section | None = None
     stage: int | None = None
-    rank: int | None = None  # the position that runs it, if it belongs to no stage
+    rank: int | None = None  # the pipeline rank that runs it, if it belongs to no stage
     key: int | None = None  # names the Paddle op that it stands for; None if a pass made it
     forward: int | None = None  # for a backward op, the key of its forward op
     source: str | None = None  # the user's file and line
     random: bool = False
+    peer_stage: int | None = None  # the other end of its transfer
+    replica: int | None = None  # the only one that runs it
+    traits: frozenset[Trait] = frozenset()
+
+    @property
+    def section_key(self) -> SectionKey:
+        stage = self.stage if self.section in TASKS else None
+        return SectionKey(self.section, stage, self.peer_stage)
+
+    @property
+    def marked_attrs(self) -> Mapping[str, Any]:
+        """Its attributes and the compiler's marks, as dumps and users' passes see them."""
+        marks = {"peer_stage": self.peer_stage, "replica": self.replica}
+        given = {name: value for name, value in marks.items() if value is not None}
+        return {**self.attrs, **{t.value: True for t in Trait if t in self.traits}, **given}
 
     @property
     def overwrites(self) -> tuple[str, ...]:
         return tuple(name for name in self.outputs if name in self.inputs)
 
     def runs_on(self, replica: int) -> bool:
-        """An op with the attribute `replica` is left out on all other replicas."""
-        return bool(self.attrs.get("replica", replica) == replica)
+        return self.replica in (None, replica)
 
     def reading(self, names: Mapping[str, str]) -> Op:
         """This op with its inputs renamed."""
@@ -138,6 +155,17 @@ class Shard:
     stop: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Scaling:
+    """The values by which passes scale the gradients."""
+
+    factor: str | None = None  # what a micro-batch's gradient counts for
+    may_be_zero: bool = False  # and then its gradient is left out, NaN or not
+    divisor: str | None = None  # the factor's mean over micro-batches and replicas, unless it is 1
+    loss_scale: str | None = None
+    found_inf: str | None = None  # 1 after a step that overflowed on any rank, and else 0
+
+
 @dataclass(frozen=True)
 class Program:
     """A training step, at any point between import and lowering."""
@@ -153,7 +181,7 @@ class Program:
     gradients: Mapping[str, str] = field(default_factory=dict)  # what updates each parameter
     # Passes fill in the rest.
     schedule: Schedule | None = None
-    holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # state -> positions
+    holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # pipeline ranks
     # The state that replicas split. A part has its own `state`, `types` and `holders`; state that
     # is divided by rows keeps those too, but is in no scope under its own name.
     shards: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
@@ -161,6 +189,7 @@ class Program:
     orders: tuple[Order, ...] = ()
     # For a value of the user's that was rewritten, the values that a fetch of it can return.
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    scaling: Scaling = Scaling()
 
     @property
     def placement(self) -> tuple[int, ...]:
@@ -169,9 +198,12 @@ class Program:
 
     @property
     def ranks(self) -> int:
-        """The number of positions in the pipeline."""
+        """The number of pipeline ranks."""
         assert self.schedule is not None
         return len(self.schedule.ranks)
+
+    def stages_on(self, pipeline_rank: int) -> list[int]:
+        return [stage for stage, rank in enumerate(self.placement) if rank == pipeline_rank]
 
     def rank_of(self, op: Op) -> int:
         if op.rank is not None:

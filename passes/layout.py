@@ -1,33 +1,41 @@
-"""How many stages, ranks and replicas a job has."""
+"""Reconciles the stage marks, the settings and the world size."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from passes.errors import TranspileError
+from passes.mesh import Mesh
 from passes.settings import Settings
 
 
 @dataclass(frozen=True)
 class Layout:
+    mesh: Mesh
     stages: int
-    ranks: int  # in one pipeline
-    replicas: int
-    planned: bool  # the marks leave cuts for the planner to make
-    degree: int = 1  # the ranks that the plan is for; a world of one stands in for them all
-
-    @property
-    def chunks(self) -> int:
-        return self.stages // self.ranks
+    degree: int  # the pipeline ranks that the plan is for; a world of one stands in for them all
+    planned: bool = False  # the marks leave cuts for the planner to make
 
 
-def resolve_layout(marks: Collection[int], settings: Settings) -> Layout:
-    """Reconciles the stage marks with the settings and the world size."""
+def resolve_mesh(marks: Collection[int], settings: Settings, world_size: int) -> Mesh:
+    degree = resolve_layout(marks, settings, Mesh()).degree
+    mesh = Mesh.filling(world_size, pipeline=degree)
+    if mesh is None:
+        raise TranspileError(
+            f"The world size, {world_size}, is not a multiple of the {degree} ranks in one "
+            f"pipeline. Start a multiple of {degree} ranks, or change the number of stages."
+        )
+    if world_size > 1:
+        _check_stated_degrees(settings, mesh)
+    return mesh
+
+
+def resolve_layout(marks: Collection[int], settings: Settings, mesh: Mesh) -> Layout:
     if not settings.pipeline:
-        return Layout(1, 1, settings.world_size, planned=False)
+        return Layout(mesh, 1, 1)
     marked = max(marks, default=0) + 1
-    chunks = settings.chunks or (2 if settings.schedule == "ZBV" else 1)
+    chunks = settings.chunks or (2 if settings.schedule_mode == "ZBV" else 1)
     degree = settings.pipeline_degree or _degree_from_marks(marks, chunks)
     stages = degree * chunks
     if degree == 1:
@@ -38,14 +46,25 @@ def resolve_layout(marks: Collection[int], settings: Settings) -> Layout:
             f"The program is marked up to stage {marked - 1}, but pipeline_degree={degree} with "
             f"chunks={chunks} gives {stages} stages. Raise one of them, or mark fewer stages."
         )
-    ranks = 1 if settings.world_size == 1 else degree
-    if settings.world_size % ranks:
+    return Layout(mesh, stages, degree, planned=stages > max(len(marks), 1))
+
+
+def _check_stated_degrees(settings: Settings, mesh: Mesh) -> None:
+    data, sharding = settings.hybrid_configs.dp_degree, settings.hybrid_configs.sharding_degree
+    if (sharding or 1) > 1 and (data or 1) > 1:
         raise TranspileError(
-            f"The world size, {settings.world_size}, is not a multiple of the {ranks} ranks in one "
-            f"pipeline. Start a multiple of {ranks} ranks, or change the number of stages."
+            f"dp_degree={data} with sharding_degree={sharding} would shard within groups of "
+            "replicas, but state is split over all of them. Leave dp_degree out."
         )
-    planned = stages > max(len(marks), 1)
-    return Layout(stages, ranks, settings.world_size // ranks, planned, degree)
+    for name, degree in (("dp_degree", data), ("sharding_degree", sharding)):
+        # A degree of 1 leaves the replicas to the other kind.
+        takes_all = degree != 1 or (name == "dp_degree" and not settings.sharding)
+        if degree is not None and takes_all and degree != mesh.data:
+            raise TranspileError(
+                f"{name} is {degree}, but {mesh.size} ranks in pipelines of {mesh.pipeline} make "
+                f"{mesh.data} replicas. Start {replace(mesh, data=degree).size} ranks, or leave "
+                f"{name} out."
+            )
 
 
 def _degree_from_marks(marks: Collection[int], chunks: int) -> int:

@@ -1,54 +1,181 @@
-"""What the user asked for, as plain data."""
+"""What the user can ask for, in Paddle's names. docs/settings.md explains each option."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar
 
+from passes.errors import TranspileError
 from passes.ir import Pass
+from passes.schedules.modes import canonical_mode
+from passes.schema import Check, between, configs, list_of, option, read, whole
+
+_FLOAT32_MAX = 3.4028234663852886e38
+COUNT, _INT32 = whole(1), whole(1, 2**31 - 1)
+_ANY = Check("anything", lambda _: True)
+_FLAG = Check("True or False", lambda x: x in (True, False), bool)
+_AMOUNT = between(0, math.inf, "a finite number above 0")
+_NAMES = list_of("names", lambda x: isinstance(x, str), list | tuple | set)
+_SIZE = Check(_AMOUNT.wanted, lambda x: x == 0 or _AMOUNT.accepts(x))
+_REDUCTION = Check('"mean" or "sum", or be left out', lambda x: x in ("mean", "sum"))
+_PLAN = Check(
+    "the path of a file from `transpiler plan --save`",
+    lambda x: isinstance(x, str | os.PathLike) and x,
+    os.fspath,
+)
+_STAGE = Check(
+    "1: only stage 1, which splits the optimizer's state, is supported, and a longer pipeline "
+    "splits parameters and gradients",
+    whole(1, 1).accepts,
+)
 
 
 @dataclass(frozen=True)
-class LossScaling:
-    """Paddle's `amp_configs`, as far as they concern the loss scale."""
+class AmpConfigs:
+    init_loss_scaling: float = option(
+        32768.0, between(0, _FLOAT32_MAX, "above 0 and finite in float32")
+    )
+    use_dynamic_loss_scaling: bool = option(True, _FLAG)
+    incr_every_n_steps: int = option(1000, _INT32)
+    decr_every_n_nan_or_inf: int = option(2, _INT32)
+    incr_ratio: float = option(2.0, between(1, _FLOAT32_MAX, "above 1 and finite in float32"))
+    decr_ratio: float = option(0.8, between(0, 1, "above 0 and below 1"))
+    custom_white_list: tuple[str, ...] = option((), _NAMES)
+    custom_black_list: tuple[str, ...] = option((), _NAMES)
+    custom_black_varnames: tuple[str, ...] = option((), _NAMES)
+    use_pure_bf16: bool = option(False, _FLAG)
+    # The guard restricts pure fp16, so with that refused, either value casts the whole program.
+    use_fp16_guard: bool = option(True, _FLAG)
+    REFUSED: ClassVar = {
+        "use_pure_fp16": "Parameters stay float32: name more ops in custom_white_list instead.",
+        "use_optimizer_fp16": "Parameters and optimizer state stay float32.",
+    }
 
-    initial: float = 32768.0
-    dynamic: bool = True
-    grow_after: int = 1000
-    shrink_after: int = 2
-    grow_by: float = 2.0
-    shrink_by: float = 0.8
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if self.use_pure_bf16 else "float16"
+
+    @property
+    def update_rules(self) -> dict[str, float]:
+        """The attributes of `update_loss_scaling`."""
+        names = "incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio"
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True)
+class GradientMergeConfigs:
+    k_steps: int = option(1, _INT32)
+    avg: bool = option(True, _FLAG)
+
+
+@dataclass(frozen=True)
+class LocalSgdConfigs:
+    k_steps: int = option(1, _INT32)
+    begin_step: int = option(1, whole(0, 2**31 - 1))
+
+
+@dataclass(frozen=True)
+class HybridConfigs:
+    """As the user stated them, to check against the mesh."""
+
+    dp_degree: int | None = option(None, _INT32)
+    sharding_degree: int | None = option(None, _INT32)
+
+
+@dataclass(frozen=True)
+class ShardingConfigs(HybridConfigs):
+    stage: int = option(1, _STAGE)
+    REFUSED: ClassVar = {"gradient_merge_acc_step": "Use strategy.gradient_merge instead."}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Graph values are given by their names in the IR."""
+    """The importer puts the IR's names in the place of graph values."""
 
-    world_size: int = 1
-    pipeline: bool = True  # whether stage marks count
-    pipeline_degree: int | None = None
-    chunks: int | None = None
-    micro_batches: int = 1
-    micro_batch_size: int | None = None
-    schedule: str = "1F1B"
-    memory_limit: float | None = None
-    plan: str | None = None  # the path of a saved plan
+    accumulate_steps: int = option(1, COUNT, "pipeline_configs.accumulate_steps")
+    micro_batch_size: int | None = option(None, COUNT, "pipeline_configs.micro_batch_size")
+    schedule_mode: str = option(
+        "1F1B", lambda _, name: canonical_mode(name), "pipeline_configs.schedule_mode"
+    )
+    pipeline: bool = option(True, _ANY)  # whether stage marks count
+    pipeline_degree: int | None = option(
+        None, COUNT, "hybrid_configs.pp_degree", "sharding_configs.pp_degree"
+    )
+    chunks: int | None = option(None, COUNT)
+    loss_reduction: str | None = option(None, _REDUCTION)
+    loss_weight: str | None = option(None, _ANY)
+    recompute: bool = option(False, _ANY)
+    checkpoints: tuple[str, ...] = option(
+        (), list_of("values of the program", _ANY.accepts), "recompute_configs.checkpoints"
+    )
+    memory_limit: float | None = option(None, _AMOUNT)
+    plan: str | None = option(None, _PLAN)
+    fuse_grad_size_in_MB: float = option(32, _SIZE)
+    passes: tuple[Pass, ...] = option(
+        (), list_of("functions from a Program to a Program", callable)
+    )
+    timeout: float | None = option(None, _AMOUNT)
+    amp: bool = option(False, _FLAG)
+    amp_configs: AmpConfigs = configs(AmpConfigs)
+    gradient_merge: bool = option(False, _FLAG)
+    gradient_merge_configs: GradientMergeConfigs = configs(GradientMergeConfigs)
+    sharding: bool = option(False, _FLAG)
+    sharding_configs: ShardingConfigs = configs(ShardingConfigs)
+    localsgd: bool = option(False, _FLAG)
+    localsgd_configs: LocalSgdConfigs = configs(LocalSgdConfigs)
+    fp16_allreduce: bool = option(False, _FLAG)
+    hybrid_configs: HybridConfigs = configs(HybridConfigs)
+    # The device decides these.
     blocking_transfers: bool = False  # as on accelerators; Gloo's overlap with compute
     cpu_speedups: bool = False  # swap Paddle's slow CPU kernels for faster ones
-    loss_reduction: str | None = None
-    loss_weight: str | None = None
-    loss_scaling: LossScaling | None = None
-    recompute: bool = False
-    checkpoints: tuple[str, ...] = ()
-    sharding: bool = False
-    sharding_degree: int | None = None  # as the user stated them, to check against the layout
-    data_degree: int | None = None
-    merge_steps: int = 1
-    merge_average: bool = True
-    local_steps: int | None = None  # local SGD: steps between averages of the parameters
-    local_begin: int = 1
-    bucket_bytes: int = 32 * 2**20
-    wire_dtype: str | None = None
-    passes: tuple[Pass, ...] = ()
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Settings:
+        """Checks them. `hybrid_configs` and `sharding` then hold what either configs said."""
+        given = dict(keywords)
+        if "num_microbatches" in given and "accumulate_steps" not in given:
+            given["accumulate_steps"] = given.pop("num_microbatches")  # Paddle's name for it
+        settings = read(cls, {name: value for name, value in given.items() if value is not None})
+        for name, value in given.items():
+            switch = name.removesuffix("_configs")
+            if switch != name and value and not getattr(settings, switch, True):
+                raise TranspileError(f"{name} need {switch}. Set {switch}=True.")
+        return settings._with_degrees()._checked()
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.fuse_grad_size_in_MB * 2**20)
 
     def on_device(self, is_cpu: bool, transfers_block: bool) -> Settings:
         return replace(self, cpu_speedups=is_cpu, blocking_transfers=transfers_block)
+
+    def _with_degrees(self) -> Settings:
+        degrees = asdict(self.hybrid_configs)
+        for name, hybrid in degrees.items():
+            degrees[name] = getattr(self.sharding_configs, name) or hybrid
+            if hybrid not in (None, degrees[name]):
+                raise TranspileError(
+                    f"sharding_configs and hybrid_configs give different values for {name}. "
+                    "Set it in one place."
+                )
+        shards = degrees["sharding_degree"] > 1 if degrees["sharding_degree"] else self.sharding
+        return replace(self, hybrid_configs=HybridConfigs(**degrees), sharding=shards)
+
+    def _checked(self) -> Settings:
+        if self.localsgd and (self.sharding or self.fp16_allreduce):
+            other = "fp16_allreduce" if self.fp16_allreduce else "sharding"
+            raise TranspileError(
+                f"localsgd cannot be combined with {other}, which needs replicas that share their "
+                "gradients. Turn one of them off."
+            )
+        if self.checkpoints and not self.recompute:
+            raise TranspileError("checkpoints need recompute. Set strategy.recompute = True.")
+        if not self.pipeline and max(self.pipeline_degree or 1, self.chunks or 1) > 1:
+            raise TranspileError(
+                "A pipeline degree or chunks are set, but the pipeline is off. "
+                "Set strategy.pipeline = True."
+            )
+        return self

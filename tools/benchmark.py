@@ -57,7 +57,8 @@ def speed(size: str, rounds: int) -> None:
     for name, seconds in runs.items():
         spread = f"{min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}"
         print(f"| {name} | {times[name] * 1e3:.1f} | {spread} | {times[best] / times[name]:.2f} |")
-    for name in (f"{best}, world of one", "plain Paddle, 1 process"):
+    alone = min((name for name in times if name.endswith("world of one")), key=times.__getitem__)
+    for name in (alone, "plain Paddle, 1 process"):
         print(f"Speed-up over {name}: {times[name] / times[best]:.2f}x")
 
 

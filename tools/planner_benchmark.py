@@ -31,11 +31,12 @@ import numpy as np  # noqa: E402
 import paddle  # noqa: E402
 
 import transpiler  # noqa: E402
+from passes.mesh import Mesh  # noqa: E402
 from passes.planner.choose import Planner  # noqa: E402
 from passes.planner.forecast import forecast  # noqa: E402
-from transpiler.capture import Captured  # noqa: E402
 from transpiler.cluster import session  # noqa: E402
 from transpiler.profiling.profiler import profile  # noqa: E402
+from transpiler.runtime.pipeline import Pipeline  # noqa: E402
 
 FROM_SHAPES, FROM_PROFILE = "planned from shapes", "planned with --profile"
 
@@ -105,26 +106,23 @@ def minimized(model, cut, plan=None):
     return main, startup
 
 
-def captured(model, cut):
+def imported(model, cut):
     with session.pretend(0, RANKS):
-        try:
-            minimized(model, cut)
-        except Captured as found:
-            return found
+        return Pipeline.find(minimized(model, cut)[0]).imported
 
 
 def predict(model, folder):
     """Forecasts for all candidates, from one profile and from shapes. Saves the profiled plan."""
-    unmarked = captured(model, None)
-    profiled, choice = profile(unmarked.prepared, unmarked.settings)
+    mesh, unmarked = Mesh(pipeline=RANKS), imported(model, None)
+    profiled, choice = profile(unmarked, mesh)
     (folder / "plan.json").write_text(profiled.to_save(choice).to_json())
     forecasts = {}
     for name, cut in candidates(model).items():
-        found = captured(model, cut) if cut else unmarked
-        estimating = Planner(found.prepared.graph, found.settings)
+        found = imported(model, cut) if cut else unmarked
+        estimating = Planner(found.graph, found.settings, mesh)
         # Guards add no ops, so one profile serves every variant.
         assert [op.type for op in estimating.graph.ops] == [op.type for op in profiled.graph.ops]
-        measuring = Planner(found.prepared.graph, found.settings, profiled.timings)
+        measuring = Planner(found.graph, found.settings, mesh, profiled.timings)
         own = choice if name == FROM_PROFILE else estimating.choose()
         forecasts[name] = [
             forecast(planner, planner.priced(own.cuts, own.schedule))

@@ -2,41 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import paddle
 
-from passes.compile import Compiled, compile_training, make_plan
+from passes.compile import Compiled, compile_job
 from passes.errors import TranspileError, TranspileWarning
-from transpiler import capture
+from passes.layout import resolve_mesh
+from passes.settings import Settings
 from transpiler.bindings import pir
 from transpiler.cluster import session
-from transpiler.compat import hooks
+from transpiler.compat import patches
 from transpiler.compat.idioms import MissingAttribute
 from transpiler.compat.lost_marks import check_marks_were_seen
-from transpiler.config.options import Options
 from transpiler.devices import accelerator
-from transpiler.frontend.program import prepare
+from transpiler.frontend import amp
+from transpiler.frontend.program import import_program, without_cycle_collection
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.startup import Startup
 
-hooks.install()
-
-
-@contextlib.contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Transpiling makes millions of lasting objects, which Python would scan over and over."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+patches.install()
 
 
 class PipelineOptimizer:
@@ -52,7 +39,7 @@ class PipelineOptimizer:
                 f"Expected one of Paddle's optimizers, not a {type(optimizer).__name__}. "
                 "Wrap the optimizer once, and ask for mixed precision through the strategy."
             )
-        self._optimizer, self._options = optimizer, Options.from_keywords(options)
+        self._optimizer, self._settings = optimizer, Settings.from_keywords(options)
         self._is_used = False
 
     def __getattr__(self, name: str) -> Any:
@@ -75,28 +62,27 @@ class PipelineOptimizer:
         self._check_can_minimize(loss, startup_program)
         main = loss.block.program
         startup = startup_program or paddle.static.default_startup_program()
-        job = session.current()
-        if self._options.pipeline:
+        job, settings = session.current(), self._settings.on_device(True, False)  # the CPU
+        if settings.pipeline:
             check_marks_were_seen(main, job.membership.size)
-        casting = self._options.casting()
-        if casting and not job.offline:
-            casting.check_device()
-        with _without_cycle_collection():
-            prepared = prepare(
-                self._optimizer, loss, startup, parameter_list or parameters, no_grad_set, casting
+        if not job.offline:
+            if settings.amp:
+                amp.check_device(settings.amp_configs)
+            device = accelerator()
+            settings = settings.on_device(device.name == "cpu", device.backend != "gloo")
+        with without_cycle_collection():
+            imported = import_program(
+                self._optimizer, loss, startup, settings, parameter_list or parameters, no_grad_set
             )
-            settings = self._options.settings(prepared, job.membership.size)
-            if not job.offline:
-                device = accelerator()
-                settings = settings.on_device(device.name == "cpu", device.backend != "gloo")
-            capture.offer(prepared, settings)
-            compiled = compile_training(make_plan(prepared.graph, settings))
+            job.on_minimize(imported)
+            mesh = resolve_mesh(imported.graph.marks, settings, job.membership.size)
+            compiled = compile_job(imported.graph, imported.settings, mesh)
         warn_of_mixed_rows(compiled)
-        Startup.register(startup, Pipeline(prepared, compiled, main, self._options.timeout))
-        if prepared.scheduler is not None:
-            main.lr_scheduler = prepared.scheduler
+        Startup.register(startup, Pipeline.attach(main, imported, compiled))
+        if imported.scheduler is not None:
+            main.lr_scheduler = imported.scheduler
         self._is_used = True
-        return prepared.optimize_ops, prepared.params_grads
+        return imported.optimize_ops, imported.params_grads
 
     def _check_can_minimize(self, loss: Any, startup: Any) -> None:
         if paddle.in_dynamic_mode():
@@ -124,8 +110,8 @@ class PipelineOptimizer:
 
 def warn_of_mixed_rows(compiled: Compiled) -> None:
     plan = compiled.plan
-    places = list(dict.fromkeys(f"`{op.type}` at {op.source}" for op in compiled.rows.mixing))
-    if places and plan.settings.micro_batches * plan.layout.replicas > 1:
+    places = list(dict.fromkeys(f"`{op.type}` at {op.source}" for op in compiled.analysis.mixing))
+    if places and plan.settings.accumulate_steps * plan.layout.mesh.data > 1:
         more = f" and {len(places) - 3} more" if len(places) > 3 else ""
         warnings.warn(
             f"Some ops mix the rows of a batch: {', '.join(places[:3])}{more}. They will see one "

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+import networkx as nx
+
 from passes.ir import FORWARD, Op, Program
 
 
@@ -20,6 +22,22 @@ def needed_for(ops: Sequence[Op], names: Iterable[str], given: Collection[str] =
             wanted.update(op.inputs)
             found.append(op)
     return found[::-1]
+
+
+def downstream(ops: Sequence[Op], names: Iterable[str]) -> list[Op]:
+    """The ops, in order, that depend on any of `names`."""
+    sources, graph = set(names), nx.DiGraph()
+    writer = dict.fromkeys(sources, -1)
+    graph.add_node(-1)
+    for index, op in enumerate(ops):
+        graph.add_edges_from([(writer[name], index) for name in op.inputs if name in writer])
+        writer.update((name, index) for name in op.outputs if name not in sources)
+    return [ops[index] for index in sorted(nx.descendants(graph, -1))]
+
+
+def fed_ops(program: Program) -> list[Op]:
+    """The forward ops that depend on an input."""
+    return downstream(forward_ops(program), program.feeds)
 
 
 def forward_ops(program: Program) -> list[Op]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from passes.ir import Op, Program
 
 
-def subjects_of(updates: Sequence[Op], program: Program) -> dict[str, str]:
+def parameters_of(updates: Sequence[Op], program: Program) -> dict[str, str]:
     """Maps values and optimizer state to their parameter.
 
     What joins several parameters (a global norm) or serves several (the learning rate) has none.
@@ -29,10 +29,10 @@ def subjects_of(updates: Sequence[Op], program: Program) -> dict[str, str]:
 
 
 def _propagate(updates: Sequence[Op], roots: dict[str, str], program: Program) -> dict[str, str]:
-    subjects = dict(roots)
+    parameter_of = dict(roots)
     for op in updates:
-        about = {subjects[name] for name in op.inputs if name in subjects}
+        about = {parameter_of[name] for name in op.inputs if name in parameter_of}
         if len(about) == 1:
             fresh = [name for name in op.outputs if name not in program.state]
-            subjects.update(dict.fromkeys(fresh, about.pop()))
-    return subjects
+            parameter_of.update(dict.fromkeys(fresh, about.pop()))
+    return parameter_of

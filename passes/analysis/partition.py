@@ -1,4 +1,4 @@
-"""Finds each parameter's update, and deals the updates out so that replicas hold equal state."""
+"""Finds each parameter's update, and partitions the updates so that replicas hold equal state."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from passes.analysis.parameters import subjects_of
+from passes.analysis.parameters import parameters_of
 from passes.errors import TranspileError
-from passes.ir import COMMUNICATION, Op, Program
+from passes.ir import Op, Program
+from passes.ops.inserted import COMMUNICATION
+from passes.sections import Section
 
 # Updates in which no element depends on another.
 ELEMENTWISE = frozenset(
@@ -29,7 +31,7 @@ class Update:
     rows: int = 0
 
 
-class Part(NamedTuple):
+class UpdatePart(NamedTuple):
     """The rows of a parameter that a replica updates; all of them without a start and stop."""
 
     replica: int
@@ -39,10 +41,10 @@ class Part(NamedTuple):
 
 def updates_of(program: Program) -> list[Update]:
     """The updates that have state, and that are the same on all replicas."""
-    section = [(index, op) for index, op in enumerate(program.ops) if op.section == "update"]
-    subjects = subjects_of([op for _, op in section if op.type != "add_scalars"], program)
+    section = [(index, op) for index, op in enumerate(program.ops) if op.section == Section.UPDATE]
+    parameter_of = parameters_of([op for _, op in section if op.type != "add_scalars"], program)
     state: dict[str, list[str]] = defaultdict(list)
-    for name, parameter in subjects.items():
+    for name, parameter in parameter_of.items():
         common = parameter in program.gradients and not program.state[parameter].distributed
         if common and name in program.state and program.state[name].kind == "optimizer":
             state[parameter].append(name)
@@ -55,7 +57,7 @@ def updates_of(program: Program) -> list[Update]:
         about = {private[rank, name] for name in op.inputs if (rank, name) in private}
         about.update(name for name in op.overwrites if name in state)
         for parameter in about:
-            own = all(subjects.get(name) == parameter for name in op.outputs if name)
+            own = all(parameter_of.get(name) == parameter for name in op.outputs if name)
             if len(about) > 1 or not own or op.type in COMMUNICATION:
                 raise TranspileError(
                     f"sharding cannot give the update of `{parameter}` to one replica: the "
@@ -87,37 +89,37 @@ def _update(parameter: str, indices: list[int], state: list[str], program: Progr
     return Update(parameter, tuple(indices), tuple(state), size, row_state, shape[0])
 
 
-def deal(updates: Sequence[Update], replicas: int) -> dict[str, tuple[Part, ...]]:
-    """Divides the largest 0, 1, 2, 4, ... parameters, until the rest can be dealt out evenly."""
+def partition(updates: Sequence[Update], replicas: int) -> dict[str, tuple[UpdatePart, ...]]:
+    """Divides the largest 0, 1, 2, 4, ... parameters, until the rest can be spread evenly."""
     ordered = sorted(updates, key=lambda update: -update.bytes)
     divisible = [update.parameter for update in ordered if update.rows >= replicas]
     share = sum(update.bytes for update in updates) / replicas
     attempts, count = [], 0
     while True:
-        attempts.append(_deal(ordered, set(divisible[:count]), replicas))
+        attempts.append(_partition(ordered, set(divisible[:count]), replicas))
         if attempts[-1][0] <= _SLACK * share or count >= len(divisible):
             return min(attempts, key=lambda attempt: attempt[0])[1]
         count = max(1, 2 * count)
 
 
-def _deal(
+def _partition(
     ordered: Sequence[Update], divided: set[str], replicas: int
-) -> tuple[float, dict[str, tuple[Part, ...]]]:
+) -> tuple[float, dict[str, tuple[UpdatePart, ...]]]:
     """Returns the even share plus the largest deviation from it, and the parts."""
     loads = [0.0] * replicas
-    parts: dict[str, tuple[Part, ...]] = {}
+    parts: dict[str, tuple[UpdatePart, ...]] = {}
     for update in sorted(ordered, key=lambda update: update.parameter not in divided):
         emptiest = sorted(range(replicas), key=loads.__getitem__)
         if update.parameter not in divided:
             loads[emptiest[0]] += update.bytes
-            parts[update.parameter] = (Part(emptiest[0]),)
+            parts[update.parameter] = (UpdatePart(emptiest[0]),)
             continue
         each, extra = divmod(update.rows, replicas)
         counts = [each] * replicas
         for replica in emptiest[:extra]:
             counts[replica] += 1
         bounds = [0, *accumulate(counts)]
-        parts[update.parameter] = tuple(Part(r, *bounds[r : r + 2]) for r in range(replicas))
+        parts[update.parameter] = tuple(UpdatePart(r, *bounds[r : r + 2]) for r in range(replicas))
         loads = [load + update.bytes * n / update.rows for load, n in zip(loads, counts)]
     share = sum(loads) / replicas
     return max(max(loads), 2 * share - min(loads)), parts

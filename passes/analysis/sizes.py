@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from passes.analysis.dependence import Fact, Kind
+from passes.analysis.batch_facts import BatchFact, Kind
 from passes.ir import Op, Type
 
 _KEEPING = frozenset(("cast", "assign", "reshape", "squeeze", "unsqueeze", "flatten"))
@@ -15,7 +15,7 @@ SIZE_ARITHMETIC = _KEEPING | frozenset(
 
 
 def powers_after(
-    op: Op, inputs: Sequence[Fact], types: Mapping[str, Type], output: int
+    op: Op, inputs: Sequence[BatchFact], types: Mapping[str, Type], output: int
 ) -> tuple[int, ...] | None:
     """The power of the row count in each element of a result; None if it is not a power."""
     each = [

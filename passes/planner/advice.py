@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from passes.errors import TranspileError
+from passes.mesh import Mesh
 from passes.planner.choose import Choice, Planner
 from passes.settings import Settings
 
-Way = Iterator[tuple[str, Settings]]  # ever stronger doses of one remedy
+Remedy = tuple[str, Settings, Mesh]
+Remedies = Iterator[Remedy]  # ever stronger ones of one kind
 
 
 def format_bytes(size: float) -> str:
@@ -25,8 +27,8 @@ def does_not_fit(planner: Planner, closest: Choice) -> TranspileError:
     """Each remedy that it names was planned, and fits."""
     settings = replace(planner.settings, plan=None)
     assert settings.memory_limit is not None
-    ways = (_recompute, _leaner_schedule, _smaller_micro_batches, _sharding, _more_ranks)
-    found = [remedy for way in ways if (remedy := _first_fitting(planner, way(planner, settings)))]
+    kinds = (_recompute, _leaner_schedule, _smaller_micro_batches, _sharding, _more_ranks)
+    found = [text for kind in kinds if (text := _first_fitting(planner, kind(planner, settings)))]
     what = "the best cut found" if planner.layout.planned else "the program as it is marked"
     advice = (
         f"It would fit with {', or with '.join(found)}."
@@ -36,58 +38,66 @@ def does_not_fit(planner: Planner, closest: Choice) -> TranspileError:
     )
     return TranspileError(
         f"Nothing fits memory_limit={settings.memory_limit:.0f} "
-        f"({format_bytes(settings.memory_limit)}): under {settings.schedule}, {what} needs "
+        f"({format_bytes(settings.memory_limit)}): under {settings.schedule_mode}, {what} needs "
         f"{int(closest.peak_bytes) + 1} bytes ({format_bytes(closest.peak_bytes)}) on its fullest "
         f"rank.\n{advice}"
     )
 
 
-def _first_fitting(planner: Planner, way: Way) -> str | None:
-    """The weakest dose that is enough."""
+def _first_fitting(planner: Planner, remedies: Remedies) -> str | None:
+    """The weakest remedy that is enough."""
     found = None
 
-    def is_enough(dose: tuple[str, Settings]) -> bool:
+    def is_enough(remedy: Remedy) -> bool:
         nonlocal found
         try:
-            if not Planner(planner.graph, dose[1]).can_fit():
+            if not Planner(planner.graph, *remedy[1:]).can_fit():
                 return False
-            found = dose[0]
+            found = remedy[0]
         except TranspileError:  # more stages than can be cut, say: try a weaker one
             pass
         return True
 
-    bisect_left(list(way), True, key=is_enough)
+    bisect_left(list(remedies), True, key=is_enough)
     return found
 
 
-def _recompute(planner: Planner, settings: Settings) -> Way:
+def _recompute(planner: Planner, settings: Settings) -> Remedies:
     if not settings.recompute:
-        yield "strategy.recompute = True", replace(settings, recompute=True)
+        yield "strategy.recompute = True", replace(settings, recompute=True), planner.layout.mesh
 
 
-def _leaner_schedule(planner: Planner, settings: Settings) -> Way:
-    if settings.schedule != "auto":
+def _leaner_schedule(planner: Planner, settings: Settings) -> Remedies:
+    if settings.schedule_mode != "auto":
         chunks = planner.layout.stages // planner.layout.degree
-        changed = replace(settings, schedule="auto", chunks=chunks if chunks > 1 else None)
-        yield 'schedule_mode "auto", which keeps fewer micro-batches in flight', changed
+        changed = replace(settings, schedule_mode="auto", chunks=chunks if chunks > 1 else None)
+        yield (
+            'schedule_mode "auto", which keeps fewer micro-batches in flight',
+            changed,
+            planner.layout.mesh,
+        )
 
 
-def _smaller_micro_batches(planner: Planner, settings: Settings) -> Way:
-    rows, total = planner.rows, planner.rows * settings.micro_batches
+def _smaller_micro_batches(planner: Planner, settings: Settings) -> Remedies:
+    rows, total = planner.rows, planner.rows * settings.accumulate_steps
     while rows := rows // 2:
         count = -(-total // rows)
-        changed = replace(settings, micro_batch_size=rows, micro_batches=count)
-        yield f"smaller micro-batches (micro_batch_size={rows}, accumulate_steps={count})", changed
+        changed = replace(settings, micro_batch_size=rows, accumulate_steps=count)
+        text = f"smaller micro-batches (micro_batch_size={rows}, accumulate_steps={count})"
+        yield text, changed, planner.layout.mesh
 
 
-def _sharding(planner: Planner, settings: Settings) -> Way:
-    if planner.layout.replicas > 1 and not settings.sharding:
-        yield "strategy.sharding = True", replace(settings, sharding=True)
+def _sharding(planner: Planner, settings: Settings) -> Remedies:
+    if planner.layout.mesh.data > 1 and not settings.sharding:
+        yield "strategy.sharding = True", replace(settings, sharding=True), planner.layout.mesh
 
 
-def _more_ranks(planner: Planner, settings: Settings) -> Way:
+def _more_ranks(planner: Planner, settings: Settings) -> Remedies:
     for factor in (2, 4, 8):
         degree = planner.layout.degree * factor
-        size = degree * planner.layout.replicas
-        changed = replace(settings, pipeline=True, pipeline_degree=degree, world_size=size)
-        yield f"more ranks (pipeline_degree={degree})", changed
+        changed = replace(settings, pipeline=True, pipeline_degree=degree)
+        yield (
+            f"more ranks (pipeline_degree={degree})",
+            changed,
+            replace(planner.layout.mesh, pipeline=degree),
+        )

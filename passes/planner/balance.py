@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from passes.planner.segments import Cuts
 from passes.planner.workload import Workload
 from passes.schedules.tasks import Schedule
+from passes.sections import F, W
 
 _HALVINGS = 14
-_LOOK_BACK = 256  # pieces in which a stage looks for a narrower place to end
+_LOOK_BACK = 256  # segments in which a stage looks for a narrower place to end
 
 
 class Balancer:
@@ -19,10 +20,10 @@ class Balancer:
 
     def __init__(self, work: Workload, schedule: Schedule) -> None:
         self._work, self._stages = work, len(schedule.placement)
-        self._ranges = work.pieces.ranges(self._stages)
+        self._ranges = work.segments.ranges(self._stages)
         self._chunks = self._stages / len(schedule.ranks)
         self._in_flight = _in_flight(schedule)
-        self._batches = work.settings.micro_batches
+        self._batches = work.settings.accumulate_steps
         self._total = [
             forward + backward + weight + update / self._batches
             for forward, backward, weight, update in zip(
@@ -30,17 +31,17 @@ class Balancer:
             )
         ]
         # What a cut adds to each of the two stages beside it.
-        self._toll = [
+        self._cut_cost = [
             (values + gradients + 4 * tied / self._batches) / work.rates.bytes_per_second / 2
             for values, gradients, tied in zip(
                 work.values.across, work.gradients.across, work.gradient_bytes.across
             )
         ]
 
-    def by_time(self, tilt: float, limit: float | None) -> Cuts | None:
-        """The slowest stage is as fast as can be. With `tilt`, later stages get less."""
-        most = (self._total[-1] + 2 * max(self._toll)) * 2 + 1e-9
-        slope = tilt / self._batches
+    def by_time(self, skew: float, limit: float | None) -> Cuts | None:
+        """The slowest stage is as fast as can be. With `skew`, later stages get less."""
+        most = (self._total[-1] + 2 * max(self._cut_cost)) * 2 + 1e-9
+        slope = skew / self._batches
         return _bisect(lambda seconds: self._fill(seconds, slope, limit), most / self._stages, most)
 
     def by_memory(self) -> Cuts:
@@ -55,11 +56,11 @@ class Balancer:
         return fixed + in_flight * work.activations(start, end)
 
     def _fill(self, seconds: float, slope: float, limit: float | None) -> Cuts | None:
-        total, toll = self._total, self._toll
+        total, cut_cost = self._total, self._cut_cost
         cuts = [0]
         for stage, allowed in enumerate(self._ranges[1:]):
             start = cuts[-1]
-            reach = seconds + total[start] * (1 - slope) - toll[start]
+            reach = seconds + total[start] * (1 - slope) - cut_cost[start]
             ends = range(
                 max(allowed.start, start + 1), min(allowed.stop, bisect_right(total, reach))
             )
@@ -69,8 +70,8 @@ class Balancer:
             for end in ends[: -_LOOK_BACK - 1 : -1]:
                 if total[end] <= progress:
                     break
-                if total[end] + toll[end] <= reach and total[end] - toll[end] > progress:
-                    best, progress = end, total[end] - toll[end]
+                if total[end] + cut_cost[end] <= reach and total[end] - cut_cost[end] > progress:
+                    best, progress = end, total[end] - cut_cost[end]
             if best is None:
                 return None
             cuts.append(best)
@@ -104,6 +105,6 @@ def _in_flight(schedule: Schedule) -> Sequence[int]:
     now, most = [0] * len(schedule.placement), [0] * len(schedule.placement)
     for tasks in schedule.ranks:
         for kind, stage, _ in tasks:
-            now[stage] += 1 if kind == "F" else 0 if kind == "W" else -1
+            now[stage] += 1 if kind == F else 0 if kind == W else -1
             most[stage] = max(most[stage], now[stage])
     return most

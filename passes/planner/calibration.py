@@ -12,18 +12,19 @@ from passes.planner.estimate import estimate
 from passes.planner.segments import Cuts
 from passes.planner.timings import Timings
 from passes.planner.workload import Workload
+from passes.sections import BW, B, F, Section, W
 
 # Seconds of one stage: "F", and "BW" or "B" and "W", for a micro-batch; "update" for a step.
 Measured = Mapping[str, float]
 
 
 def even_slices(work: Workload, count: int) -> Cuts:
-    """About `count` runs of pieces that take equal times. A slow piece gets a run of its own."""
+    """About `count` runs of segments that take equal times. A slow segment runs alone."""
     total = [sum(each) for each in zip(work.forward, work.backward, work.weight)]
     cuts = [0]
-    for piece in range(1, work.count):
-        if total[piece + 1] - total[cuts[-1]] > total[-1] / count:
-            cuts.append(piece)
+    for segment in range(1, work.count):
+        if total[segment + 1] - total[cuts[-1]] > total[-1] / count:
+            cuts.append(segment)
     return (*cuts, work.count)
 
 
@@ -36,7 +37,8 @@ def calibrated(
     overhead = len(measured) * work.rates.task_seconds
     parts = work.replicas if work.settings.sharding else 1  # it was measured without sharding
     update = _ratio(
-        _net(sum(each["update"] for each in measured), overhead), (sum(expected) - overhead) * parts
+        _net(sum(each[Section.UPDATE] for each in measured), overhead),
+        (sum(expected) - overhead) * parts,
     )
     seconds, weight_seconds = list(timings.seconds), list(timings.weight_seconds)
     for index, op in enumerate(graph.ops):
@@ -56,11 +58,11 @@ def _factors(work: Workload, start: int, end: int, measured: Measured) -> tuple[
     forward, backward, weight = (
         total[end] - total[start] for total in (work.forward, work.backward, work.weight)
     )
-    took_forward, took_backward = net.get("F", 0.0), net.get("B", net.get("BW", 0.0))
+    took_forward, took_backward = net.get(F, 0.0), net.get(B, net.get(BW, 0.0))
     if work.settings.recompute:
         backward, took_backward = backward - forward, _net(took_backward, took_forward)
-    if "W" in net:
-        took = _ratio(took_backward, backward), _ratio(net["W"], weight)
+    if W in net:
+        took = _ratio(took_backward, backward), _ratio(net[W], weight)
     else:
         took = (_ratio(took_backward, backward + weight),) * 2
     return _ratio(took_forward, forward), *took

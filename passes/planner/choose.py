@@ -10,10 +10,11 @@ from passes.analysis.shapes import likely_shapes
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
+from passes.mesh import Mesh
 from passes.planner.estimate import Estimate, estimate
 from passes.planner.saved import AGAIN, SavedPlan, fingerprint
 from passes.planner.search import best_cuts, some_cuts_fit, splits_backward
-from passes.planner.segments import Cuts, Pieces, line_up
+from passes.planner.segments import Cuts, Segments, linearise
 from passes.planner.timings import Timings, byte_sizes, estimate_timings
 from passes.planner.workload import Workload
 from passes.rewrites.placement.place_stages import PlaceStages
@@ -22,6 +23,7 @@ from passes.schedules.costs import with_tolerance
 from passes.schedules.fixed import Placement
 from passes.schedules.simulator import peak_memory, simulate
 from passes.schedules.tasks import Schedule, Task
+from passes.sections import BW, F, W
 from passes.settings import Settings
 
 _SMALL_SCHEDULE = 128  # stages × micro-batches up to which `auto` runs on every placement
@@ -46,35 +48,37 @@ class Choice:
 
 
 class Planner:
-    def __init__(self, graph: Program, settings: Settings, timings: Timings | None = None) -> None:
+    def __init__(
+        self, graph: Program, settings: Settings, mesh: Mesh, timings: Timings | None = None
+    ) -> None:
         self.graph, self.settings = graph, settings
-        self.layout = layout = resolve_layout(graph.marks, settings)
-        modes.check_size(layout.degree, layout.stages // layout.degree, settings.micro_batches)
+        self.layout = layout = resolve_layout(graph.marks, settings, mesh)
+        modes.check_size(layout.degree, layout.stages // layout.degree, settings.accumulate_steps)
         # With marks, this also refuses a value that flows to an earlier stage.
         if graph.marks or not layout.planned:
             self._as_marked = PlaceStages(layout.stages)(graph)
         if layout.planned:
-            self.pieces = line_up(graph, settings.loss_weight)
-            self.pieces.refuse_too_few(layout.stages)
+            self.segments = linearise(graph, settings.loss_weight)
+            self.segments.refuse_too_few(layout.stages)
         else:
-            self.pieces = Pieces.of_stages(self._as_marked, layout.stages)
+            self.segments = Segments.of_stages(self._as_marked, layout.stages)
         self.rows = settings.micro_batch_size or 1
         self._saved = self._load(settings.plan) if settings.plan else None
         shapes = likely_shapes(graph, self.rows)
         sizes = byte_sizes(graph, shapes)
         saved_timings = self._saved.timings if self._saved else None
         self.timings = timings or saved_timings or estimate_timings(graph, shapes, sizes)
-        self.work = Workload(graph, self.pieces, sizes, self.timings, settings, layout.replicas)
+        self.work = Workload(graph, self.segments, sizes, self.timings, settings, layout.mesh.data)
 
     def choose(self) -> Choice:
         """The fastest that fits the memory limit, or else the one that comes closest."""
-        if self.settings.schedule != "auto":
+        if self.settings.schedule_mode != "auto":
             return self._cut_for(self._fixed_schedule())
         drafts = [self._draft(placement) for placement in self._placements()]
         fitting = [draft for draft in drafts if self.fits(draft[1])]
         if not fitting:
             return min((choice for _, choice in drafts), key=lambda choice: choice.peak_bytes)
-        if self.layout.stages * self.settings.micro_batches > _SMALL_SCHEDULE:
+        if self.layout.stages * self.settings.accumulate_steps > _SMALL_SCHEDULE:
             # Searching for an order takes seconds, so only the best draft gets it.
             fitting = [fitting[_fastest([choice for _, choice in fitting])]]
         choices = [self._searched(*each) for each in fitting]
@@ -82,7 +86,7 @@ class Planner:
 
     def can_fit(self) -> bool:
         """Quicker than `choose`, since it does not look for the fastest."""
-        if self.settings.schedule == "auto":
+        if self.settings.schedule_mode == "auto":
             schedules = [self._one_at_a_time(placement) for placement in self._placements()]
         else:
             schedules = [self._fixed_schedule()]
@@ -96,20 +100,20 @@ class Planner:
         """The program with a stage for each forward and backward op."""
         if not self.layout.planned:
             return self._as_marked
-        marked = self.pieces.marked(self.graph, cuts)
+        marked = self.segments.marked(self.graph, cuts)
         return replace(PlaceStages(len(cuts) - 1)(marked), marks=self.graph.marks)
 
     def as_run(self, choice: Choice) -> tuple[Layout, Choice]:
         """In a world of one, the same stages take turns in one process."""
         layout = replace(self.layout, stages=len(choice.cuts) - 1)
-        if layout.ranks == layout.degree:
+        if layout.mesh.pipeline == layout.degree:
             return layout, choice
-        mode = "1F1B" if self.settings.schedule == "auto" else self.settings.schedule
-        schedule = modes.build_schedule(mode, 1, self.settings.micro_batches, layout.stages)
+        mode = "1F1B" if self.settings.schedule_mode == "auto" else self.settings.schedule_mode
+        schedule = modes.build_schedule(mode, 1, self.settings.accumulate_steps, layout.stages)
         return layout, self.priced(choice.cuts, schedule)
 
     def to_save(self, choice: Choice) -> SavedPlan:
-        program = fingerprint(self.graph, self.pieces)
+        program = fingerprint(self.graph, self.segments)
         return SavedPlan(program, self.rows, choice.schedule.placement, choice.cuts, self.timings)
 
     def priced(self, cuts: Cuts, schedule: Schedule) -> Choice:
@@ -128,7 +132,9 @@ class Planner:
     def _fixed_schedule(self) -> Schedule:
         ranks, settings = self.layout.degree, self.settings
         chunks = self.layout.stages // ranks
-        return modes.build_schedule(settings.schedule, ranks, settings.micro_batches, chunks)
+        return modes.build_schedule(
+            settings.schedule_mode, ranks, settings.accumulate_steps, chunks
+        )
 
     def _placements(self) -> list[Placement]:
         if self._saved:
@@ -138,14 +144,14 @@ class Planner:
     def _allowed_placements(self) -> list[Placement]:
         ranks, settings = self.layout.degree, self.settings
         chunks = self.layout.stages // ranks
-        if settings.schedule != "auto":
-            return [modes.placement(settings.schedule, ranks, chunks)]
+        if settings.schedule_mode != "auto":
+            return [modes.placement(settings.schedule_mode, ranks, chunks)]
         if settings.chunks or self.graph.marks or ranks == 1:
             return list(dict.fromkeys([fixed.wave(ranks, chunks), fixed.looped(ranks, chunks)]))
         found = []
-        for chunks in range(1, min(3, self.pieces.count // ranks) + 1):
+        for chunks in range(1, min(3, self.segments.count // ranks) + 1):
             with contextlib.suppress(TranspileError):
-                modes.check_size(ranks, chunks, settings.micro_batches)
+                modes.check_size(ranks, chunks, settings.accumulate_steps)
                 found.append(fixed.wave(ranks, chunks))
         return found
 
@@ -160,7 +166,7 @@ class Planner:
 
     def _stand_ins(self, placement: Placement) -> Iterator[Schedule]:
         """A W task would hold on to what recompute has just made, so then there is none."""
-        ranks, batches = self.layout.degree, self.settings.micro_batches
+        ranks, batches = self.layout.degree, self.settings.accumulate_steps
         looped = fixed.looped(ranks, len(placement) // ranks)
         if ranks > 1 and placement == fixed.wave(ranks, 2) and not self.settings.recompute:
             yield fixed.zero_bubble_v(placement, batches)
@@ -171,7 +177,7 @@ class Planner:
         yield self._one_at_a_time(placement)
 
     def _one_at_a_time(self, placement: Placement) -> Schedule:
-        return fixed.one_at_a_time(placement, self.settings.micro_batches, split=False)
+        return fixed.one_at_a_time(placement, self.settings.accumulate_steps, split=False)
 
     def _searched(self, placement: Placement, draft: Choice) -> Choice:
         """Without a memory limit, the order may use as much as the draft does."""
@@ -182,7 +188,7 @@ class Planner:
             lean = self.priced(draft.cuts, self._one_at_a_time(placement))
         limit = settings.memory_limit or max(draft.peak_bytes, lean.peak_bytes)
         schedule = modes.build_schedule(
-            "auto", ranks, settings.micro_batches, 1, lean.estimate.costs, limit, placement
+            "auto", ranks, settings.accumulate_steps, 1, lean.estimate.costs, limit, placement
         )
         found = self.priced(draft.cuts, schedule if split else _unsplit(schedule))
         is_rival = draft.schedule.placement == placement
@@ -191,7 +197,7 @@ class Planner:
     def _load(self, path: str) -> SavedPlan:
         saved = SavedPlan.read(path)
         count = len(saved.timings.seconds)
-        if saved.program != fingerprint(self.graph, self.pieces) or count != len(self.graph.ops):
+        if saved.program != fingerprint(self.graph, self.segments) or count != len(self.graph.ops):
             raise TranspileError(
                 f"The plan {path} was made for another program: its ops, shapes, marks or "
                 f"optimizer differ. {AGAIN}"
@@ -205,7 +211,7 @@ class Planner:
                 f"The plan {path} puts its stages on ranks {list(saved.placement)}, which does not "
                 f"suit this job's pipeline_degree, chunks and schedule. {AGAIN}"
             )
-        ranges = self.pieces.ranges(len(saved.placement))
+        ranges = self.segments.ranges(len(saved.placement))
         ascending = list(saved.cuts) == sorted(set(saved.cuts))
         if not ascending or any(cut not in where for cut, where in zip(saved.cuts, ranges)):
             raise TranspileError(f"The plan {path} is corrupt: its cuts are not legal. {AGAIN}")
@@ -220,7 +226,7 @@ def _fastest(choices: Sequence[Choice]) -> int:
 
 def _unsplit(schedule: Schedule) -> Schedule:
     orders = (
-        tuple(Task("F" if kind == "F" else "BW", *rest) for kind, *rest in order if kind != "W")
+        tuple(Task(F if kind == F else BW, *rest) for kind, *rest in order if kind != W)
         for order in schedule.ranks
     )
     return Schedule(schedule.placement, tuple(orders))

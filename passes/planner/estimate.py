@@ -12,6 +12,7 @@ from passes.planner.segments import Cuts
 from passes.planner.workload import Workload
 from passes.schedules.costs import Costs
 from passes.schedules.timeline import Span, Timeline
+from passes.sections import Section
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,14 @@ class Estimate:
 
         for rank, seconds in enumerate(self.reduce):
             if seconds:
-                run("reduce", rank, clock[rank], seconds)
+                run(Section.REDUCE, rank, clock[rank], seconds)
         for ranks, seconds in self.shared:
             start = max(clock[rank] for rank in ranks)
             for rank in ranks:
-                run("reduce", rank, start, seconds)
+                run(Section.REDUCE, rank, start, seconds)
         last = max(clock)
         for rank, seconds in enumerate(self.update):
-            run("update", rank, last if self.updates_meet else clock[rank], seconds)
+            run(Section.UPDATE, rank, last if self.updates_meet else clock[rank], seconds)
         return spans
 
     def step_seconds(self, timeline: Timeline) -> float:
@@ -92,7 +93,7 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
             tied[tuple(sorted(known))] += size
             gradients[known[0]] -= size
 
-    copies = 1 if work.settings.local_steps else work.replicas
+    copies = 1 if work.settings.localsgd else work.replicas
     costs = Costs(
         tuple(forward),
         tuple(backward),

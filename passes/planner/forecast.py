@@ -6,7 +6,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from passes.analysis.dataflow import forward_ops
-from passes.ir import Op
+from passes.ir import Op, Trait
 from passes.planner.choose import Choice, Planner
 from passes.schedules.simulator import simulate
 from passes.schedules.tasks import Schedule
@@ -59,13 +59,13 @@ def _stages(planner: Planner, choice: Choice) -> list[Stage]:
     for (source, _), seconds in costs.transfer.items():
         sent[source] += seconds * planner.timings.rates.bytes_per_second
     held: list[list[str]] = [[] for _ in ops_of]
-    for name, pieces in planner.work.state_uses.items():
+    for name, segments in planner.work.state_uses.items():
         if placed.state[name].kind == "parameter":
-            for stage in {bisect_right(choice.cuts, piece) - 1 for piece in pieces}:
+            for stage in {bisect_right(choice.cuts, segment) - 1 for segment in segments}:
                 held[stage].append(name)
     stages = []
     for stage, ops in enumerate(ops_of):
-        first = next((op for op in ops if not op.attrs.get("everywhere")), None)
+        first = next((op for op in ops if Trait.EVERYWHERE not in op.traits), None)
         stages.append(
             Stage(
                 held[stage],

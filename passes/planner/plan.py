@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from passes.ir import Program
 from passes.layout import Layout
+from passes.mesh import Mesh
 from passes.planner.advice import does_not_fit
 from passes.planner.choose import Choice, Planner
 from passes.schedules.costs import Costs
@@ -29,11 +30,13 @@ class Plan:
     @property
     def gradient_replicas(self) -> int:
         """How many replicas share a gradient. Under local SGD, each has its own."""
-        return 1 if self.settings.local_steps else self.layout.replicas
+        return 1 if self.settings.localsgd else self.layout.mesh.data
 
 
-def make_plan(graph: Program, settings: Settings, observe: Observer | None = None) -> Plan:
-    planner = Planner(graph, settings)
+def make_plan(
+    graph: Program, settings: Settings, mesh: Mesh, observe: Observer | None = None
+) -> Plan:
+    planner = Planner(graph, settings, mesh)
     plan = plan_of(planner, fitting_choice(planner))
     if observe:
         observe("place-stages", plan.placed)

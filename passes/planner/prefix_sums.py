@@ -1,4 +1,4 @@
-"""Sums over a run of pieces, of things that several pieces may use."""
+"""Sums over a run of segments, of things that several segments may use."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ class Link(NamedTuple):
     size: float
 
 
-class Tally:
+class PrefixSums:
     """A query takes time for the things that cross its start, and not for those inside it."""
 
     def __init__(
-        self, pieces: int, uses: Mapping[str, Collection[int]], sizes: Mapping[str, float]
+        self, segments: int, uses: Mapping[str, Collection[int]], sizes: Mapping[str, float]
     ) -> None:
-        own = [0.0] * pieces
-        changes = [0.0] * (pieces + 1)
+        own = [0.0] * segments
+        changes = [0.0] * (segments + 1)
         self._blocks: dict[int, list[Link]] = defaultdict(list)
         self._at: dict[int, list[Link]] = {}
         for name, where in uses.items():
@@ -44,13 +44,13 @@ class Tally:
         self.across = list(accumulate(changes))  # what is used on both sides of each cut
 
     def entering(self, start: int, end: int) -> list[Link]:
-        """The things that pieces from `start` up to `end` share with earlier ones."""
+        """The things that segments from `start` up to `end` share with earlier ones."""
         if start not in self._at:
             nearby = self._blocks.get(start // _BLOCK, ())
             self._at[start] = [link for link in nearby if link.before < start <= link.after]
         return [link for link in self._at[start] if link.after < end]
 
     def within(self, start: int, end: int) -> float:
-        """The size of all that these pieces use, with each thing counted once."""
+        """The size of all that these segments use, with each thing counted once."""
         shared = sum([link.size for link in self.entering(start, end)])
         return self.before[end] - self.before[start] + shared

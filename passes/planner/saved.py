@@ -10,7 +10,7 @@ from typing import Any
 
 from passes.errors import TranspileError
 from passes.ir import Program
-from passes.planner.segments import Cuts, Pieces
+from passes.planner.segments import Cuts, Segments
 from passes.planner.timings import Rates, Timings
 
 FORMAT, VERSION = "transpiler-plan", 1
@@ -69,14 +69,14 @@ class SavedPlan:
         return plan
 
 
-def fingerprint(graph: Program, pieces: Pieces) -> str:
+def fingerprint(graph: Program, segments: Segments) -> str:
     """It covers ops, shapes and marks. Names, rates and seeds may change under a plan."""
     types = graph.types
     ops = [
         (op.type, op.stage, [str(types[name]) for name in (*op.inputs, *op.outputs) if name])
         for op in graph.ops
     ]
-    return _digest([ops, list(pieces.piece)])
+    return _digest([ops, list(segments.segment)])
 
 
 def _digest(content: object) -> str:

@@ -18,14 +18,15 @@ from passes.planner.segments import Cuts
 from passes.planner.workload import Workload
 from passes.schedules.simulator import peak_memory, simulate
 from passes.schedules.tasks import Schedule
+from passes.sections import W
 
 # Effort is counted in simulated tasks. Pricing a stage costs about as much as this many:
 _STAGE_EFFORT = 25
 _BASE_EFFORT = 30_000
-_PIECE_EFFORT = 20
+_SEGMENT_EFFORT = 20
 _LEAST_TRIALS = 8
 _FEW_WAYS = 40_000  # to place the cuts: all of them are considered
-_TILTS = (0.0, 0.4, 1.0, -0.3)
+_SKEWS = (0.0, 0.4, 1.0, -0.3)
 
 
 class Found(NamedTuple):
@@ -37,7 +38,7 @@ class Found(NamedTuple):
 
 
 def splits_backward(schedule: Schedule) -> bool:
-    return any(task.kind == "W" for task in schedule.ranks[0])
+    return any(task.kind == W for task in schedule.ranks[0])
 
 
 def best_cuts(work: Workload, schedule: Schedule, limit: float | None) -> Found:
@@ -54,13 +55,13 @@ class _Search:
     def __init__(self, work: Workload, schedule: Schedule, limit: float | None) -> None:
         self.work, self.schedule, self.limit = work, schedule, limit
         self.stages, self.split = len(schedule.placement), splits_backward(schedule)
-        self.ranges = work.pieces.ranges(self.stages)
+        self.ranges = work.segments.ranges(self.stages)
         self.tasks = sum(map(len, schedule.ranks))
         self.trial = self.tasks + _STAGE_EFFORT * self.stages
-        self.effort = max(_BASE_EFFORT + _PIECE_EFFORT * work.count, _LEAST_TRIALS * self.trial)
+        self.effort = max(_BASE_EFFORT + _SEGMENT_EFFORT * work.count, _LEAST_TRIALS * self.trial)
         self.seen: dict[Cuts, Found] = {}
         passes = zip(work.forward, work.backward, work.weight)
-        self.totals = [work.settings.micro_batches * sum(each) for each in passes]
+        self.totals = [work.settings.accumulate_steps * sum(each) for each in passes]
         self.rng = random.Random(0)
 
     def run(self) -> Found:
@@ -103,7 +104,7 @@ class _Search:
 
     def _starts(self) -> Iterator[Cuts]:
         balancer = Balancer(self.work, self.schedule)
-        found = [balancer.by_time(tilt, None) for tilt in _TILTS]
+        found = [balancer.by_time(skew, None) for skew in _SKEWS]
         if self.limit is not None:
             found += [balancer.by_time(0.0, self.limit), balancer.by_memory()]
         yield from filter(None, found)
@@ -124,7 +125,7 @@ class _Search:
         if self.limit is not None:
             self.effort -= self.tasks // 4
             excess = max(0.0, max(peak_memory(self.schedule, costs)) - self.limit)
-        busy, batches = list(priced.update), self.work.settings.micro_batches
+        busy, batches = list(priced.update), self.work.settings.accumulate_steps
         for rank, *seconds in zip(
             self.schedule.placement, costs.forward, costs.backward, costs.weight
         ):

@@ -1,7 +1,7 @@
-"""Lines the forward ops up in pieces, between any two of which a cut is legal.
+"""Linearises the forward ops into segments, between any two of which a cut is legal.
 
 The line follows the ops that depend on both the inputs and the weights. The others, such as a
-transposed table, a mask or a reshaped label, join the piece of their first user.
+transposed table, a mask or a reshaped label, join the segment of their first user.
 """
 
 from __future__ import annotations
@@ -11,40 +11,43 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from passes.analysis.dataflow import forward_ops, needed_for
+from passes.analysis.dataflow import fed_ops, forward_ops, needed_for
 from passes.errors import TranspileError
-from passes.ir import EVERYWHERE, FORWARD, OPAQUE, Op, Program
+from passes.ir import EVERYWHERE, FORWARD, OPAQUE, Op, Program, Trait
 from passes.planner.timings import is_arithmetic
 
-Cuts = tuple[int, ...]  # the first piece of each stage, and then the number of pieces
+Cuts = tuple[int, ...]  # the first segment of each stage, and then the number of segments
 
 
 @dataclass(frozen=True)
-class Pieces:
+class Segments:
     """The lists run over the forward ops."""
 
-    piece: Sequence[int]
+    segment: Sequence[int]
     copied: Sequence[bool]  # computed on each stage that uses it
-    marks: Sequence[int | None]  # by piece
+    marks: Sequence[int | None]  # by segment
 
     @property
     def count(self) -> int:
         return len(self.marks)
 
     @classmethod
-    def of_stages(cls, placed: Program, stages: int) -> Pieces:
-        """One piece for each stage of a program that needs no more cuts."""
+    def of_stages(cls, placed: Program, stages: int) -> Segments:
+        """One segment for each stage of a program that needs no more cuts."""
         ops = forward_ops(placed)
-        copied = [bool(op.attrs.get("everywhere")) for op in ops]
+        copied = [Trait.EVERYWHERE in op.traits for op in ops]
         return cls([op.stage or 0 for op in ops], copied, range(stages))
 
     def ranges(self, stages: int) -> list[range]:
         """Where each cut can be, if all marks are kept and no stage is empty."""
         low, high = [0] * (stages + 1), [self.count] * (stages + 1)
         low[stages], high[0] = self.count, 0
-        for piece, mark in enumerate(self.marks):
+        for segment, mark in enumerate(self.marks):
             if mark is not None:
-                low[mark + 1], high[mark] = max(low[mark + 1], piece + 1), min(high[mark], piece)
+                low[mark + 1], high[mark] = (
+                    max(low[mark + 1], segment + 1),
+                    min(high[mark], segment),
+                )
         for cut in range(stages):
             low[cut + 1] = max(low[cut + 1], low[cut] + 1)
             high[stages - cut - 1] = min(high[stages - cut - 1], high[stages - cut] - 1)
@@ -66,14 +69,14 @@ class Pieces:
     def marked(self, graph: Program, cuts: Cuts) -> Program:
         """The program with a mark on each forward op."""
         stage_of = [s for s in range(len(cuts) - 1) for _ in range(cuts[s], cuts[s + 1])]
-        marks = (EVERYWHERE if copy else stage_of[p] for p, copy in zip(self.piece, self.copied))
+        marks = (EVERYWHERE if copy else stage_of[p] for p, copy in zip(self.segment, self.copied))
         ops = [replace(op, stage=next(marks)) if op.role == FORWARD else op for op in graph.ops]
         # The guard that a layer was built under has had its say, and must not move a copied op.
         return graph.with_ops(ops, marks=frozenset())
 
 
-def line_up(graph: Program, loss_weight: str | None = None) -> Pieces:
-    return _Line(graph, loss_weight).pieces()
+def linearise(graph: Program, loss_weight: str | None = None) -> Segments:
+    return _Line(graph, loss_weight).segments()
 
 
 class _Line:
@@ -85,20 +88,20 @@ class _Line:
         self.maker: dict[str, int] = {}
         self.sources: list[list[int]] = []
         self.users: list[list[int]] = [[] for _ in self.ops]
-        self.fed = set(graph.feeds)  # the values that depend on an input
+        # The values that depend on an input.
+        self.fed = {n for op in fed_ops(graph) for n in op.outputs if n not in op.inputs}
+        self.fed.update(graph.feeds)
         for index, op in enumerate(self.ops):
             self.sources.append([self.maker[name] for name in op.inputs if name in self.maker])
             for source in self.sources[index]:
                 self.users[source].append(index)
             fresh = [name for name in op.outputs if name not in op.inputs]
             self.maker.update(dict.fromkeys(fresh, index))
-            if not self.fed.isdisjoint(op.inputs):
-                self.fed.update(fresh)
         self.marks = self._marks()
         self.on_line = self._on_line()
         self.copied = self._copied()
 
-    def pieces(self) -> Pieces:
+    def segments(self) -> Segments:
         order = self._order()
         place = self._places(order)
         marks = [self.marks[index] for index in order] or [None]
@@ -110,17 +113,17 @@ class _Line:
             if changes[first][0] >= changes[last][1]:
                 depth[first + 1] += 1
                 depth[last + 1] -= 1
-        piece_at = [n - 1 for n in accumulate(int(not d) for d in accumulate(depth[:-1]))]
-        piece_marks: list[int | None] = [None] * (piece_at[-1] + 1)
-        for piece, mark in zip(piece_at, marks):
+        segment_at = [n - 1 for n in accumulate(int(not d) for d in accumulate(depth[:-1]))]
+        segment_marks: list[int | None] = [None] * (segment_at[-1] + 1)
+        for segment, mark in zip(segment_at, marks):
             if mark is not None:
-                if piece_marks[piece] not in (None, mark):
+                if segment_marks[segment] not in (None, mark):
                     raise TranspileError(
-                        f"The ops between stages {piece_marks[piece]} and {mark} share state or "
-                        "tensor arrays, so no cut fits between the marks. Give them one stage."
+                        f"The ops between stages {segment_marks[segment]} and {mark} share state "
+                        "or tensor arrays, so no cut fits between the marks. Give them one stage."
                     )
-                piece_marks[piece] = mark
-        return Pieces([piece_at[each] for each in place], self.copied, piece_marks)
+                segment_marks[segment] = mark
+        return Segments([segment_at[each] for each in place], self.copied, segment_marks)
 
     def _marks(self) -> list[int | None]:
         """A layer that is built under a guard, and called under none, runs where it was built."""
@@ -213,16 +216,20 @@ class _Line:
         return place
 
     def _only_weights(self) -> list[str]:
-        """For each op, the one trained weight that it depends on, if it depends on nothing else."""
-        found: list[set[str]] = []
+        """For each op, the one trained weight that it depends on, if it depends on nothing else.
+
+        The others get "". Each op collects its weights from its sources: none for a constant, one
+        for a penalty or a transposed table, and None once it has several, or sees the batch.
+        """
+        found: list[set[str] | None] = []
         for op, sources, on_line in zip(self.ops, self.sources, self.on_line):
-            names = {"", "many"}
-            if not on_line and self.fed.isdisjoint(op.inputs):
-                own = (name for name in op.inputs if name in self.graph.gradients)
-                joined = set(own).union(*(found[source] for source in sources))
-                names = joined if len(joined) < 2 else names
-            found.append(names)
-        return [min(names, default="") for names in found]
+            inherited = [each for source in sources if (each := found[source]) is not None]
+            weights = {name for name in op.inputs if name in self.graph.gradients}.union(*inherited)
+            alone = (
+                not on_line and self.fed.isdisjoint(op.inputs) and len(inherited) == len(sources)
+            )
+            found.append(weights if alone and len(weights) < 2 else None)
+        return [min(weights or [""]) for weights in found]
 
     def _inseparable(self, place: Sequence[int], end: int) -> Iterator[list[int]]:
         """Groups of positions that must share a stage."""
@@ -231,14 +238,15 @@ class _Line:
         for index, op in enumerate(self.ops):
             for name in self.changed.intersection(op.inputs):
                 touching[name].append(place[index])
-                steady += op.outputs if self.fed.isdisjoint(op.inputs) else ()
+                if self.fed.isdisjoint(op.inputs):
+                    steady += op.outputs
             for name in op.inputs:
                 if self.graph.types[name].dtype == OPAQUE and name in self.maker:
                     yield [place[self.maker[name]], place[index]]
         yield from touching.values()
         # What changes state without the batch runs before the pipeline, and so receives nothing.
         early = {id(op) for op in needed_for(self.ops, steady)} if steady else set()
-        for index, op in enumerate(self.ops if early else ()):
+        for index, op in enumerate(self.ops):
             if id(op) in early:
                 yield [place[index], *(place[s] for s in self.sources[index] if not self.copied[s])]
         if (loss := self.maker.get(self.graph.loss or "")) is not None:

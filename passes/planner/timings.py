@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from passes.analysis.dataflow import fed_ops
 from passes.analysis.shapes import Shape
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
 from passes.rewrites.backward.split_backward import DIVISIBLE
@@ -66,11 +67,7 @@ def byte_sizes(program: Program, shapes: Mapping[str, Shape]) -> dict[str, int]:
 
 def weight_gradients(program: Program) -> set[str]:
     """The gradients that lead to a parameter's without passing through another layer."""
-    on_rows, keys = set(program.feeds), set()
-    for op in program.ops:
-        if op.role == FORWARD and not on_rows.isdisjoint(op.inputs):
-            on_rows.update(op.outputs)
-            keys.add(op.key)
+    keys = {op.key for op in fed_ops(program)}
     late = set(program.gradients.values())
     made = {name for op in program.ops if op.role == BACKWARD for name in op.outputs}
     for op in reversed(program.ops):

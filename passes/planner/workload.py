@@ -1,4 +1,4 @@
-"""What each piece of a program costs, in a form that prices any run of pieces quickly."""
+"""What each segment of a program costs, in a form that prices any run of segments quickly."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from passes.analysis.parameters import subjects_of
+from passes.analysis.parameters import parameters_of
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
-from passes.planner.prefix_sums import Tally
-from passes.planner.segments import Pieces
+from passes.planner.prefix_sums import PrefixSums
+from passes.planner.segments import Segments
 from passes.planner.timings import Timings, joins_gradients, weight_gradients
 from passes.settings import Settings
 
@@ -31,28 +31,28 @@ class Workload:
     def __init__(
         self,
         graph: Program,
-        pieces: Pieces,
+        segments: Segments,
         sizes: Mapping[str, int],
         timings: Timings,
         settings: Settings,
         replicas: int,
     ) -> None:
-        self.pieces, self.rates, self.settings = pieces, timings.rates, settings
-        self.replicas, self.count = replicas, pieces.count
+        self.segments, self.rates, self.settings = segments, timings.rates, settings
+        self.replicas, self.count = replicas, segments.count
         late = weight_gradients(graph)
-        self.located = located = _locate(graph, pieces, late)
+        self.located = located = _locate(graph, segments, late)
         self._add_up_seconds(graph, located, timings)
         self._follow_values(graph, located, sizes, late)
         self._hold_state(graph, sizes, timings)
 
     def _add_up_seconds(self, graph: Program, located: dict[int, int], timings: Timings) -> None:
         forward, backward, weight = ([0.0] * self.count for _ in range(3))
-        for index, piece in located.items():
+        for index, segment in located.items():
             seconds = timings.seconds[index]
             is_forward = graph.ops[index].role == FORWARD
-            forward[piece] += seconds if is_forward else 0.0
-            backward[piece] += seconds if self.settings.recompute or not is_forward else 0.0
-            weight[piece] += timings.weight_seconds[index]
+            forward[segment] += seconds if is_forward else 0.0
+            backward[segment] += seconds if self.settings.recompute or not is_forward else 0.0
+            weight[segment] += timings.weight_seconds[index]
         self.forward, self.backward, self.weight = (
             list(accumulate(each, initial=0.0)) for each in (forward, backward, weight)
         )
@@ -64,37 +64,37 @@ class Workload:
         stands_for: dict[str, tuple[str, ...]] = {}  # what copies of a value are made from
         self.scratch = [0.0] * self.count  # the most that one op needs while it runs
         made = set(graph.feeds)
-        copied = iter(self.pieces.copied)
-        for index, piece in located.items():
+        copied = iter(self.segments.copied)
+        for index, segment in located.items():
             op = graph.ops[index]
             reads = op.inputs
             if not stands_for.keys().isdisjoint(reads):
                 reads = tuple({s: None for name in reads for s in stands_for.get(name, (name,))})
             for name in reads:
                 if name in graph.state:
-                    self._state_uses[name].add(piece)
+                    self._state_uses[name].add(segment)
                 elif name in values:
-                    values[name].add(piece)
+                    values[name].add(segment)
                 elif name in gradients:
-                    gradients[name].add(piece)
+                    gradients[name].add(segment)
             fresh = [name for name in op.outputs if name and name not in graph.state]
             working = sum([sizes[name] for name in (*op.inputs, *fresh) if name not in graph.state])
-            self.scratch[piece] = max(self.scratch[piece], working)
+            self.scratch[segment] = max(self.scratch[segment], working)
             if op.role == FORWARD:
                 made.update(fresh)
                 if next(copied):
                     stands_for.update(dict.fromkeys(fresh, reads))
                 else:
-                    values.update({name: {piece} for name in fresh})
+                    values.update({name: {segment} for name in fresh})
                 continue
-            gradients.update({name: {piece} for name in fresh})
+            gradients.update({name: {segment} for name in fresh})
             for name in op.inputs:
                 if name in made:
-                    kept[name].add(piece)
+                    kept[name].add(segment)
                 if name not in graph.state and not late.isdisjoint(fresh):
-                    for_weights[name].add(piece)
+                    for_weights[name].add(segment)
         self.values, self.gradients, self.kept, self.for_weights = (
-            Tally(self.count, uses, sizes) for uses in (values, gradients, kept, for_weights)
+            PrefixSums(self.count, uses, sizes) for uses in (values, gradients, kept, for_weights)
         )
         if self.settings.recompute:
             self._keep_checkpoints(graph, located, sizes, kept)
@@ -106,32 +106,32 @@ class Workload:
         checkpoints, feeds = set(self.settings.checkpoints), set(graph.feeds)
         saved, runs = _uses(), [0.0]
         runs_of: list[set[int]] = [set() for _ in range(self.count)]
-        for index, piece in located.items():
+        for index, segment in located.items():
             op = graph.ops[index]
             if op.role == FORWARD:
                 runs[-1] += sum(sizes[name] for name in op.outputs if name in kept)
-                runs_of[piece].add(len(runs) - 1)
+                runs_of[segment].add(len(runs) - 1)
                 for name in (*op.inputs, *op.outputs):
                     if name in feeds or (name in checkpoints and name in op.outputs):
-                        saved[name].add(piece)
+                        saved[name].add(segment)
                 if not checkpoints.isdisjoint(op.outputs):
                     runs.append(0.0)
-        self._saved = Tally(self.count, saved, sizes)
+        self._saved = PrefixSums(self.count, saved, sizes)
         self._remade = [max((runs[run] for run in each), default=0.0) for each in runs_of]
 
     def _hold_state(self, graph: Program, sizes: Mapping[str, int], timings: Timings) -> None:
         updates = {index: op for index, op in enumerate(graph.ops) if op.role == OPTIMIZE}
-        subjects = subjects_of(list(updates.values()), graph)
+        parameter_of = parameters_of(list(updates.values()), graph)
         seconds: dict[str | None, float] = defaultdict(float)
         optimizer_state: dict[str | None, float] = defaultdict(float)
         self.updates_meet = False  # as for a global norm: no rank updates before all have ended
         for index, op in updates.items():
-            about = {subjects[name] for name in op.inputs if name in subjects}
+            about = {parameter_of[name] for name in op.inputs if name in parameter_of}
             self.updates_meet |= len(about) > 1
             seconds[about.pop() if len(about) == 1 else None] += timings.seconds[index]
         for name, state in graph.state.items():
             if state.kind == "optimizer":
-                optimizer_state[subjects.get(name)] += sizes[name]
+                optimizer_state[parameter_of.get(name)] += sizes[name]
         self.common = Held(optimizer_state[None], 0.0, seconds[None])
         parts = self.replicas if self.settings.sharding else 1
         self.held: dict[str, Held] = {}
@@ -142,7 +142,7 @@ class Workload:
                 self.held[name] = Held(size, gradient, seconds[name] / parts)
         self.state_uses = uses = {name: self._state_uses.get(name, {0}) for name in self.held}
         self.state, self.gradient_bytes, self.update = (
-            Tally(self.count, uses, {name: each[field] for name, each in self.held.items()})
+            PrefixSums(self.count, uses, {name: each[field] for name, each in self.held.items()})
             for field in range(3)
         )
 
@@ -165,25 +165,25 @@ def _uses() -> Uses:
     return defaultdict(set)
 
 
-def _locate(graph: Program, pieces: Pieces, late: set[str]) -> dict[int, int]:
-    """The piece of each forward and backward op, by its index, as `PlaceStages` will have it."""
+def _locate(graph: Program, segments: Segments, late: set[str]) -> dict[int, int]:
+    """The segment of each forward and backward op, by its index, as `PlaceStages` will have it."""
     ops = graph.ops
-    located = dict(zip((i for i, op in enumerate(ops) if op.role == FORWARD), pieces.piece))
-    by_key = {ops[index].key: piece for index, piece in located.items()}
+    located = dict(zip((i for i, op in enumerate(ops) if op.role == FORWARD), segments.segment))
+    by_key = {ops[index].key: segment for index, segment in located.items()}
     used_on: dict[str, int] = {}
     backward: list[tuple[int, int]] = []
     for index in reversed(range(len(ops))):
         op = ops[index]
         if op.role == BACKWARD and not joins_gradients(op, late):
-            piece = _piece_of(op, by_key, used_on, pieces.count - 1)
+            segment = _segment_of(op, by_key, used_on, segments.count - 1)
             for name in op.inputs:
-                used_on[name] = max(piece, used_on.get(name, 0))
-            backward.append((index, piece))
+                used_on[name] = max(segment, used_on.get(name, 0))
+            backward.append((index, segment))
     located.update(reversed(backward))
     return located
 
 
-def _piece_of(op: Op, by_key: dict[int | None, int], used_on: dict[str, int], last: int) -> int:
+def _segment_of(op: Op, by_key: dict[int | None, int], used_on: dict[str, int], last: int) -> int:
     if op.forward is not None:
         return by_key[op.forward]
     return max((used_on[name] for name in op.outputs if name in used_on), default=last)

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from passes.ir import FORWARD, OPTIMIZE, REPLICA_SHARE, Op, Program, Type
-from passes.rings import PIPELINE_RING
+from passes.ir import FORWARD, REPLICA_SHARE, ROLES, Op, Program, Type
+from passes.mesh import PIPELINE_RING
+from passes.sections import Section
 
 
-def at(rank: int, section: str) -> Op:
+def at(rank: int, section: Section) -> Op:
     """Stands for a once-a-step section, to build ops `beside`."""
-    role = FORWARD if section in ("begin", "count", "total") else OPTIMIZE
-    return Op("", role=role, section=section, rank=rank)
+    return Op("", role=ROLES.get(section, FORWARD), section=section, rank=rank)
 
 
 class Builder:
@@ -24,7 +24,7 @@ class Builder:
 
     @property
     def real(self) -> Type:
-        """The type in which weights are computed."""
+        """The type in which factors are computed."""
         return self.types[REPLICA_SHARE]
 
     def add(
@@ -41,17 +41,17 @@ class Builder:
     def zeros(self, where: Op, name: str, result: Type) -> str:
         return self.add(where, "fill_constant", (), name, result, value=0.0)
 
-    def total(self, where: Op, value: str, name: str, weight: str | None = None) -> str:
-        """Adds up a value over the step's micro-batches, each times its weight."""
+    def total(self, where: Op, value: str, name: str, factor: str | None = None) -> str:
+        """Adds up a value over the step's micro-batches, each times its factor."""
         result = self.types[value]
-        if weight:
+        if factor:
             result = result if result.dtype == "float64" else Type(self.real.dtype, result.shape)
-            value = self.add(where, "weigh", (value, weight), f"{name}.part", result)
-        self.zeros(at(self.program.rank_of(where), "begin"), name, result)
+            value = self.add(where, "weigh", (value, factor), f"{name}.part", result)
+        self.zeros(at(self.program.rank_of(where), Section.BEGIN), name, result)
         self.update(where, "accumulate", name, value)
         return name
 
-    def share(self, name: str, owner: int, section: str) -> None:
+    def share(self, name: str, owner: int, section: Section) -> None:
         """Gives every rank of the pipeline a value that `owner` has."""
         for rank in range(self.program.ranks if self.program.ranks > 1 else 0):
             where = at(rank, section)

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from passes.schedules.costs import Costs, with_tolerance
 from passes.schedules.tasks import Schedule, Task
+from passes.sections import B, F, W
 
 _REACH = 5  # how many tasks a move may jump over
 _NOISE = 0.1  # lets moves of about equal price happen
@@ -182,12 +183,12 @@ def _links(
     )
     for (kind, stage, batch), task in number.items():
         sources = [Task(kind, stage, batch - 1)] if batch else []
-        if kind == "W":
-            sources.append(Task("B", stage, batch))
-        elif kind == "B":
-            sources.append(Task("F", last, batch) if stage == last else Task("B", stage + 1, batch))
+        if kind == W:
+            sources.append(Task(B, stage, batch))
+        elif kind == B:
+            sources.append(Task(F, last, batch) if stage == last else Task(B, stage + 1, batch))
         elif stage:
-            sources.append(Task("F", stage - 1, batch))
+            sources.append(Task(F, stage - 1, batch))
         for source in sources:
             other = number[source]
             if placement[source.stage] == placement[stage]:

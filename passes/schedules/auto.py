@@ -20,6 +20,7 @@ from passes.schedules.greedy import ListScheduler, Phase, Policy
 from passes.schedules.simulator import chain_delays, peak_memory, simulate
 from passes.schedules.tasks import Schedule, Task
 from passes.schedules.transfers import chain_edges, place_transfers
+from passes.sections import Section
 
 # The most tasks that tuning and annealing may each visit, over all their rounds.
 _TUNING_STEPS = 2_000_000
@@ -125,7 +126,7 @@ def _fastest(schedules: Sequence[Schedule], costs: Costs) -> tuple[Schedule, flo
 def _split(schedule: Schedule) -> Schedule:
     """Each BW as a B and a W, which is never slower and needs no more memory."""
     orders = (
-        tuple(Task(part, stage, batch) for kind, stage, batch in order for part in kind)
+        tuple(Task(Section(part), stage, batch) for kind, stage, batch in order for part in kind)
         for order in schedule.ranks
     )
     return Schedule(schedule.placement, tuple(orders))

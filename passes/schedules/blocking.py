@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from passes.errors import VerificationError
 from passes.schedules.costs import Costs
 from passes.schedules.tasks import Order, Schedule, Task, Transfer
+from passes.sections import F, Section, W
 
 
 @dataclass(slots=True, eq=False)
@@ -25,7 +26,7 @@ class Message:
     deadline: float = math.inf  # if it leaves after this, the step takes longer
 
 
-class Rehearsal:
+class BlockingSimulation:
     """Records `run` and `deliver` calls as orders, and keeps each rank's clock.
 
     A delivery writes both ends of a transfer at once, which is what makes the orders safe.
@@ -78,8 +79,8 @@ class Rehearsal:
     def deliver(self, message: Message) -> None:
         source, target, batch = message.source, message.target, message.micro_batch
         sender, receiver, clock = message.sender, message.receiver, self.clock
-        self.orders[sender].append(Transfer("SEND", source, batch, target))
-        self.orders[receiver].append(Transfer("RECV", target, batch, source))
+        self.orders[sender].append(Transfer(Section.SEND, source, batch, target))
+        self.orders[receiver].append(Transfer(Section.RECV, target, batch, source))
         self.outbox[sender].remove(message)
         self._inputs[receiver][message.consumer].remove(message)
         if self._blocking:
@@ -96,8 +97,8 @@ class Rehearsal:
         position: dict[tuple[bool, int], dict[int, int]] = defaultdict(dict)
         for tasks in schedule.ranks:
             for index, (kind, stage, batch) in enumerate(tasks):
-                if kind != "W":
-                    position[kind == "F", stage][batch] = index
+                if kind != W:
+                    position[kind == F, stage][batch] = index
         for source, target in sorted(set(edges)):
             sender, receiver = schedule.placement[source], schedule.placement[target]
             duration = costs.message(source, target)

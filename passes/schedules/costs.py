@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from passes.errors import TranspileError
+from passes.sections import BW, B, F, W
 
 _BY_STAGE = ("forward", "backward", "weight", "memory", "weight_memory")
 _LARGEST = 1e100  # sums of costs must stay finite too
@@ -80,15 +81,15 @@ class Costs:
     def durations(self) -> dict[str, tuple[float, ...]]:
         """The time of a task, by kind and then by stage."""
         both = tuple(b + w for b, w in zip(self.backward, self.weight))
-        return {"F": self.forward, "B": self.backward, "W": self.weight, "BW": both}
+        return {F: self.forward, B: self.backward, W: self.weight, BW: both}
 
     def memory_changes(self) -> dict[str, tuple[float, ...]]:
         """What a task adds to its rank's memory, by kind and then by stage."""
         return {
-            "F": self.memory,
-            "B": tuple(kept - added for kept, added in zip(self.weight_memory, self.memory)),
-            "W": tuple(-kept for kept in self.weight_memory),
-            "BW": tuple(-added for added in self.memory),
+            F: self.memory,
+            B: tuple(kept - added for kept, added in zip(self.weight_memory, self.memory)),
+            W: tuple(-kept for kept in self.weight_memory),
+            BW: tuple(-added for added in self.memory),
         }
 
     def message(self, source: int, target: int) -> float:

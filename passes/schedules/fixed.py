@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 from passes.schedules.tasks import Schedule, Task
+from passes.sections import BW, B, F, W
 
 Placement = tuple[int, ...]
 
@@ -31,8 +32,8 @@ def forward_then_backward(placement: Placement, micro_batches: int) -> Schedule:
     """GPipe: all forward passes, then all backward passes. Any placement."""
     batches = range(micro_batches)
     orders = (
-        [Task("F", stage, batch) for stage in stages for batch in batches]
-        + [Task("BW", stage, batch) for stage in reversed(stages) for batch in batches]
+        [Task(F, stage, batch) for stage in stages for batch in batches]
+        + [Task(BW, stage, batch) for stage in reversed(stages) for batch in batches]
         for stages in stages_by_rank(placement)
     )
     return Schedule(placement, tuple(map(tuple, orders)))
@@ -40,10 +41,10 @@ def forward_then_backward(placement: Placement, micro_batches: int) -> Schedule:
 
 def one_at_a_time(placement: Placement, micro_batches: int, split: bool) -> Schedule:
     """Each micro-batch ends before the next starts: the least memory. Any placement."""
-    kinds = ("B", "W") if split else ("BW",)
+    kinds = (B, W) if split else (BW,)
     orders = []
     for stages in stages_by_rank(placement):
-        passes = [("F", stage) for stage in stages]
+        passes = [(F, stage) for stage in stages]
         passes += [(kind, stage) for stage in reversed(stages) for kind in kinds]
         orders.append(
             tuple(Task(*each, batch) for batch in range(micro_batches) for each in passes)
@@ -65,17 +66,17 @@ def one_forward_one_backward(placement: Placement, micro_batches: int, split: bo
     rounds = [
         range(*ends) for ends in pairwise(micro_batches * i // count for i in range(count + 1))
     ]
-    backward = "B" if split else "BW"
+    backward = B if split else BW
     orders = []
     for rank, stages in enumerate(by_rank):
-        forwards = [Task("F", s, batch) for each in rounds for s in stages for batch in each]
+        forwards = [Task(F, s, batch) for each in rounds for s in stages for batch in each]
         backwards = [
             Task(backward, s, batch) for each in rounds for s in reversed(stages) for batch in each
         ]
         warm_up = ranks - 1 - rank
         if chunks > 1:
             warm_up = 2 * warm_up + (chunks - 1) * max(map(len, rounds))
-        weights = [Task("W", s, batch) for _, s, batch in backwards] if split else []
+        weights = [Task(W, s, batch) for _, s, batch in backwards] if split else []
         order = forwards[:warm_up]
         for index, task in enumerate(backwards):
             order += forwards[warm_up + index : warm_up + index + 1]
@@ -94,8 +95,8 @@ def zero_bubble_v(placement: Placement, micro_batches: int) -> Schedule:
     padded = max(micro_batches, 2 * ranks - 1)
     orders = []
     for rank, (down, up) in enumerate(by_rank):
-        f0, b0, w0 = (("F", down),), (("B", down),), (("W", down),)
-        f1, b1, w1 = (("F", up),), (("B", up),), (("W", up),)
+        f0, b0, w0 = ((F, down),), ((B, down),), ((W, down),)
+        f1, b1, w1 = ((F, up),), ((B, up),), ((W, up),)
         below = ranks - rank
         warm_up = f0 * (2 * below - 1) + (f1 + f0) * rank + (f1 + b1 + w1) * below
         cycle = b0 + w0 + f1 + b1 + w1

@@ -15,6 +15,7 @@ from passes.schedules.costs import Costs, with_tolerance
 from passes.schedules.fixed import Placement, stages_by_rank
 from passes.schedules.simulator import chain_delays
 from passes.schedules.tasks import Schedule, Task
+from passes.sections import B, F, W
 
 
 class Phase(NamedTuple):
@@ -141,14 +142,14 @@ class ListScheduler:
         batch, last = self._done[step], len(self._done) - 1
         self._done[step] += 1
         if step < len(self._placement):
-            self._orders[rank].append(("F", step, batch))
+            self._orders[rank].append((F, step, batch))
             self._free[rank] -= self._costs.memory[step]
             if step == 0 and batch + 1 == self._cool_down_at:
                 self._enter(self._policy.cool_down)
         else:
             stage = last - step
-            self._orders[rank].append(("B", stage, batch))
-            self._weights[rank].append(("W", stage, batch))
+            self._orders[rank].append((B, stage, batch))
+            self._weights[rank].append((W, stage, batch))
             self._free[rank] += self._costs.memory[stage] - self._costs.weight_memory[stage]
         if step < last:
             arrival, receiver = end + self._delays[step + 1], self._rank_of[step + 1]

@@ -9,8 +9,9 @@ from passes.errors import TranspileError, VerificationError
 from passes.schedules.costs import Costs
 from passes.schedules.tasks import Order, Schedule, Transfer
 from passes.schedules.timeline import Timeline
+from passes.sections import F, Section, W
 
-Message = tuple[int, int, int]  # source stage, target stage, micro-batch
+MessageKey = tuple[int, int, int]  # source stage, target stage, micro-batch
 _Times = tuple[list[list[float]], list[list[float]]]
 
 
@@ -63,9 +64,9 @@ def check_costs_match(costs: Costs, placement: Sequence[int]) -> None:
         )
 
 
-def message_of(transfer: Transfer) -> Message:
+def message_of(transfer: Transfer) -> MessageKey:
     kind, stage, micro_batch, peer = transfer
-    return (stage, peer, micro_batch) if kind == "SEND" else (peer, stage, micro_batch)
+    return (stage, peer, micro_batch) if kind == Section.SEND else (peer, stage, micro_batch)
 
 
 def chain_delays(placement: Sequence[int], costs: Costs, step: int) -> list[float]:
@@ -93,10 +94,10 @@ def _replay_chain(schedule: Schedule, costs: Costs) -> _Times:
         now = rank_ends[-1] if rank_ends else 0.0
         for index in range(len(rank_ends), len(tasks)):
             kind, stage, batch = tasks[index]
-            if kind == "F":
+            if kind == F:
                 ready = forward_end[stage - 1].get(batch) if stage else 0.0
                 delay = from_earlier[stage]
-            elif kind == "W":
+            elif kind == W:
                 ready, delay = backward_end[stage].get(batch), 0.0
             else:
                 ready = (forward_end[last] if stage == last else backward_end[stage + 1]).get(batch)
@@ -108,11 +109,11 @@ def _replay_chain(schedule: Schedule, costs: Costs) -> _Times:
             rank_starts.append(now)
             now += durations[kind][stage]
             rank_ends.append(now)
-            if kind == "F":
+            if kind == F:
                 forward_end[stage][batch] = now
                 if stage < last:
                     awake.add(placement[stage + 1])
-            elif kind != "W":
+            elif kind != W:
                 backward_end[stage][batch] = now
                 if stage:
                     awake.add(placement[stage - 1])
@@ -121,7 +122,7 @@ def _replay_chain(schedule: Schedule, costs: Costs) -> _Times:
 
 def _replay_orders(placement: Sequence[int], orders: Sequence[Order], costs: Costs) -> _Times:
     durations, blocking = costs.durations(), costs.blocking
-    issued: dict[str, dict[Message, float]] = {"SEND": {}, "RECV": {}}
+    issued: dict[str, dict[MessageKey, float]] = {Section.SEND: {}, Section.RECV: {}}
     starts: list[list[float]] = [[] for _ in orders]
     ends: list[list[float]] = [[] for _ in orders]
     awake = set(range(len(orders)))
@@ -132,12 +133,12 @@ def _replay_orders(placement: Sequence[int], orders: Sequence[Order], costs: Cos
         for index in range(len(rank_ends), len(order)):
             item, end = order[index], now
             if isinstance(item, Transfer):
-                message, sending = message_of(item), item.kind == "SEND"
+                message, sending = message_of(item), item.kind == Section.SEND
                 if message not in issued[item.kind]:
                     issued[item.kind][message] = now
                     awake.add(placement[item.peer_stage])
                 if blocking or not sending:
-                    peer_issued = issued["RECV" if sending else "SEND"].get(message)
+                    peer_issued = issued[Section.RECV if sending else Section.SEND].get(message)
                     if peer_issued is None:
                         break
                     leaves = max(now, peer_issued) if blocking else peer_issued

@@ -5,13 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from passes.sections import Section, SectionKey
+
 
 class Task(NamedTuple):
     """One pass over one micro-batch: F, B (input gradient), W (weight gradient) or BW (both)."""
 
-    kind: str
+    kind: Section
     stage: int
     micro_batch: int
+
+    @property
+    def section_key(self) -> SectionKey:
+        return SectionKey(self.kind, self.stage)
 
 
 class Transfer(NamedTuple):
@@ -21,10 +27,14 @@ class Transfer(NamedTuple):
     leaves a B or BW task and enters one.
     """
 
-    kind: str
+    kind: Section
     stage: int
     micro_batch: int
     peer_stage: int
+
+    @property
+    def section_key(self) -> SectionKey:
+        return SectionKey(self.kind, self.stage, self.peer_stage)
 
 
 Order = tuple[Task | Transfer, ...]

@@ -17,7 +17,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Sequence
 
-from passes.schedules.blocking import Message, Rehearsal
+from passes.schedules.blocking import BlockingSimulation, Message
 from passes.schedules.costs import Costs
 from passes.schedules.tasks import Order, Schedule
 
@@ -31,9 +31,9 @@ def place_transfers(
     if not edges:
         return schedule.ranks
     costs = costs or Costs.uniform(len(schedule.placement))
-    best = _overlapping(Rehearsal(schedule, edges, costs))
+    best = _overlapping(BlockingSimulation(schedule, edges, costs))
     if costs.blocking:
-        others = (_blocking(Rehearsal(schedule, edges, costs), each) for each in _PATIENCE)
+        others = (_blocking(BlockingSimulation(schedule, edges, costs), each) for each in _PATIENCE)
         best = min(best, *others, key=lambda step: max(step.clock))
     return best.result()
 
@@ -44,7 +44,7 @@ def chain_edges(placement: Sequence[int]) -> list[tuple[int, int]]:
     return [edge for stage in cuts for edge in ((stage - 1, stage), (stage, stage - 1))]
 
 
-def _overlapping(step: Rehearsal) -> Rehearsal:
+def _overlapping(step: BlockingSimulation) -> BlockingSimulation:
     for first in range(len(step.orders)):
         chain = [first]  # each of these ranks waits for the next
         while chain:
@@ -68,12 +68,12 @@ def _overlapping(step: Rehearsal) -> Rehearsal:
     return step
 
 
-def _awaited(step: Rehearsal, rank: int) -> Message | None:
+def _awaited(step: BlockingSimulation, rank: int) -> Message | None:
     waiting = step.outbox[rank] or step.missing(rank)
     return waiting[0] if waiting else None
 
 
-def _break_cycle(step: Rehearsal, cycle: list[int]) -> list[int]:
+def _break_cycle(step: BlockingSimulation, cycle: list[int]) -> list[int]:
     """Makes the move that has the most time to spare, and returns the ranks that it moved."""
     moves: list[tuple[float, int, Message | None]] = []
     for rank in cycle:
@@ -92,7 +92,7 @@ def _break_cycle(step: Rehearsal, cycle: list[int]) -> list[int]:
     return [rank, early.receiver]
 
 
-def _blocking(step: Rehearsal, patience: float) -> Rehearsal:
+def _blocking(step: BlockingSimulation, patience: float) -> BlockingSimulation:
     """Here a transfer holds up both ends, so it goes where their gaps between tasks are closest."""
     inbox: list[list[Message]] = [[] for _ in step.orders]
     events = [(0.0, rank) for rank in range(len(step.orders))]
@@ -125,7 +125,7 @@ def _blocking(step: Rehearsal, patience: float) -> Rehearsal:
 
 
 def _worth_waiting(
-    step: Rehearsal, rank: int, message: Message, start: float, patience: float
+    step: BlockingSimulation, rank: int, message: Message, start: float, patience: float
 ) -> bool:
     """Whether the rank should wait until `start` for a transfer, rather than run its next task."""
     now, duration = step.clock[rank], step.next_duration(rank)

@@ -10,15 +10,16 @@ from passes.analysis.batch import likely_batch_inputs
 from passes.errors import VerificationError
 from passes.ir import Program
 from passes.planner.plan import Plan
+from passes.sections import Section
 from passes.verifier import results, structure
-from passes.verifier.deadlock import Matcher, run_together
-from passes.verifier.environment import Memory
+from passes.verifier.deadlock import Matcher, simulate_blocking
+from passes.verifier.environment import TermEnvironment
 from passes.verifier.execution import Process, execute
 from passes.verifier.operators import Operators
 from passes.verifier.orders import Timetable, calls_of
 from passes.verifier.reference import Reference
-from passes.verifier.sections import STARTUP, read_ranks
-from passes.verifier.shards import Holding, holdings_of
+from passes.verifier.sections import read_ranks
+from passes.verifier.shards import HeldState, holdings_of
 from passes.verifier.startup import check_startup
 from passes.verifier.streams import check_streams
 from passes.verifier.terms import Terms
@@ -63,10 +64,10 @@ def verify(program: Program, plan: Plan, batch_inputs: Collection[str] | None = 
 
 
 def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
-    graph, settings, replicas = plan.placed, plan.settings, plan.layout.replicas
-    operators = Operators(graph, program.types, Terms(settings.micro_batches, replicas))
-    structure.check_declarations(program, graph, plan.layout.ranks)
-    ranks = read_ranks(program, replicas)
+    graph, settings, replicas = plan.placed, plan.settings, plan.layout.mesh.data
+    operators = Operators(graph, program.types, Terms(settings.accumulate_steps, replicas))
+    structure.check_declarations(program, graph, plan.layout.mesh.pipeline)
+    ranks = read_ranks(program, plan.layout.mesh)
     for rank in ranks:
         for section in rank.sections.values():
             structure.check_section(section, program, operators.originals)
@@ -74,12 +75,14 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
         structure.check_holders(program, ranks, added_state(graph, settings))
     held = holdings_of(program, ranks, replicas)
 
-    tables = [Timetable(r, program.orders[r.position], settings.micro_batches) for r in ranks]
-    matcher = Matcher(program.types, replicas)
-    run_together([calls_of(rank.once([STARTUP])) for rank in ranks], matcher)
-    run_together([table.calls() for table in tables], matcher)
+    tables = [
+        Timetable(r, program.orders[r.pipeline_rank], settings.accumulate_steps) for r in ranks
+    ]
+    matcher = Matcher(program.types, plan.layout.mesh)
+    simulate_blocking([calls_of(rank.once([Section.STARTUP])) for rank in ranks], matcher)
+    simulate_blocking([table.calls() for table in tables], matcher)
     for rank, table in zip(ranks, tables):
-        check_streams(rank.once([STARTUP]))
+        check_streams(rank.once([Section.STARTUP]))
         check_streams(rank.step(chain.from_iterable(table.routes)))
 
     check_startup(program, plan, ranks, held)
@@ -87,7 +90,7 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
     _check_step(program, reference, tables, held, replicas)
     copies = sum(len(program.holders[name]) for name in graph.gradients)
     return Summary(
-        len(ranks) * replicas,
+        plan.layout.mesh.size,
         len(program.startup) + len(program.ops),
         matcher.transfers,
         matcher.collectives,
@@ -99,16 +102,16 @@ def _check_step(
     program: Program,
     reference: Reference,
     tables: list[Timetable],
-    held: list[list[Holding]],
+    held: list[list[HeldState]],
     replicas: int,
 ) -> None:
     processes, scripts = [], []
     for table, holdings in zip(tables, held):
-        memory = Memory(program, replicas)
+        env = TermEnvironment(program, replicas)
         for holding in holdings:
             value = holding.part_of(reference.initial_value(holding.whole), reference.terms)
-            memory.set(holding.name, value, holding.replica)
-        processes.append(Process(table.rank, memory, reference.operators))
+            env.set(holding.name, value, holding.replica)
+        processes.append(Process(table.rank, env, reference.operators))
         scripts.append(processes[-1].step(table.first_route, reference.given, reference.changing))
     execute(processes, scripts)
     wanted = list(endings(reference, replicas))

@@ -1,20 +1,23 @@
-"""Acts out communication in the worst case: each call blocks until its whole ring makes it."""
+"""The deadlock check simulates the worst case: each call blocks until its whole ring makes it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import NamedTuple
+
+import networkx as nx
 
 from passes.errors import VerificationError
 from passes.ir import OPAQUE, Op, Type
-from passes.rings import Ring
-from passes.verifier.sections import Section
+from passes.mesh import Mesh, Ring
+from passes.verifier.sections import RankSection
 
 
 class Call(NamedTuple):
     op: Op
     ring: Ring
-    section: Section
+    section: RankSection
     micro_batch: int | None = None
 
     def __str__(self) -> str:
@@ -22,7 +25,9 @@ class Call(NamedTuple):
         return f"`{self.op.type}` on ring {self.ring.id} ({self.section}{when})"
 
 
-def run_together(scripts: Sequence[Iterator[Call]], meet: Callable[[list[Call]], None]) -> None:
+def simulate_blocking(
+    scripts: Sequence[Iterator[Call]], meet: Callable[[list[Call]], None]
+) -> None:
     """Runs each rank's script to its end. `meet` gets the calls of a ring, in the ring's order."""
     waiting: dict[int, Call] = {}
     arrived: dict[int, int] = {}
@@ -32,7 +37,7 @@ def run_together(scripts: Sequence[Iterator[Call]], meet: Callable[[list[Call]],
         call = next(scripts[rank], None)
         if call is None:
             continue
-        waiting[rank], members = call, call.ring.positions
+        waiting[rank], members = call, call.ring.pipeline_ranks
         count = arrived.pop(id(call.ring), 0) + 1
         if count < len(members):
             arrived[id(call.ring)] = count
@@ -44,27 +49,32 @@ def run_together(scripts: Sequence[Iterator[Call]], meet: Callable[[list[Call]],
 
 
 def _deadlock(waiting: Mapping[int, Call]) -> VerificationError:
-    lines: dict[int, str] = {}
-    rank = min(waiting)
-    while rank in waiting and rank not in lines:
-        call = waiting[rank]
-        absent = next(
-            p for p in call.ring.positions if p not in waiting or waiting[p].ring is not call.ring
+    """Each waiting rank waits for the first member of its ring that is somewhere else."""
+    graph = nx.DiGraph()
+    for rank, call in waiting.items():
+        absent = (
+            p
+            for p in call.ring.pipeline_ranks
+            if p not in waiting or waiting[p].ring is not call.ring
         )
-        lines[rank] = f"  rank {rank} waits in {call} for rank {absent}"
-        rank = absent
-    if rank in lines:
-        cycle = list(lines.values())[list(lines).index(rank) :]
-        return VerificationError("\n".join(["The ranks would wait in a cycle:", *cycle]))
-    last = list(lines.values())[-1]
-    return VerificationError(f"A call has no partner:\n{last}, which ends without making it.")
+        graph.add_edge(rank, next(absent))
+
+    def line(rank: int, other: int) -> str:
+        return f"  rank {rank} waits in {waiting[rank]} for rank {other}"
+
+    try:
+        cycle = starmap(line, nx.find_cycle(graph, min(waiting)))
+    except nx.NetworkXNoCycle:
+        *_, last = starmap(line, nx.dfs_edges(graph, min(waiting)))
+        return VerificationError(f"A call has no partner:\n{last}, which ends without making it.")
+    return VerificationError("\n".join(["The ranks would wait in a cycle:", *cycle]))
 
 
 class Matcher:
     """Checks that the calls that meet belong together, and counts them."""
 
-    def __init__(self, types: Mapping[str, Type], replicas: int) -> None:
-        self.types, self.replicas = types, replicas
+    def __init__(self, types: Mapping[str, Type], mesh: Mesh) -> None:
+        self.types, self.mesh = types, mesh
         self.transfers = self.collectives = 0
         self._partners: dict[int, Call] = {}  # by the id of an op: whom it met first
 
@@ -79,9 +89,9 @@ class Matcher:
             elif partner.op is not first.op:
                 raise _mismatch(first, other, f"The receive is meant for {partner}.")
         if first.ring.pair:
-            self.transfers += self.replicas
+            self.transfers += self.mesh.data
         else:
-            self.collectives += 1 if first.ring.across_replicas else self.replicas
+            self.collectives += 1 if first.ring.across_replicas else self.mesh.data
 
     def _compare(self, first: Call, other: Call) -> None:
         given = [self.types[name] for name in first.op.inputs]

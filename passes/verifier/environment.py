@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from passes.ir import Op, Program
-from passes.verifier.sections import Section
+from passes.verifier.sections import RankSection
 from passes.verifier.terms import Term
 
 
 @dataclass
-class Memory:
+class TermEnvironment:
     program: Program
     replicas: int
     values: dict[str, Term] = field(default_factory=dict)  # what all replicas have
@@ -20,8 +20,8 @@ class Memory:
     expired: dict[str, Term] = field(default_factory=dict)  # a micro-batch's, once it is over
     needed: Collection[str] = ()  # the names that some op of the rank reads
 
-    def copy(self) -> Memory:
-        return Memory(self.program, self.replicas, dict(self.values), dict(self.apart))
+    def copy(self) -> TermEnvironment:
+        return TermEnvironment(self.program, self.replicas, dict(self.values), dict(self.apart))
 
     def get(self, name: str, replica: int | None = None) -> Term | None:
         if name in self.apart and replica is not None:
@@ -40,14 +40,14 @@ class Memory:
                 return
         self.values[name] = term
 
-    def read(self, op: Op, section: Section, replica: int | None = None) -> tuple[Term, ...]:
+    def read(self, op: Op, section: RankSection, replica: int | None = None) -> tuple[Term, ...]:
         values = self.values
         try:
             return tuple([values[name] for name in op.inputs])
         except KeyError:
             return tuple(self._find(name, op, section, replica) for name in op.inputs)
 
-    def _find(self, name: str, op: Op, section: Section, replica: int | None) -> Term:
+    def _find(self, name: str, op: Op, section: RankSection, replica: int | None) -> Term:
         if term := self.get(name, replica):
             return term
         if name in self.apart:
@@ -57,7 +57,7 @@ class Memory:
         raise section.refusal(op, f"reads `{name}` before it is written.")
 
     def write(
-        self, op: Op, section: Section, results: Sequence[Term], replica: int | None = None
+        self, op: Op, section: RankSection, results: Sequence[Term], replica: int | None = None
     ) -> None:
         values, plain = self.values, replica is None and not self.apart
         for name, result in zip(op.outputs, results, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from passes.errors import VerificationError
 from passes.ir import Op
-from passes.verifier.operators import Inserted, Operators
+from passes.verifier.operators import Operators, UnknownOp
 from passes.verifier.terms import SCALED, SUM, TOTAL, Product, Term
 
 _DEPTH, _WIDTH = 5, 4
@@ -62,7 +62,7 @@ def _show(term: Term, operators: Operators, depth: int) -> str:
         for part, power in zip(shown, head.powers):
             text += f" {'*' if power > 0 else '/'} {part}" * abs(power)
         return text.removeprefix("1 * ")
-    if isinstance(head, Inserted):
+    if isinstance(head, UnknownOp):
         head = head.type
     elif type(head) is tuple:
         head = " ".join(map(str, head))

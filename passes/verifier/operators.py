@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
+from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Trait, Type
+from passes.ops.inserted import Implementations
 from passes.verifier import speedups  # noqa: F401  (it adds rules)
 from passes.verifier.equivalences import RULES, Site
 from passes.verifier.shards import DIVISIBLE_UPDATES, RowRange, join_rows, rows_in_common, take_rows
 from passes.verifier.terms import REPLICA, VARYING, Term, Terms
 
 
-class Inserted(NamedTuple):
+class UnknownOp(NamedTuple):
     """The head of a result of an op that a pass made, and that has no rule."""
 
     type: str
@@ -43,15 +44,15 @@ class Operators:
                 return self._batch_norm(original, operands)
             op = original
         elif op.type in _INSERTED:
-            result = _INSERTED[op.type](self.site(op), *operands, **op.attrs)
+            result = _INSERTED.apply(op, self.site(op), operands)
             return result if isinstance(result, list) else [result] * len(op.outputs)
         if op.type in DIVISIBLE_UPDATES and (rows := rows_in_common(op, operands, self.types)):
             return self._on_rows(op, operands, rows)
         named = RULES[op.type](self.site(op), *operands) if op.type in RULES else None
         if named is None:
             return self._unnamed(op, operands)
-        for position, term in enumerate(named if op.key is not None else ()):
-            if term:
+        for position, term in enumerate(named):
+            if term and op.key is not None:
                 self.named_by.setdefault(self.terms.unscale(term)[1] or term, (op, position))
         if None in named:
             return [a or b for a, b in zip(named, self._unnamed(op, operands))]
@@ -62,7 +63,7 @@ class Operators:
         depends = VARYING if op.random and op.role != OPTIMIZE else 0
         if key is None:
             attrs = repr(list(op.attrs.items()))  # Paddle's op takes them in this order
-            return [terms.apply(Inserted(op.type, attrs, n), operands, depends) for n in positions]
+            return [terms.apply(UnknownOp(op.type, attrs, n), operands, depends) for n in positions]
         if op.role == BACKWARD:
             return [terms.apply_linear((key, n), operands) for n in positions]
         return [terms.apply((key, n), operands, depends) for n in positions]
@@ -91,7 +92,7 @@ class Operators:
 
 
 def _is_batch_norm(op: Op) -> bool:
-    return op.type == "batch_norm_" or "overwrites_only_statistics" in op.attrs
+    return op.type == "batch_norm_" or Trait.ONLY_STATISTICS in op.traits
 
 
 def _without_changes(statistic: Term, terms: Terms) -> Term:
@@ -129,30 +130,27 @@ def _convert(site: Site, x: Term) -> Term:
     return x
 
 
-def _scale(site: Site, x: Term, scale: float, bias: float = 0.0) -> Term:
+def _scale(site: Site, x: Term, scale: float, bias: float) -> Term:
     terms = site.terms
     return terms.plus([terms.times(x, terms.constant(scale)), terms.constant(bias)])
 
 
-def _assign(site: Site, x: Term, **marks: Any) -> Term:
-    return x
-
-
-# The ops of transpiler/lowering/builders.py. Their guards against zero are not followed.
-_INSERTED: dict[str, Callable[..., Term | list[Term]]] = {
-    "fill_constant": lambda site, value: site.terms.constant(value),
-    "fill_": lambda site, x, value: site.terms.constant(value),
-    "assign": _assign,
-    "overwrite": lambda site, target, x: x,
-    "convert": _convert,
-    "scale": _scale,
-    "weigh": lambda site, x, weight: site.terms.times(x, weight),
-    "ratio": lambda site, x, divisor: site.terms.ratio(x, divisor),
-    "reciprocal": lambda site, x: site.terms.ratio(site.terms.one, x),
-    "accumulate": Site.accumulated,
-    "add_scalars": lambda site, *scalars: site.terms.plus(scalars),
-    "nonzero_or_one": lambda site, x: x,
-    "check_finite_and_unscale": _check_finite_and_unscale,
-    "take_rows": take_rows,
-    "join_rows": join_rows,
-}
+# Other inserted ops have a rule, or are unknown functions. Guards against zero are not followed.
+_INSERTED = Implementations(
+    fill_constant=lambda site, value: site.terms.constant(value),
+    zero_bucket=lambda site: site.terms.zero,
+    fill_=lambda site, x, value: site.terms.constant(value),
+    assign=lambda site, x: x,
+    overwrite=lambda site, target, x: x,
+    convert=_convert,
+    scale=_scale,
+    weigh=lambda site, x, factor: site.terms.times(x, factor),
+    ratio=lambda site, x, divisor: site.terms.ratio(x, divisor),
+    reciprocal=lambda site, x: site.terms.ratio(site.terms.one, x),
+    accumulate=Site.accumulated,
+    add_scalars=lambda site, *scalars: site.terms.plus(scalars),
+    nonzero_or_one=lambda site, x: x,
+    check_finite_and_unscale=_check_finite_and_unscale,
+    take_rows=take_rows,
+    join_rows=join_rows,
+)

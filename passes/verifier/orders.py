@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from passes.errors import VerificationError
-from passes.ir import AFTER_TASKS, BEFORE_TASKS, TASKS
 from passes.schedules.tasks import Order
+from passes.sections import AFTER_TASKS, BEFORE_TASKS, TASKS
 from passes.verifier.deadlock import Call
-from passes.verifier.sections import Rank, Section
+from passes.verifier.sections import Rank, RankSection
 
-Route = tuple[Section, ...]  # the sections that one micro-batch goes through on a rank, in order
+Route = tuple[
+    RankSection, ...
+]  # the sections that one micro-batch goes through on a rank, in order
 
 
 class Timetable:
@@ -19,15 +21,15 @@ class Timetable:
 
     def __init__(self, rank: Rank, order: Order, micro_batches: int) -> None:
         self.rank = rank
-        self.entries: list[tuple[Section, int]] = []
-        routes: dict[int, list[Section]] = {index: [] for index in range(micro_batches)}
+        self.entries: list[tuple[RankSection, int]] = []
+        routes: dict[int, list[RankSection]] = {index: [] for index in range(micro_batches)}
         for task in order:
             if task.kind not in TASKS or task.micro_batch not in routes:
                 raise VerificationError(
-                    f"Rank {rank.position}'s order has {task}, which is not a task of one of the "
-                    f"step's {micro_batches} micro-batches."
+                    f"Rank {rank.pipeline_rank}'s order has {task}, which is not a task of one "
+                    f"of the step's {micro_batches} micro-batches."
                 )
-            section = rank.sections.get((task.kind, task.stage, getattr(task, "peer_stage", None)))
+            section = rank.sections.get(task.section_key)
             if section is not None:
                 self.entries.append((section, task.micro_batch))
                 routes[task.micro_batch].append(section)
@@ -50,7 +52,7 @@ class Timetable:
         yield from calls_of(self.rank.once(AFTER_TASKS))
 
     def _check_complete(self) -> None:
-        tasks = [section for key, section in self.rank.sections.items() if key[0] in TASKS]
+        tasks = [section for key, section in self.rank.sections.items() if key.section in TASKS]
         for route, index in self.routes.items():
             if len(route) != len(tasks) or len(set(route)) != len(tasks):
                 wrong = next(section for section in tasks if route.count(section) != 1)
@@ -74,16 +76,16 @@ class Timetable:
                     )
 
 
-def calls_of(sections: Sequence[Section]) -> Iterator[Call]:
+def calls_of(sections: Sequence[RankSection]) -> Iterator[Call]:
     return (Call(op, ring, section) for section in sections for op, ring in section.calls)
 
 
-def _conflicts(route: Route, totals: set[str]) -> dict[tuple[Section, Section], str]:
+def _conflicts(route: Route, totals: set[str]) -> dict[tuple[RankSection, RankSection], str]:
     writers: dict[str, list[int]] = defaultdict(list)
     for number, section in enumerate(route):
         for name in section.writes - totals:
             writers[name].append(number)
-    found: dict[tuple[Section, Section], str] = {}
+    found: dict[tuple[RankSection, RankSection], str] = {}
     for number, section in enumerate(route):
         for name in sorted((section.reads - section.writes) | section.overwrites):
             for writer in writers.get(name, ()):

@@ -10,17 +10,17 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from passes.analysis.batch import analyse_rows
+from passes.analysis.batch import analyse_batch
+from passes.analysis.batch_facts import STATISTICS, Kind, Statistic
 from passes.analysis.dataflow import forward_ops, needed_for
-from passes.analysis.dependence import STATISTICS, Kind, Statistic
-from passes.ir import BACKWARD, GLOBAL_SHARE, REPLICA_SHARE, ROW_WEIGHT, Op
+from passes.ir import BACKWARD, GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR, Op
 from passes.settings import Settings
 from passes.verifier.operators import Operators
 from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, VARYING, Term, Terms
 
 
 @dataclass
-class Batch:
+class BatchView:
     """The rows of one replica, or of all, and the graph's values when it speaks for them."""
 
     terms: Terms
@@ -46,18 +46,18 @@ class Reference:
         """`replicas` share a gradient, and `inputs` have rows."""
         graph, terms = operators.graph, operators.terms
         self.operators, self.graph, self.terms, self.settings = operators, graph, terms, settings
-        self.forward, self.rows = forward_ops(graph), analyse_rows(graph, inputs)
+        self.forward, self.analysis = forward_ops(graph), analyse_batch(graph, inputs)
         self.changing = {name for op in self.forward for name in op.overwrites}
-        self.own = Batch(terms, False)
-        self.everyone = Batch(terms, True) if replicas > 1 else self.own
-        slots = settings.micro_batches * replicas
+        self.own = BatchView(terms, False)
+        self.everyone = BatchView(terms, True) if replicas > 1 else self.own
+        slots = settings.accumulate_steps * replicas
         self.given = {
             name: terms.apply(("input", name), (), VARYING if name in inputs else REPLICA)
             for name in graph.feeds
         } | {
             REPLICA_SHARE: self.own.share,
             GLOBAL_SHARE: self.everyone.share,
-            ROW_WEIGHT: terms.times(self.everyone.share, terms.constant(slots)),
+            ROW_FACTOR: terms.times(self.everyone.share, terms.constant(slots)),
         }
         self.initial = {name: self.initial_value(name) for name in graph.state}
         self.weight = settings.loss_weight if graph.loss else None
@@ -70,7 +70,7 @@ class Reference:
 
     def initial_value(self, name: str) -> Term:
         state = self.graph.state.get(name)
-        apart = name in self.changing or self.settings.local_steps or (state and state.distributed)
+        apart = name in self.changing or self.settings.localsgd or (state and state.distributed)
         return self.terms.apply(("state", name), (), REPLICA if apart else 0)
 
     def run(self, ops: Iterable[Op], values: dict[str, Term]) -> None:
@@ -79,36 +79,42 @@ class Reference:
             values.update(zip(op.outputs, self.operators.results(op, operands)))
 
     def _run_forward(self) -> None:
-        own, everyone, facts = self.own, self.everyone, self.rows.facts
+        """Fills in both views. With one replica they are the same object.
+
+        The gradient needs the loss's sums over all replicas, and the user fetches this replica's.
+        So an op that leads to the loss runs in `everyone`, and any other in `own`. The other view
+        takes over its results, except that an op which combines the loss's sums runs in both.
+        """
+        own, everyone, facts = self.own, self.everyone, self.analysis.facts
         for batch in (own, everyone):
             batch.values = {**self.given, **self.initial}
         objective = [name for name in (self.graph.loss, self.weight) if name]
         in_loss = {id(op) for op in needed_for(self.forward, objective)}
         for op in self.forward:
-            learns = id(op) in in_loss
-            statistic = self.rows.statistics.get(op.outputs[0]) if op.outputs else None
-            self.run([op], (everyone if learns else own).values)
-            if learns and own is not everyone:
-                # The user sees the replica's own sums, but rows are computed only once.
-                of_sums = all(facts[name].kind in STATISTICS for name in op.outputs)
+            for_loss = id(op) in in_loss
+            statistic = self.analysis.statistics.get(op.outputs[0]) if op.outputs else None
+            first, other = (everyone, own) if for_loss else (own, everyone)
+            self.run([op], first.values)
+            if other is not first:
+                of_sums = for_loss and all(facts[name].kind in STATISTICS for name in op.outputs)
                 if of_sums and not statistic and not op.overwrites:
-                    self.run([op], own.values)
+                    self.run([op], other.values)
                 else:
-                    own.values.update((name, everyone.values[name]) for name in op.outputs)
-            elif own is not everyone:
-                everyone.values.update((name, own.values[name]) for name in op.outputs)
-            if statistic and (self.inferred or not learns):
-                for batch in (own, everyone) if learns and own is not everyone else (own,):
-                    self._estimate(statistic, batch)
+                    other.values.update((name, first.values[name]) for name in op.outputs)
+            # If the user says how micro-batches combine, the loss's sums stay as they are.
+            if statistic and (self.inferred or not for_loss):
+                self._estimate(statistic, own)
+                if for_loss and everyone is not own:
+                    self._estimate(statistic, everyone)
 
-    def _estimate(self, statistic: Statistic, batch: Batch) -> None:
+    def _estimate(self, statistic: Statistic, batch: BatchView) -> None:
         terms, counter, value = self.terms, statistic.counter, batch.values[statistic.name]
-        if statistic.early:
+        if statistic.feed_only:
             batch.values[statistic.name] = (batch.mean if statistic.mean else batch.total)(value)
             return
         if not statistic.mean:
             part = terms.one
-        elif counter and all(self.rows.facts[name].early for name in counter.inputs):
+        elif counter and all(self.analysis.facts[name].feed_only for name in counter.inputs):
             part = terms.ratio(count := self._count(counter), batch.total(count))
         else:
             return
@@ -118,10 +124,10 @@ class Reference:
     def _count(self, counter: Op) -> Term:
         return self.operators.results(counter, tuple(self.own.values[n] for n in counter.inputs))[0]
 
-    def _weights(self, batch: Batch) -> tuple[Term, Term]:
+    def _loss_factors(self, batch: BatchView) -> tuple[Term, Term]:
         """What a micro-batch's loss counts for, and what the weighted total is divided by."""
         assert self.graph.loss is not None
-        terms, fact = self.terms, self.rows.facts[self.graph.loss]
+        terms, fact = self.terms, self.analysis.facts[self.graph.loss]
         if self.settings.loss_reduction == "sum":
             return batch.values[self.weight] if self.weight else terms.one, terms.one
         if self.weight:
@@ -131,17 +137,17 @@ class Reference:
         if fact.cause.type == "divide":
             name = fact.cause.inputs[1]
             return terms.times(batch.values[name], batch.share), self._whole(name, batch)
-        counter = self.rows.statistics[fact.cause.outputs[0]].counter
+        counter = self.analysis.statistics[fact.cause.outputs[0]].counter
         assert counter is not None
         return self._count(counter), batch.total(self._count(counter))
 
-    def _whole(self, name: str, batch: Batch) -> Term:
+    def _whole(self, name: str, batch: BatchView) -> Term:
         """A function of sums, on the sums of the whole batch."""
-        facts = self.rows.facts
+        facts = self.analysis.facts
         sums = {each for each, fact in facts.items() if fact.kind is not Kind.NONLINEAR}
         steps = needed_for(self.forward, [name], given=sums)
         values = {
-            each: (batch.total if facts[each].kind is Kind.TALLY else batch.mean)(
+            each: (batch.total if facts[each].kind is Kind.PARTIAL_COUNT else batch.mean)(
                 batch.values[each]
             )
             for each in (name, *(each for op in steps for each in op.inputs))
@@ -151,22 +157,22 @@ class Reference:
         return values[name]
 
     def _loss(self) -> Term:
-        weight, divisor = self._weights(self.own)
-        weighted = self.terms.times(self.own.values[self.graph.loss or ""], weight)
+        factor, divisor = self._loss_factors(self.own)
+        weighted = self.terms.times(self.own.values[self.graph.loss or ""], factor)
         return self.terms.ratio(self.own.total(weighted), divisor)
 
     def _gradients(self) -> dict[str, Term]:
         """By parameter. A distributed one's is not summed over replicas."""
         graph, terms = self.graph, self.terms
-        weight, divisor = self._weights(self.everyone)
+        factor, divisor = self._loss_factors(self.everyone)
         values = dict(self.everyone.values)
-        values[graph.loss_gradient or ""] = terms.times(terms.seed, weight)
+        values[graph.loss_gradient or ""] = terms.times(terms.seed, factor)
         constants = self._run_backward(values)
         gradients, site = {}, self.operators.site(Op("accumulate"))
         for parameter, name in graph.gradients.items():
             site.zeros.update(constants.intersection(site.addends(values[name])))
             batch = self.own if graph.state[parameter].distributed else self.everyone
-            total = batch.total(site.accumulated(terms.zero, values[name], weight))
+            total = batch.total(site.accumulated(terms.zero, values[name], factor))
             gradients[parameter] = terms.ratio(total, divisor)
         return gradients
 

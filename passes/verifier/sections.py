@@ -6,17 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from passes.errors import VerificationError
-from passes.ir import AFTER_TASKS, BEFORE_TASKS, COMMUNICATION, GATES, SYNCS, TASKS, Op, Program
-from passes.rings import Ring
-
-STARTUP = "startup"
-ON_HOST = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed"))
-Key = tuple[str | None, int | None, int | None]  # the section, its stage and its peer's stage
+from passes.ir import Op, Program
+from passes.mesh import Mesh, Ring
+from passes.ops.inserted import COMMUNICATION, GATES, ON_HOST, SYNCS, TRANSFERS
+from passes.sections import AFTER_TASKS, BEFORE_TASKS, TASKS, Section, SectionKey
 
 
 @dataclass(eq=False)
-class Section:
-    key: Key
+class RankSection:
+    key: SectionKey
     rank: int
     ops: list[Op] = field(default_factory=list)
     calls: list[tuple[Op, Ring]] = field(default_factory=list)  # its transfers and collectives
@@ -27,7 +25,7 @@ class Section:
 
     @property
     def repeats(self) -> bool:
-        return self.key[0] in TASKS or self.key[0] == "count"
+        return self.key.section in TASKS or self.key.section == Section.COUNT
 
     def __str__(self) -> str:
         kind, stage, peer = self.key
@@ -42,68 +40,69 @@ class Section:
 
 @dataclass
 class Rank:
-    position: int
-    sections: dict[Key, Section] = field(default_factory=dict)
+    pipeline_rank: int
+    sections: dict[SectionKey, RankSection] = field(default_factory=dict)
     rings: dict[int, Ring] = field(default_factory=dict)
 
-    def once(self, kinds: Iterable[str]) -> list[Section]:
-        keys = ((kind, None, None) for kind in kinds)
-        return [self.sections[key] for key in keys if key in self.sections]
+    def once(self, kinds: Iterable[Section]) -> list[RankSection]:
+        return [self.sections[key] for key in map(SectionKey, kinds) if key in self.sections]
 
-    def step(self, tasks: Iterable[Section]) -> list[Section]:
+    def step(self, tasks: Iterable[RankSection]) -> list[RankSection]:
         return [*self.once(BEFORE_TASKS), *tasks, *self.once(AFTER_TASKS)]
 
 
-def read_ranks(program: Program, replicas: int) -> list[Rank]:
-    ranks = [Rank(position) for position in range(program.ranks)]
+def read_ranks(program: Program, mesh: Mesh) -> list[Rank]:
+    ranks = [Rank(pipeline_rank) for pipeline_rank in range(program.ranks)]
     for ring in program.rings:
         _join(ring, ranks)
     for op in program.startup:
-        _section(op, op.rank, (STARTUP, None, None), ranks).ops.append(op)
+        _section(op, op.rank, SectionKey(Section.STARTUP), ranks).ops.append(op)
     placement = dict(enumerate(program.placement))
-    once = {kind: (kind, None, None) for kind in (*BEFORE_TASKS, *AFTER_TASKS)}
+    once = {SectionKey(kind) for kind in (*BEFORE_TASKS, *AFTER_TASKS)}
     for op in program.ops:
-        position = placement.get(op.stage) if op.rank is None else op.rank  # type: ignore[arg-type]
-        peer = op.attrs.get("peer_stage")
-        key: Key | None = op.section, op.stage, peer
-        if op.section not in TASKS:
-            key = once.get(op.section or "") if peer is None else None
-        _section(op, position, key, ranks).ops.append(op)
+        pipeline_rank = placement.get(op.stage) if op.rank is None else op.rank  # type: ignore[arg-type]
+        key = op.section_key
+        _section(
+            op, pipeline_rank, key if op.section in TASKS or key in once else None, ranks
+        ).ops.append(op)
     for rank in ranks:
         for section in rank.sections.values():
-            _survey(section, rank, replicas)
+            _survey(section, rank, mesh)
     return ranks
 
 
 def _join(ring: Ring, ranks: list[Rank]) -> None:
-    if ring.pair and (len(ring.positions) != 2 or ring.across_replicas):
+    if ring.pair and (len(ring.pipeline_ranks) != 2 or ring.across_replicas):
         raise VerificationError(f"Ring {ring.id} is a pair, but does not hold two ranks.")
-    for position in ring.positions:
-        if position not in range(len(ranks)) or ring.id in ranks[position].rings:
+    for pipeline_rank in ring.pipeline_ranks:
+        if pipeline_rank not in range(len(ranks)) or ring.id in ranks[pipeline_rank].rings:
             raise VerificationError(
-                f"Ring {ring.id} holds rank {position} twice, or the pipeline has no such rank."
+                f"Ring {ring.id} holds rank {pipeline_rank} twice, "
+                "or the pipeline has no such rank."
             )
-        ranks[position].rings[ring.id] = ring
+        ranks[pipeline_rank].rings[ring.id] = ring
 
 
-def _section(op: Op, position: int | None, key: Key | None, ranks: list[Rank]) -> Section:
-    if key is None or position is None or not 0 <= position < len(ranks):
+def _section(
+    op: Op, pipeline_rank: int | None, key: SectionKey | None, ranks: list[Rank]
+) -> RankSection:
+    if key is None or pipeline_rank is None or not 0 <= pipeline_rank < len(ranks):
         raise VerificationError(
             f"No rank would run `{op.type}`, which has section={op.section!r}, stage={op.stage} "
             f"and rank={op.rank}. Make new ops with `beside`, from an op that is placed.",
             op.source,
         )
-    sections = ranks[position].sections
+    sections = ranks[pipeline_rank].sections
     if key not in sections:
-        sections[key] = Section(key, position)
+        sections[key] = RankSection(key, pipeline_rank)
     return sections[key]
 
 
-def _survey(section: Section, rank: Rank, replicas: int) -> None:
+def _survey(section: RankSection, rank: Rank, mesh: Mesh) -> None:
     for op in section.ops:
-        if op.type in ON_HOST and not (op.key is None and op.attrs.get("replica") is None):
+        if op.type in ON_HOST and not (op.key is None and op.replica is None):
             raise section.refusal(op, "must run on all replicas, and have no key.")
-        if op.type in GATES and section.key[0] != "update":
+        if op.type in GATES and section.key.section != Section.UPDATE:
             raise section.refusal(op, "is a gate, and only the update may be skipped.")
         if op.type in SYNCS:
             section.has_syncs = True
@@ -112,7 +111,7 @@ def _survey(section: Section, rank: Rank, replicas: int) -> None:
             continue
         if op.type in COMMUNICATION:
             ring = _ring_of(op, section, rank)
-            _check_call(op, ring, section, replicas)
+            _check_call(op, ring, section, mesh)
             section.calls.append((op, ring))
         section.reads.update(op.inputs)
         for name in op.outputs:
@@ -122,18 +121,22 @@ def _survey(section: Section, rank: Rank, replicas: int) -> None:
     section.writes.discard("")
 
 
-def _ring_of(op: Op, section: Section, rank: Rank) -> Ring:
+def _ring_of(op: Op, section: RankSection, rank: Rank) -> Ring:
     ring_id = op.attrs.get("ring_id")
     if ring_id not in rank.rings:
         raise section.refusal(op, f"uses ring {ring_id}, which this rank is not in.")
     return rank.rings[ring_id]
 
 
-def _check_call(op: Op, ring: Ring, section: Section, replicas: int) -> None:
-    size = len(ring.positions) * (replicas if ring.across_replicas else 1)
-    if op.type in ("send_v2", "recv_v2"):
+def _check_call(op: Op, ring: Ring, section: RankSection, mesh: Mesh) -> None:
+    size = mesh.group_size(ring)
+    if op.type in TRANSFERS:
         end = int(op.type == "recv_v2")
-        if not ring.pair or ring.positions[end] != section.rank or op.attrs.get("peer") != 1 - end:
+        if (
+            not ring.pair
+            or ring.pipeline_ranks[end] != section.rank
+            or op.attrs.get("peer") != 1 - end
+        ):
             raise section.refusal(op, f"goes against ring {ring.id}, or that ring is not a pair.")
         if op.inputs if end else op.outputs:
             raise section.refusal(op, "has both inputs and outputs.")

@@ -28,7 +28,7 @@ class RowRange:
         return f"rows {self.start}:{self.stop} of "
 
 
-class Holding(NamedTuple):
+class HeldState(NamedTuple):
     """A tensor in a rank's scope: the state `whole` or some rows of it, on one replica or all."""
 
     name: str
@@ -40,22 +40,28 @@ class Holding(NamedTuple):
         return terms.apply(self.rows, (whole,)) if self.rows else whole
 
 
-def holdings_of(program: Program, ranks: list[Rank], replicas: int) -> list[list[Holding]]:
-    held: list[list[Holding]] = [[] for _ in ranks]
+def holdings_of(program: Program, ranks: list[Rank], replicas: int) -> list[list[HeldState]]:
+    held: list[list[HeldState]] = [[] for _ in ranks]
     parts = {shard.name for shards in program.shards.values() for shard in shards}
     for name, holders in program.holders.items():
-        own = [] if name in parts else [Holding(name, name)]
+        own = [] if name in parts else [HeldState(name, name)]
         if name in program.shards:
             own = _divided(name, program.shards[name], program, replicas)
-        for position in holders:
-            held[position] += own
-    for rank in () if program.holders else ranks:  # an evaluation borrows what it reads
+        for pipeline_rank in holders:
+            held[pipeline_rank] += own
+    if program.holders:
+        return held
+    for rank in ranks:  # an evaluation borrows what it reads
         used = {name for section in rank.sections.values() for name in section.reads}
-        held[rank.position] = [Holding(name, name) for name in sorted(used & program.state.keys())]
+        held[rank.pipeline_rank] = [
+            HeldState(name, name) for name in sorted(used & program.state.keys())
+        ]
     return held
 
 
-def _divided(name: str, shards: Sequence[Shard], program: Program, replicas: int) -> list[Holding]:
+def _divided(
+    name: str, shards: Sequence[Shard], program: Program, replicas: int
+) -> list[HeldState]:
     ranges = [RowRange(s.start, s.stop or 0) for s in shards if s.start is not None]
     whole = len(shards) == 1 and not ranges
     covered = whole or (len(ranges) == len(shards) and _tile(ranges, program.types[name].shape))
@@ -65,7 +71,7 @@ def _divided(name: str, shards: Sequence[Shard], program: Program, replicas: int
             f"The shards of `{name}` must be optimizer state, and give each row to one replica."
         )
     rows: Sequence[RowRange | None] = [None] if whole else ranges
-    return [Holding(shard.name, name, shard.replica, own) for shard, own in zip(shards, rows)]
+    return [HeldState(shard.name, name, shard.replica, own) for shard, own in zip(shards, rows)]
 
 
 def _tile(ranges: Sequence[RowRange], shape: tuple[int, ...]) -> bool:

@@ -6,14 +6,16 @@ import copy
 from collections.abc import Sequence
 
 from passes.errors import VerificationError
-from passes.ir import SYNCS, Op, Program
+from passes.ir import Op, Program
+from passes.ops.inserted import SYNCS
 from passes.planner.plan import Plan
-from passes.verifier.environment import Memory
+from passes.sections import Section
+from passes.verifier.environment import TermEnvironment
 from passes.verifier.execution import Process, execute
 from passes.verifier.operators import Operators
 from passes.verifier.results import check_state
-from passes.verifier.sections import STARTUP, Rank
-from passes.verifier.shards import Holding
+from passes.verifier.sections import Rank
+from passes.verifier.shards import HeldState
 from passes.verifier.terms import Term, Terms
 from passes.verifier.updates import added_state
 
@@ -31,17 +33,19 @@ class _Initialisers(Operators):
 
 
 def check_startup(
-    program: Program, plan: Plan, ranks: list[Rank], held: list[list[Holding]]
+    program: Program, plan: Plan, ranks: list[Rank], held: list[list[HeldState]]
 ) -> None:
-    graph, replicas = plan.placed, plan.layout.replicas
+    graph, replicas = plan.placed, plan.layout.mesh.data
     terms = Terms(1, 1)  # replicas that are seeded alike start alike
     operators = _Initialisers(graph, program.types, terms)
     unset = {name: terms.apply(("unset", name)) for name in program.state}
-    processes = [Process(rank, Memory(program, replicas), copy.copy(operators)) for rank in ranks]
+    processes = [
+        Process(rank, TermEnvironment(program, replicas), copy.copy(operators)) for rank in ranks
+    ]
     for process, holdings in zip(processes, held):
         for holding in holdings:
-            process.memory.set(holding.name, unset[holding.name], holding.replica)
-    execute(processes, [process.run(process.rank.once([STARTUP])) for process in processes])
+            process.env.set(holding.name, unset[holding.name], holding.replica)
+    execute(processes, [process.run(process.rank.once([Section.STARTUP])) for process in processes])
 
     wanted = {name: unset[name] for name in graph.state}
     for op in graph.startup:
@@ -50,9 +54,9 @@ def check_startup(
     for name, value in added_state(graph, plan.settings).items():
         wanted[name] = terms.constant(value)
     for process, holdings in zip(processes, held):
-        check_state("first", process, process.memory, holdings, wanted)
+        check_state("first", process, process.env, holdings, wanted)
         for name, whole, replica, _ in holdings:
-            if whole not in wanted and process.memory.get(name, replica) is unset[name]:
+            if whole not in wanted and process.env.get(name, replica) is unset[name]:
                 raise VerificationError(f"The startup program does not initialise `{name}`.")
         names = [h.name for h in holdings if wanted.get(h.name) is not unset[h.name]]
         _check_broadcasts(process.rank, names, program, replicas)
@@ -60,7 +64,9 @@ def check_startup(
 
 def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: int) -> None:
     """Ranks may be seeded differently, or load different values."""
-    ops = [op for section in rank.once([STARTUP]) for op in section.ops if op.type not in SYNCS]
+    ops = [
+        op for section in rank.once([Section.STARTUP]) for op in section.ops if op.type not in SYNCS
+    ]
     last = {name: op for op in ops for name in op.outputs}
     for name in names:
         state, op = program.state[name], last.get(name)
@@ -68,10 +74,13 @@ def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: 
         across = bool(ring and ring.across_replicas) and replicas > 1
         if across and state.distributed:
             raise VerificationError(f"`{name}` is distributed, but is broadcast over replicas.")
-        reached = set(ring.positions if ring else [rank.position]) >= set(program.holders[name])
+        reached = set(ring.pipeline_ranks if ring else [rank.pipeline_rank]) >= set(
+            program.holders[name]
+        )
         everywhere = reached and (across or state.distributed or replicas == 1)
         if state.kind != "optimizer" and not everywhere:
             raise VerificationError(
-                f"The copies of `{name}` could start unequal: on rank {rank.position}, the startup "
-                "program does not end with a broadcast of it on a ring that holds them all."
+                f"The copies of `{name}` could start unequal: on rank {rank.pipeline_rank}, "
+                "the startup program does not end with a broadcast of it "
+                "on a ring that holds them all."
             )

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from passes.errors import VerificationError
-from passes.ir import COMMUNICATION, GATES, Op
-from passes.verifier.sections import Section
+from passes.ir import Op
+from passes.ops.inserted import COMMUNICATION, GATES
+from passes.verifier.sections import RankSection
 
 
-def check_streams(sections: Iterable[Section]) -> None:
+def check_streams(sections: Iterable[RankSection]) -> None:
     streams = _Streams()
     for section in sections:
         streams.run(section)
@@ -19,11 +20,11 @@ def check_streams(sections: Iterable[Section]) -> None:
 
 class _Streams:
     def __init__(self) -> None:
-        self.busy: dict[int, tuple[Op, Section]] = {}  # a call in flight on each ring
+        self.busy: dict[int, tuple[Op, RankSection]] = {}  # a call in flight on each ring
         self.arriving: dict[int, set[str]] = {}
         self.leaving: dict[int, set[str]] = {}
 
-    def run(self, section: Section) -> None:
+    def run(self, section: RankSection) -> None:
         untouched = all(names.isdisjoint(section.overwrites) for names in self.leaving.values())
         if untouched and not (section.calls or section.has_syncs or self.arriving):
             return
@@ -44,7 +45,7 @@ class _Streams:
                 elif computing is not None:
                     computing.update(op.inputs, op.outputs)
 
-    def _check_settled(self, op: Op, section: Section) -> None:
+    def _check_settled(self, op: Op, section: RankSection) -> None:
         for ring_id, names in self.arriving.items():
             if not names.isdisjoint(op.inputs):
                 raise _unsynced(op, section, "reads", names, ring_id)
@@ -52,7 +53,7 @@ class _Streams:
             if not names.isdisjoint(op.inputs) and not names.isdisjoint(op.overwrites):
                 raise _unsynced(op, section, "overwrites", names, ring_id)
 
-    def _start(self, op: Op, section: Section, computing: set[str] | None) -> None:
+    def _start(self, op: Op, section: RankSection, computing: set[str] | None) -> None:
         for name in op.inputs:
             if computing is None or name in computing:
                 raise section.refusal(
@@ -64,7 +65,9 @@ class _Streams:
         table.setdefault(ring_id, set()).update(op.outputs or op.inputs)
 
 
-def _unsynced(op: Op, section: Section, verb: str, names: set[str], ring: int) -> VerificationError:
+def _unsynced(
+    op: Op, section: RankSection, verb: str, names: set[str], ring: int
+) -> VerificationError:
     name = next(name for name in op.inputs if name in names)
     return section.refusal(
         op, f"{verb} `{name}` while ring {ring} may still carry it. Put c_sync_comm_stream between."

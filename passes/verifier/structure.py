@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from passes.errors import VerificationError
 from passes.ir import OPAQUE, OPTIMIZE, Op, Program
-from passes.verifier.sections import STARTUP, Rank, Section
+from passes.ops import inserted
+from passes.sections import Section
+from passes.verifier.sections import Rank, RankSection
 
 
 def check_declarations(program: Program, graph: Program, ranks: int) -> None:
@@ -31,13 +33,13 @@ def check_holders(program: Program, ranks: list[Rank], added: Iterable[str]) -> 
     for rank in ranks:
         for section in rank.sections.values():
             for name in sorted(program.state.keys() & (section.reads | section.writes)):
-                if rank.position not in program.holders[name]:
+                if rank.pipeline_rank not in program.holders[name]:
                     raise section.refusal(
                         _user(section, name), f"uses `{name}`, which this rank does not hold."
                     )
 
 
-def check_section(section: Section, program: Program, originals: Mapping[int, Op]) -> None:
+def check_section(section: RankSection, program: Program, originals: Mapping[int, Op]) -> None:
     types = program.types
     for name in section.reads:
         if name not in types:
@@ -58,9 +60,14 @@ def check_section(section: Section, program: Program, originals: Mapping[int, Op
                     f"differs from the Paddle op with key {op.key}, which is what would run. "
                     "To change an op's type or attributes, replace it with one that has no key.",
                 )
-        elif op.type == "seed":
-            seed = op.attrs
-        if original.random and section.key[0] != STARTUP:
+        elif op.type in inserted.DECLARED:
+            try:
+                inserted.check_types(op, types)
+            except TypeError as error:
+                raise section.refusal(op, f"does not fit its declaration: {error}.") from None
+            if op.type == "seed":
+                seed = op.attrs
+        if original.random and section.key.section != Section.STARTUP:
             wanted = {"stream": op.key, "shared": original.role == OPTIMIZE}
             if op.key is not None and seed != wanted:
                 raise section.refusal(op, f"draws numbers, but does not follow seed({wanted}).")
@@ -69,7 +76,7 @@ def check_section(section: Section, program: Program, originals: Mapping[int, Op
 
 def _stands_for(op: Op, original: Op) -> bool:
     if op.attrs is not original.attrs:
-        settings = (item for item in original.attrs.items() if item[0] != "everywhere")
+        settings = original.attrs.items()
         if any(repr(op.attrs.get(name)) != repr(value) for name, value in settings):
             return False
     return (
@@ -79,5 +86,5 @@ def _stands_for(op: Op, original: Op) -> bool:
     )
 
 
-def _user(section: Section, name: str) -> Op:
+def _user(section: RankSection, name: str) -> Op:
     return next(op for op in section.ops if name in op.inputs or name in op.outputs)

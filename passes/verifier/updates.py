@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from passes.analysis.parameters import subjects_of
+from passes.analysis.parameters import parameters_of
 from passes.ir import OPTIMIZE, Op, Program
 from passes.rewrites.update.dynamic_loss_scale import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
 from passes.rewrites.update.merge_gradients import window_of
-from passes.settings import LossScaling, Settings
+from passes.settings import Settings
 from passes.verifier.operators import any_of, not_due, overflows
 from passes.verifier.reference import Reference
 from passes.verifier.terms import REPLICA, Term
@@ -26,9 +26,14 @@ class Ending(NamedTuple):
 
 def added_state(graph: Program, settings: Settings) -> dict[str, float]:
     """The state that strategies keep, with its first values."""
-    added = {window_of(name): 0.0 for name in graph.gradients if settings.merge_steps > 1}
-    if settings.loss_scaling and graph.gradients:
-        added |= {LOSS_SCALE: settings.loss_scaling.initial, GOOD_STEPS: 0.0, BAD_STEPS: 0.0}
+    merges = settings.gradient_merge_configs.k_steps > 1
+    added = {window_of(name): 0.0 for name in graph.gradients if merges}
+    if settings.amp and graph.gradients:
+        added |= {
+            LOSS_SCALE: settings.amp_configs.init_loss_scaling,
+            GOOD_STEPS: 0.0,
+            BAD_STEPS: 0.0,
+        }
     return added
 
 
@@ -36,28 +41,30 @@ def endings(reference: Reference, replicas: int) -> Iterator[Ending]:
     graph, terms, settings = reference.graph, reference.terms, reference.settings
     values, gradients = dict(reference.fetched), dict(reference.gradients)
     values.update((name, reference.initial_value(name)) for name in added_state(graph, settings))
-    scaling, steps = settings.loss_scaling, settings.merge_steps
+    scaling, steps = settings.amp, settings.gradient_merge_configs.k_steps
     if gradients and scaling:
         gradients = {name: terms.times(g, values[LOSS_SCALE]) for name, g in gradients.items()}
     if gradients and steps > 1:
         for name, gradient in gradients.items():
             values[window_of(name)] = terms.plus([values[window_of(name)], gradient])
         yield Ending(not_due(terms, steps), dict(values))
-        factor = terms.constant(1 / steps if settings.merge_average else 1)
+        factor = terms.constant(1 / steps if settings.gradient_merge_configs.avg else 1)
         for name in gradients:
             gradients[name] = terms.times(values[window_of(name)], factor)
             values[window_of(name)] = terms.zero
     if gradients and scaling:
         flag = any_of(terms, [overflows(terms, g) for g in gradients.values()], replicas > 1)
         gradients = {name: terms.ratio(g, values[LOSS_SCALE]) for name, g in gradients.items()}
-        if scaling.dynamic:
+        if settings.amp_configs.use_dynamic_loss_scaling:
+            state, rules = (LOSS_SCALE, GOOD_STEPS, BAD_STEPS), settings.amp_configs.update_rules
             values["overflow"] = flag
-            reference.run([_scale_update(scaling, "overflow")], values)
+            reference.run([Op("update_loss_scaling", (*state, "overflow"), state, rules)], values)
         yield Ending(flag, dict(values))
     values.update((graph.gradients[name], gradient) for name, gradient in gradients.items())
     _optimize(reference, values)
-    if gradients and settings.local_steps and replicas > 1:
-        condition = not_due(terms, settings.local_steps * steps, settings.local_begin * steps)
+    if gradients and settings.localsgd and replicas > 1:
+        local = settings.localsgd_configs
+        condition = not_due(terms, local.k_steps * steps, local.begin_step * steps)
         yield Ending(condition, dict(values))
         for name in gradients:
             if not graph.state[name].distributed:
@@ -66,27 +73,18 @@ def endings(reference: Reference, replicas: int) -> Iterator[Ending]:
     yield Ending(None, values)
 
 
-def _scale_update(scaling: LossScaling, flag: str) -> Op:
-    state = LOSS_SCALE, GOOD_STEPS, BAD_STEPS
-    rules = {
-        "incr_every_n_steps": scaling.grow_after,
-        "decr_every_n_nan_or_inf": scaling.shrink_after,
-        "incr_ratio": scaling.grow_by,
-        "decr_ratio": scaling.shrink_by,
-    }
-    return Op("update_loss_scaling", (*state, flag), state, rules)
-
-
 def _optimize(reference: Reference, values: dict[str, Term]) -> None:
     graph = reference.graph
     updates = [op for op in graph.ops if op.role == OPTIMIZE]
     apart = {name for name, state in graph.state.items() if state.distributed}
-    subjects = subjects_of(updates, graph) if apart and reference.everyone.across_replicas else {}
+    parameter_of = (
+        parameters_of(updates, graph) if apart and reference.everyone.across_replicas else {}
+    )
     for op in updates:
         operands = [values[name] for name in op.inputs]
-        if subjects and op.type in _JOINING and op.outputs[0] not in subjects:
+        if parameter_of and op.type in _JOINING and op.outputs[0] not in parameter_of:
             # In a global norm, each replica's copy of a distributed parameter counts.
             for index, name in enumerate(op.inputs):
-                if subjects.get(name) in apart and graph.types[name].is_scalar:
+                if parameter_of.get(name) in apart and graph.types[name].is_scalar:
                     operands[index] = reference.terms.total(operands[index], REPLICA)
         values.update(zip(op.outputs, reference.operators.results(op, tuple(operands))))

@@ -40,7 +40,7 @@ def optimizer_state(run):
         return {f"state/{name}": np.array(t) for name, t in held.items() if t is not None}
     state = {}
     for name in pipeline.program.state:
-        assert pipeline.holds(name) == (tensors.find(scope, name) is not None), name
+        assert pipeline.here.holds(name) == (tensors.find(scope, name) is not None), name
     for whole, shards in pipeline.program.shards.items():
         for shard in shards:
             if (tensor := tensors.find(scope, shard.name)) is not None:

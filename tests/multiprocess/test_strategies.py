@@ -43,7 +43,7 @@ def poisoned(rng, rows, step):
 
 def loss_scale(run):
     pipeline = Pipeline.find(run.main)
-    return {"scale": np.array(pipeline.scope.find_var("@loss_scale").get_tensor())}
+    return {"scale": np.array(pipeline.here.scope.find_var("@loss_scale").get_tensor())}
 
 
 def joined(case, *updates):

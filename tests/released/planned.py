@@ -28,4 +28,4 @@ executor = paddle.static.Executor(paddle.CPUPlace())
 executor.run(paddle.static.default_startup_program())
 feed = {"x": np.linspace(-1, 1, 16, dtype="float32").reshape(4, 4)}
 losses = [executor.run(feed=feed, fetch_list=[loss])[0].item() for _ in range(3)]
-print("losses", json.dumps(losses))
+print(f"losses {json.dumps(losses)}")  # in one write, since both ranks print

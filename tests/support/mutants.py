@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from passes.errors import VerificationError
-from passes.ir import COLLECTIVES, SYNCS
+from passes.ops.inserted import COLLECTIVES, SYNCS
 from passes.verifier import verify
 
 NUMBERS = "scale value stream period begin start stop incr_ratio decr_every_n_nan_or_inf".split()
@@ -57,8 +57,7 @@ def _edits(program, ops, inserted):
     """Each kind of change, with the ops that take the place of those at some indices."""
     places, twins = defaultdict(list), defaultdict(list)
     for index, op in enumerate(ops):
-        stage = op.stage if op.section in ("F", "B", "W", "BW", "SEND", "RECV") else None
-        places[program.rank_of(op), op.section, stage, op.attrs.get("peer_stage")].append(index)
+        places[program.rank_of(op), op.section_key].append(index)
     following = {a: b for indices in places.values() for a, b in pairwise(indices)}
     for index in inserted:
         twins[ops[index].type, ops[index].section, ops[index].inputs].append(index)
@@ -74,23 +73,19 @@ def _edits(program, ops, inserted):
                 yield "re-ring", {index: [_with(ops[index], ring_id=ring_id)] for index in moved}
         if op.type == "broadcast" and op.section:
             yield "re-ring", {i: [_with(ops[i], root=int(not op.attrs["root"]))] for i in group}
-        if "replica" in op.attrs:
-            yield (
-                "re-ring",
-                {i: [_with(ops[i], replica=int(not op.attrs["replica"]))] for i in group},
-            )
-        for name in NUMBERS if op.key is None else ():
-            if name in op.attrs:
+        if op.replica is not None:
+            yield "re-ring", {i: [replace(ops[i], replica=int(not op.replica))] for i in group}
+        for name in NUMBERS:
+            if op.key is None and name in op.attrs:
                 value = 2 * op.attrs[name] or 1
                 yield "re-scale", {index: [_with(ops[index], **{name: value})] for index in group}
     for index in inserted:
         op = ops[index]
         if op.key is None and op.outputs and program.types[op.outputs[0]].is_float:
             name = op.outputs[0]
-            own = {k: v for k, v in op.attrs.items() if k == "replica"}
             last = [index, *_wait_for(ops, index, following)][-1]
             if op.type not in (*SYNCS, "recv_v2"):
-                twice = op.beside("scale", [name], name, scale=2.0, **own)
+                twice = replace(op.beside("scale", [name], name, scale=2.0), replica=op.replica)
                 yield "re-scale", {last: [ops[last], twice]}
         if op.key is None and len(op.inputs) > 1 and op.type not in COLLECTIVES:
             inputs = (op.inputs[1], op.inputs[0], *op.inputs[2:])

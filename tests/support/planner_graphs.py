@@ -4,6 +4,9 @@ import random
 from collections import defaultdict
 
 from passes.ir import BACKWARD, OPTIMIZE, ROW_SCALARS, Op, Program, State, Type
+from passes.layout import resolve_mesh
+from passes.planner.choose import Planner
+from passes.planner.plan import make_plan
 
 
 class Net:
@@ -112,3 +115,17 @@ def random_graph(seed, ops):
                 weights[shape] = net.weight(*shape)
             values.append(net.dense(h, width, weights[shape]))
     return net.program(net.mean(values[-1]))
+
+
+def planner_for(graph, settings, timings=None, world_size=None):
+    return Planner(graph, settings, _mesh(graph, settings, world_size), timings)
+
+
+def plan_for(graph, settings, world_size=None):
+    return make_plan(graph, settings, _mesh(graph, settings, world_size))
+
+
+def _mesh(graph, settings, world_size):
+    """One replica, unless a world size is given."""
+    one = settings.pipeline_degree or len(graph.marks)
+    return resolve_mesh(graph.marks, settings, world_size or one)

@@ -1,4 +1,4 @@
-"""Decides whether two programs mean the same, by running them. It shares nothing with the verifier.
+"""Decides whether two programs mean the same, by running them. It is apart from the verifier.
 
 Every rank of every replica runs every micro-batch, with its own seed and its own number of rows. A
 tensor is an integer modulo a large prime: sums and products are exact, gradient ops are linear, and
@@ -10,7 +10,8 @@ from collections import ChainMap, defaultdict
 from fractions import Fraction
 from hashlib import blake2s
 
-from passes.ir import GATES, GLOBAL_SHARE, REPLICA_SHARE, ROW_WEIGHT, TASKS
+from passes.ir import GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR
+from passes.ops.inserted import GATES, Implementations
 
 PRIME = 2**61 - 1
 
@@ -32,23 +33,24 @@ def ratio(x, divisor):
     return x * pow(divisor, -1, PRIME) % PRIME if divisor else 0
 
 
-ARITHMETIC = {
-    "fill_constant": lambda value: number(value),
-    "fill_": lambda x, value: number(value),
-    "convert": lambda x: x,
-    "overwrite": lambda target, x: x,
-    "scale": lambda x, scale: x * number(scale),
-    "weigh": lambda x, weight: x * weight,
-    "ratio": ratio,
-    "accumulate": lambda total, x, gate=None: total + x,
-    "add_scalars": lambda *scalars: sum(scalars),
-    "join_rows": lambda target, *parts: digest(parts),
-}
+ARITHMETIC = Implementations(
+    fill_constant=lambda _, value: number(value),
+    zero_bucket=lambda _: 0,
+    fill_=lambda _, x, value: number(value),
+    convert=lambda _, x: x,
+    overwrite=lambda _, target, x: x,
+    scale=lambda _, x, scale, bias: x * number(scale) + number(bias),
+    weigh=lambda _, x, factor: x * factor,
+    ratio=lambda _, x, divisor: ratio(x, divisor),
+    accumulate=lambda _, total, x, gate=None: total + x,
+    add_scalars=lambda _, *scalars: sum(scalars),
+    join_rows=lambda _, target, *parts: digest(parts),
+)
 
 
 def outcome(program, compiled):
     """The state and the fetchable values of each rank after each step, or None after a fault."""
-    world = range(program.ranks * compiled.plan.layout.replicas)
+    world = compiled.plan.layout.mesh.ranks()
     ranks = [Rank(program, compiled, rank) for rank in world]
     scripts = [rank.life() for rank in ranks]
     try:
@@ -84,15 +86,15 @@ def exchange(calls):
 class Rank:
     def __init__(self, program, compiled, rank):
         self.program, self.plan, self.rank = program, compiled.plan, rank
-        self.replica, self.position = divmod(rank, program.ranks)
+        at = self.plan.layout.mesh.coordinates(rank)
+        self.replica, self.pipeline_rank = at.data, at.pipeline
         self.generator, self.step, self.seen = digest("seed", rank), None, []
         self.computing, self.in_flight = set(), defaultdict(set)
-        held = (name for name, holders in program.holders.items() if self.position in holders)
+        held = (name for name, holders in program.holders.items() if self.pipeline_rank in holders)
         self.scope = {name: digest("unset", name) for name in held}
         self.sections = defaultdict(list)
         for op in program.ops:
-            stage = op.stage if op.section in TASKS else None
-            self.sections[op.section, stage, op.attrs.get("peer_stage")].append(op)
+            self.sections[op.section_key].append(op)
         self.gradients = {program.loss_gradient}
         for op in compiled.program.ops:
             if op.role == "backward" and not self.gradients.isdisjoint(op.inputs):
@@ -112,7 +114,7 @@ class Rank:
             for index, frame in enumerate(frames):
                 yield from self.run(self.sections["count", None, None], frame, index)
             yield from self.run(self.sections["total", None, None], values)
-            for kind, stage, index, *peer in self.program.orders[self.position]:
+            for kind, stage, index, *peer in self.program.orders[self.pipeline_rank]:
                 ops = self.sections[kind, stage, peer[0] if peer else None]
                 yield from self.run(ops, frames[index], index)
             for section in ("reduce", "update", "report"):
@@ -121,7 +123,7 @@ class Rank:
         yield None
 
     def feeds(self):
-        count, replicas = self.plan.settings.micro_batches, self.plan.layout.replicas
+        count, replicas = self.plan.settings.accumulate_steps, self.plan.layout.mesh.data
         rows = [[2 + index + 5 * replica for index in range(count)] for replica in range(replicas)]
         sharing = rows if self.plan.gradient_replicas > 1 else [rows[self.replica]]
         for index, own in enumerate(rows[self.replica]):
@@ -129,7 +131,7 @@ class Rank:
             yield {n: digest(n, self.step, self.replica, index) for n in self.program.feeds} | {
                 REPLICA_SHARE: ratio(own, sum(rows[self.replica])),
                 GLOBAL_SHARE: share,
-                ROW_WEIGHT: share * count * len(sharing) % PRIME,
+                ROW_FACTOR: share * count * len(sharing) % PRIME,
             }
 
     def record(self, frames):
@@ -140,7 +142,7 @@ class Rank:
 
     def run(self, ops, values, micro_batch=0):
         for op in ops:
-            if self.program.rank_of(op) != self.position or not op.runs_on(self.replica):
+            if self.program.rank_of(op) != self.pipeline_rank or not op.runs_on(self.replica):
                 continue
             if op.type == "c_sync_calc_stream":
                 self.computing.clear()
@@ -173,7 +175,7 @@ class Rank:
 
     def group(self, op):
         for ring in self.program.rings:
-            for group in ring.groups(self.program.ranks, self.plan.layout.replicas):
+            for group in self.plan.layout.mesh.groups(ring):
                 if ring.id == op.attrs["ring_id"] and self.rank in group:
                     return group
         raise Fault
@@ -185,9 +187,8 @@ class Rank:
         return past > 0 and past % op.attrs["period"]
 
     def compute(self, op, operands):
-        attrs = {name: value for name, value in op.attrs.items() if name != "replica"}
         if op.key is None and op.type in ARITHMETIC:
-            return [ARITHMETIC[op.type](*operands, **attrs)] * len(op.outputs)
+            return [ARITHMETIC.apply(op, None, operands)] * len(op.outputs)
         if op.type == "check_finite_and_unscale":
             *gradients, _, scale = operands
             overflows = (self.step, self.rank) in ((1, 0), (3, self.program.ranks + 1))
@@ -201,7 +202,7 @@ class Rank:
                 x for n, x in before.items() if n not in self.scope or n in self.program.gradients
             ]
             return [before.get(n, 0) + digest(op.key, i, read) for i, n in enumerate(op.outputs)]
-        head = (op.type, attrs) if op.key is None else op.key
+        head = (op.type, op.attrs) if op.key is None else op.key
         if op.role == "backward" and not self.gradients.isdisjoint(op.inputs):
             return self.differentiate(op, head, operands)
         return [digest(head, index, operands) for index in range(len(op.outputs))]

@@ -8,25 +8,30 @@ import paddle.nn.functional as F
 from paddle import nn
 from paddle.static import data
 
-from passes.compile import compile_training, make_plan
+from passes.compile import compile_job
+from passes.layout import resolve_mesh
 from tests.support import models as m
 from tests.support.harness import Case, distribute
+from tests.support.ir_checks import check_ir
 from transpiler import fleet  # noqa: F401 (it must see the guards)
-from transpiler.capture import Captured
 from transpiler.cluster import session
+from transpiler.frontend.program import import_program
 
 
 def compile_case(case):
+    """It checks the IR after every pass."""
     paddle.enable_static()
     programs = paddle.static.program_guard(paddle.static.Program(), paddle.static.Program())
     with session.pretend(0, case.world_size), paddle.utils.unique_name.guard(), programs:
         built = case.build()
         values = built if isinstance(built, dict) else {"loss": built}
-        try:
-            distribute(case, case.optimizer(), values.get("options", {})).minimize(values["loss"])
-        except Captured as captured:
-            return compile_training(make_plan(captured.prepared.graph, captured.settings))
-    raise AssertionError("minimize was not captured")
+        optimizer, startup = case.optimizer(), paddle.static.default_startup_program()
+        settings = distribute(case, optimizer, values.get("options", {}))._settings
+        imported = import_program(optimizer, values["loss"], startup, settings)
+    graph, settings = imported.graph, imported.settings.on_device(True, False)
+    check_ir("import", graph)
+    mesh = resolve_mesh(graph.marks, settings, case.world_size)
+    return compile_job(graph, settings, mesh, observe=check_ir)
 
 
 def skips():

@@ -21,7 +21,6 @@ from tests.support.scripting import (
     weights_of,
 )
 from transpiler import PipelineOptimizer, TranspileError, state_dict
-from transpiler.capture import Captured
 from transpiler.cluster import session
 
 
@@ -49,14 +48,11 @@ def across(first, second):
         return classify(hidden)
 
 
-def test_a_world_that_is_no_multiple_of_the_pipeline(monkeypatch):
+def test_a_world_that_is_no_multiple_of_the_pipeline():
     loss = chain(2)
-    with session.pretend(0, 3):
-        with pytest.raises(Captured):
-            pipelined().minimize(loss)
-        monkeypatch.setattr("transpiler.capture.offer", lambda *_: None)  # go on, as a real rank
-        with pytest.raises(TranspileError, match=r"world size, 3, is not a multiple of the 2"):
-            pipelined().minimize(loss)
+    refused = pytest.raises(TranspileError, match=r"world size, 3, is not a multiple of the 2")
+    with session.pretend(0, 3), refused:
+        pipelined().minimize(loss)
 
 
 def test_a_gap_in_the_stages():
@@ -69,7 +65,9 @@ def test_a_value_that_flows_back_names_both_lines():
         hidden, made = paddle.sin(dense(features())), inspect.currentframe().f_lineno
     with on(0):
         hidden, used = paddle.cos(hidden), inspect.currentframe().f_lineno
-    lines = rf"test_minimize.py:{used}: stage 0 uses .* stage 1 computes .*test_minimize.py:{made}"
+    lines = (
+        rf"test_optimizer.py:{used}: stage 0 uses .* stage 1 computes .*test_optimizer.py:{made}"
+    )
     with pytest.raises(TranspileError, match=lines):
         pipelined().minimize(classify(hidden))
 

@@ -26,7 +26,7 @@ def plain(workload: Workload) -> dict[str, Any]:
 
 def ours(workload: Workload, degree: int) -> dict[str, Any]:
     """All that `minimize` does on one rank of `degree`, which needs no peers."""
-    import transpiler.optimizer  # noqa: F401  (stage marks need its hooks)
+    import transpiler.optimizer  # noqa: F401  (stage marks need its patches)
     from transpiler.cluster import session
 
     paddle.enable_static()
@@ -42,7 +42,6 @@ def ours(workload: Workload, degree: int) -> dict[str, Any]:
     optimizer = pipelined(paddle.optimizer.AdamW(LEARNING_RATE), workload, pipeline_degree=degree)
     with (
         session.pretend(0, degree),
-        mock.patch("transpiler.capture.offer"),  # which would stop before the passes
         mock.patch.object(paddle.optimizer.AdamW, "minimize", timed),
     ):
         start = time.perf_counter()

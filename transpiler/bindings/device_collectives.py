@@ -10,7 +10,7 @@ from paddle.base import core
 from passes.errors import TranspileError
 
 Tensor = Any
-Task = Any  # `is_completed()` asks the device; `wait()` holds up the compute stream, not the host
+Work = Any  # `is_completed()` asks the device; `wait()` holds up the compute stream, not the host
 
 _CLASSES = {"nccl": "ProcessGroupNCCL", "bkcl": "ProcessGroupBKCL", "xccl": "ProcessGroupCustom"}
 _OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}
@@ -38,19 +38,19 @@ class Collectives:
         with paddle.base.dygraph.guard(place):
             self._eager = core.eager.Tensor()
 
-    def send(self, tensor: Tensor, destination: int) -> Task:
+    def send(self, tensor: Tensor, destination: int) -> Work:
         return self._enqueue(self._group.send, tensor, destination)
 
-    def recv(self, tensor: Tensor, source: int) -> Task:
+    def recv(self, tensor: Tensor, source: int) -> Work:
         return self._enqueue(self._group.recv, tensor, source)
 
-    def all_reduce(self, tensor: Tensor, op: str) -> Task:
+    def all_reduce(self, tensor: Tensor, op: str) -> Work:
         return self._enqueue(self._group.all_reduce, tensor, _OPS[op])
 
-    def broadcast(self, tensor: Tensor, root: int) -> Task:
+    def broadcast(self, tensor: Tensor, root: int) -> Work:
         return self._enqueue(self._group.broadcast, tensor, root)
 
-    def _enqueue(self, call: Any, tensor: Tensor, argument: Any) -> Task:
+    def _enqueue(self, call: Any, tensor: Tensor, argument: Any) -> Work:
         lent = self._eager.get_tensor()
         lent._share_data_with(tensor)
         try:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import paddle
-from paddle.base import framework
 from paddle.base.libpaddle import pir
 
 from passes.errors import TranspileError
 from passes.ir import EVERYWHERE
+from transpiler.bindings.patching import Plain
 
 # The mark is the op's chunk id, which survives cloning, and which nothing else reads
 # outside Paddle's auto-parallel mode.
@@ -51,39 +50,23 @@ def unmarked() -> Iterator[None]:
 
 def built_before_install(program: Any) -> list[Any]:
     """The ops that no guard could mark. A program that was loaded with its marks has none."""
-    first_seen = _first_op_id()
+    first_seen = first_op_id()
     early = [op for op in program.global_block().ops if op.id() < first_seen]
     return early if all(op.chunk_id == _UNMARKED for op in early) else []
 
 
 @functools.cache
-def _first_op_id() -> int:
-    """Op ids grow with time, and an empty program takes one for its module."""
+def first_op_id() -> int:
+    """As of the first call: op ids grow with time, and an empty program's module takes one."""
     program = pir.Program()
     return int(program.global_block().parent_op.id())
 
 
-@functools.cache
-def install() -> None:
-    _first_op_id()
-    switch_device = framework.switch_device
-
-    @functools.wraps(switch_device)
-    def marking_switch(device: str | None) -> str | None:
-        pir.set_chunk_id(chunk_id_of(device))
-        previous: str | None = switch_device(device)
-        return previous
-
-    framework.switch_device = marking_switch
-    # A mark on these two ops makes a program impossible to save.
-    for name in ("parameter", "set_parameter"):
-        setattr(paddle.pir.core, name, _without_mark(getattr(paddle.pir.core, name)))
+def switch_device(plain: Plain, device: str | None) -> Any:
+    pir.set_chunk_id(chunk_id_of(device))
+    return plain(device)
 
 
-def _without_mark(build: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(build)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with unmarked():
-            return build(*args, **kwargs)
-
-    return wrapper
+def build_unmarked(plain: Plain, *args: Any, **kwargs: Any) -> Any:
+    with unmarked():
+        return plain(*args, **kwargs)

@@ -11,7 +11,7 @@ Tensor = Any
 
 
 def from_array(array: np.ndarray, place: Any) -> Tensor:
-    """Copies an array to a place. As everywhere in Paddle, uint16 stands for bfloat16."""
+    """Copies an array to a place."""
     tensor = core.DenseTensor()
     tensor.set(array, place)
     return tensor

@@ -14,12 +14,13 @@ import numpy as np
 from passes.errors import CheckpointError, TranspileWarning
 from passes.rewrites.update.dynamic_loss_scale import LOSS_SCALE
 from passes.rewrites.update.merge_gradients import window_of
+from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint import rank_state
 from transpiler.checkpoint.folder import as_path
-from transpiler.checkpoint.holdings import Holding, holdings, read, write, zeros
+from transpiler.checkpoint.holdings import StatePlacement, holdings
 from transpiler.checkpoint.manifest import Manifest, no_checkpoint, read_manifest
 from transpiler.checkpoint.reader import Reader
-from transpiler.checkpoint.together import some, together
+from transpiler.checkpoint.refusals import collective, some
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.reports import Report
 
@@ -44,13 +45,13 @@ def load_checkpoint(
 
     With `missing_ok`, a folder without a checkpoint changes nothing, and gives step 0.
     """
-    with together(_CALL) as found:
+    with collective(_CALL) as found:
         path, pipeline = as_path(directory), Pipeline.of(main, _CALL)
-        pipeline.started_scope(_CALL)
+        pipeline.here.started_scope(_CALL)
         manifest = read_manifest(path)
-        found.offer = manifest and manifest.folder
-    for rank, save in enumerate(found.offers):
-        if save != found.offers[0]:
+        found.own = manifest and manifest.folder
+    for rank, save in enumerate(found.all):
+        if save != found.all[0]:
             raise CheckpointError(
                 f"Ranks 0 and {rank} do not see the same checkpoint. Give every rank the same "
                 "folder, on a file system that they share."
@@ -60,21 +61,21 @@ def load_checkpoint(
             return Resumed(0, None)
         raise no_checkpoint(path, "Check the path, or pass missing_ok=True to start afresh.")
 
-    with together(_CALL):
+    with collective(_CALL):
         state, reader = holdings(pipeline), Reader(path, manifest)
         _check_fit(path, manifest, state, pipeline)
         # Between them, the ranks also check the files that none of them needs.
-        reader.check(list(manifest.files)[pipeline.rank :: len(pipeline.world)])
+        reader.check(list(manifest.files)[pipeline.here.rank :: pipeline.mesh.size])
         arrays = dict(_share(reader, manifest, state, pipeline))
-        saved = reader.rank_state(_counterpart(manifest, pipeline))
-        if (manifest.ranks, manifest.replicas) != (pipeline.layout.ranks, pipeline.layout.replicas):
+        saved = reader.rank_state(manifest.mesh.rank_at(pipeline.here.at))
+        if manifest.mesh != pipeline.mesh:
             saved["schedulers"] = reader.rank_state(0)["schedulers"]
         restore = rank_state.restorer(pipeline, saved)
         for message in _surprises(manifest, state, arrays, pipeline):
             warnings.warn(message, TranspileWarning, stacklevel=2)
-    write(pipeline, arrays)
+    pipeline.here.write(arrays)
     restore()
-    pipeline.steps, pipeline.last_runner = manifest.step, None
+    pipeline.here.steps, pipeline.here.last_runner = manifest.step, None
     return Resumed(manifest.step, manifest.extra)
 
 
@@ -84,7 +85,7 @@ def _is_strategy_state(key: str) -> bool:
 
 
 def _check_fit(
-    path: Path, manifest: Manifest, state: dict[str, Holding], pipeline: Pipeline
+    path: Path, manifest: Manifest, state: dict[str, StatePlacement], pipeline: Pipeline
 ) -> None:
     for what, is_optimizer, way_out in [
         ("model", False, "Build the same model. Names follow the order in which layers are made."),
@@ -113,9 +114,7 @@ def _check_fit(
             )
     for key, entry in manifest.tensors.items():
         is_own = entry.distributed and entry.kind != "optimizer" and manifest.replicas > 1
-        if is_own and not (
-            manifest.replicas == pipeline.layout.replicas and state[key].distributed
-        ):
+        if is_own and not (manifest.replicas == pipeline.mesh.data and state[key].distributed):
             raise CheckpointError(
                 f"`{key}` was saved with is_distributed, so each of the {manifest.replicas} "
                 f"replicas in {path} has its own. Resume with as many replicas and the same "
@@ -124,49 +123,49 @@ def _check_fit(
 
 
 def _share(
-    reader: Reader, manifest: Manifest, state: dict[str, Holding], pipeline: Pipeline
+    reader: Reader, manifest: Manifest, state: dict[str, StatePlacement], pipeline: Pipeline
 ) -> Iterator[tuple[str, np.ndarray]]:
     """The new value of each of this rank's tensors."""
-    settings = pipeline.compiled.plan.settings
+    settings = pipeline.settings
     saved = set(manifest.tensors)
-    if manifest.merge_steps != settings.merge_steps:
+    if manifest.merge_steps != settings.gradient_merge_configs.k_steps:
         saved -= {key for key in saved if key.endswith(_WINDOW)}
-    if settings.loss_scaling and not settings.loss_scaling.dynamic:
+    if settings.amp and not settings.amp_configs.use_dynamic_loss_scaling:
         saved.discard(LOSS_SCALE)  # a fixed scale is a setting
     # A window holds scaled gradients, so it must follow a change of the loss scale.
     old = new = reader.tensor(LOSS_SCALE).item() if LOSS_SCALE in manifest.tensors else 1.0
     if LOSS_SCALE not in state or LOSS_SCALE not in saved:
-        new = read(pipeline, LOSS_SCALE).item() if LOSS_SCALE in state else 1.0
+        new = pipeline.here.read(LOSS_SCALE).item() if LOSS_SCALE in state else 1.0
     for key, holding in state.items():
-        keeps_own = holding.by_replica and manifest.replicas == pipeline.layout.replicas
-        for part in holding.parts_on(pipeline.rank):
+        keeps_own = holding.by_replica and manifest.replicas == pipeline.mesh.data
+        for part in holding.parts_on(pipeline.here.rank):
             if key in saved and holding.type.size:
-                array = reader.tensor(key, pipeline.replica if keeps_own else 0, part.rows)
+                array = reader.tensor(key, pipeline.here.at.data if keeps_own else 0, part.rows)
                 is_stale = key.endswith(_WINDOW) and new != old
                 yield part.name, np.asarray(array * (new / old), array.dtype) if is_stale else array
             elif key.endswith(_WINDOW):
-                yield part.name, zeros(holding.type_of(part))
-
-
-def _counterpart(manifest: Manifest, pipeline: Pipeline) -> int:
-    """The saved rank whose random state this one takes: itself, under the same layout."""
-    replica, position = pipeline.replica % manifest.replicas, pipeline.position % manifest.ranks
-    return replica * manifest.ranks + position
+                yield (
+                    part.name,
+                    np.zeros(holding.type_of(part).shape, array_dtype(holding.type.dtype)),
+                )
 
 
 def _surprises(
-    manifest: Manifest, state: dict[str, Holding], arrays: dict[str, np.ndarray], pipeline: Pipeline
+    manifest: Manifest,
+    state: dict[str, StatePlacement],
+    arrays: dict[str, np.ndarray],
+    pipeline: Pipeline,
 ) -> Iterator[str]:
-    before, now = manifest.merge_steps, pipeline.compiled.plan.settings.merge_steps
+    before, now = manifest.merge_steps, pipeline.settings.gradient_merge_configs.k_steps
     if before != now and (manifest.step % before or manifest.step % now):
         yield (
             f"The checkpoint was saved at step {manifest.step} with an update every {before} "
             f"steps, and this run makes one every {now}. The next update sees only the gradients "
             "from here on. Save at a multiple of both to avoid that."
         )
-    if pipeline.prepared.scheduler is None and _RATE in state:
-        for part in state[_RATE].parts_on(pipeline.rank):
-            if (own := read(pipeline, part.name)) != (saved := arrays[part.name]):
+    if pipeline.imported.scheduler is None and _RATE in state:
+        for part in state[_RATE].parts_on(pipeline.here.rank):
+            if (own := pipeline.here.read(part.name)) != (saved := arrays[part.name]):
                 yield (
                     f"The learning rate is now the checkpoint's {saved.item():g}, in place of this "
                     f"program's {own.item():g}. To train at another rate, {_WEIGHTS_ONLY}"

@@ -11,6 +11,7 @@ from typing import Any
 
 from passes.errors import CheckpointError
 from passes.ir import Type
+from passes.mesh import Mesh
 
 NAME = "manifest.json"
 FORMAT = "paddle-pipeline-transpiler checkpoint"
@@ -18,7 +19,7 @@ VERSION = 1
 SAVE_FOLDER = re.compile(r"save-[0-9a-f]{16}")
 TENSOR_FILE = re.compile(r"rank-\d+-\d+\.safetensors")
 
-Rows = tuple[int, int] | None  # start and stop on axis 0, or the whole tensor
+RowSlice = tuple[int, int] | None  # start and stop on axis 0, or the whole tensor
 
 
 def file_name(rank: int, number: int) -> str:
@@ -37,7 +38,7 @@ class Piece:
 
     file: str
     replica: int | None = None  # None if all replicas have the same
-    rows: Rows = None
+    rows: RowSlice = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Manifest:
     folder: str
     files: dict[str, File]
     tensors: dict[str, Entry]
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(data=self.replicas, pipeline=self.ranks)
 
     def text(self) -> str:
         content = {"format": FORMAT, "version": VERSION, **asdict(self)}

@@ -7,13 +7,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from passes.errors import CheckpointError
 from transpiler.bindings import generator_state
+from transpiler.cluster.codec import decode, encode
 from transpiler.devices import accelerator
-from transpiler.runtime.evaluation import for_test
 from transpiler.runtime.pipeline import Pipeline
 
 _RESTARTS = ("T_cur", "T_i")  # CosineAnnealingWarmRestarts leaves these out of its state_dict
@@ -23,19 +22,19 @@ def capture(pipeline: Pipeline) -> dict[str, Any]:
     device = accelerator()
     return {
         "schedulers": [
-            {"class": type(each).__name__, "state": _encode(_state_of(each))}
-            for each in _nested(pipeline.prepared.scheduler)
+            {"class": type(each).__name__, "state": _encoded(each)}
+            for each in _nested(pipeline.imported.scheduler)
         ],
         "seed": device.initial_seed(),
         "device": device.name,
         "generators": [generator_state.to_json(state) for state in device.get_rng_state()],
-        "evaluations": for_test(pipeline.main)._runs,
+        "evaluations": pipeline.here.evaluations,
     }
 
 
 def restorer(pipeline: Pipeline, saved: dict[str, Any]) -> Callable[[], None]:
     """Checks the saved state, and returns what puts it in place."""
-    device, schedulers = accelerator(), list(_nested(pipeline.prepared.scheduler))
+    device, schedulers = accelerator(), list(_nested(pipeline.imported.scheduler))
     theirs = [each["class"] for each in saved["schedulers"]]
     ours = [type(each).__name__ for each in schedulers]
     if theirs != ours:
@@ -44,7 +43,7 @@ def restorer(pipeline: Pipeline, saved: dict[str, Any]) -> Callable[[], None]:
             f"{_described(ours)}. Use the same scheduler, or take only the weights, with "
             "`transpiler export` and set_state_dict."
         )
-    states = [_decode(each["state"]) for each in saved["schedulers"]]
+    states = [decode(each["state"]) for each in saved["schedulers"]]
     for scheduler, state in zip(schedulers, states):
         _set_state(_trial_copy(scheduler), state)
     # The host's generator comes first. That of another kind of device can only be seeded.
@@ -56,7 +55,7 @@ def restorer(pipeline: Pipeline, saved: dict[str, Any]) -> Callable[[], None]:
             _set_state(scheduler, state)
         device.manual_seed(saved["seed"])
         device.set_rng_state(generators + device.get_rng_state()[len(generators) :])
-        for_test(pipeline.main)._runs = saved["evaluations"]
+        pipeline.here.evaluations = saved["evaluations"]
 
     return restore
 
@@ -85,10 +84,6 @@ def _hidden(scheduler: Any) -> tuple[str, ...]:
     return _RESTARTS if isinstance(scheduler, CosineAnnealingWarmRestarts) else ()
 
 
-def _state_of(scheduler: Any) -> dict[str, Any]:
-    return {**scheduler.state_dict(), **{n: getattr(scheduler, n) for n in _hidden(scheduler)}}
-
-
 def _set_state(scheduler: Any, state: dict[str, Any]) -> None:
     hidden = _hidden(scheduler)
     with warnings.catch_warnings():
@@ -97,30 +92,14 @@ def _set_state(scheduler: Any, state: dict[str, Any]) -> None:
     vars(scheduler).update({name: state[name] for name in hidden})
 
 
-def _encode(value: Any) -> Any:
-    """JSON that keeps NumPy's types, since arithmetic on ReduceOnPlateau's best loss uses them."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        form = "array" if isinstance(value, np.ndarray) else "scalar"
-        return {form: value.tolist(), "dtype": value.dtype.name}
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {"dict": {key: _encode(item) for key, item in value.items()}}
-    if isinstance(value, list | tuple):
-        return [_encode(item) for item in value]
-    if value is None or isinstance(value, int | float | str):
-        return value
-    raise CheckpointError(
-        f"The scheduler's state_dict holds a {type(value).__name__}, which cannot be saved. "
-        "Keep numbers, strings and arrays there, or lists and dicts of them."
-    )
-
-
-def _decode(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_decode(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "dict" in value:
-        return {key: _decode(item) for key, item in value["dict"].items()}
-    if "array" in value:
-        return np.array(value["array"], value["dtype"])
-    return np.dtype(value["dtype"]).type(value["scalar"])
+def _encoded(scheduler: Any) -> Any:
+    """It keeps NumPy's types, since arithmetic on ReduceOnPlateau's best loss uses them."""
+    hidden = {name: getattr(scheduler, name) for name in _hidden(scheduler)}
+    state = {**scheduler.state_dict(), **hidden}
+    try:
+        return encode(state)
+    except TypeError as error:
+        raise CheckpointError(
+            f"The scheduler's state_dict holds {error}, which cannot be saved. "
+            "Keep numbers, strings and arrays there, or lists and dicts of them."
+        ) from None

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint.folder import describe
-from transpiler.checkpoint.manifest import NAME, Manifest, Piece, Rows, damaged, file_name
+from transpiler.checkpoint.manifest import NAME, Manifest, Piece, RowSlice, damaged, file_name
 
 RANK_STATE = "rank_state"  # in the metadata of each rank's first file
 
@@ -36,7 +37,7 @@ class Reader:
                 raise damaged(path, "its checksum does not match, so it was altered after the save")
             self._checked.add(name)
 
-    def tensor(self, key: str, replica: int = 0, rows: Rows = None) -> np.ndarray:
+    def tensor(self, key: str, replica: int = 0, rows: RowSlice = None) -> np.ndarray:
         """Some rows of a replica's tensor. Only those rows are taken into memory."""
         entry = self._manifest.tensors[key]
         pieces = [piece for piece in entry.pieces if piece.replica in (None, replica)]
@@ -52,7 +53,7 @@ class Reader:
                     parts.append(self._read(key, piece, within))
             array = np.concatenate(parts) if parts else np.empty(0)
             shape = (stop - start, *entry.shape[1:])
-        if array.shape != shape or array.dtype.name != entry.dtype.replace("bfloat16", "uint16"):
+        if array.shape != shape or array.dtype != array_dtype(entry.dtype):
             raise damaged(self._directory / NAME, f"the pieces of `{key}` are no {entry.type}")
         return array
 
@@ -61,7 +62,7 @@ class Reader:
         with self._opened(file_name(rank, 0)) as file:
             return json.loads(file.metadata()[RANK_STATE])
 
-    def _read(self, key: str, piece: Piece, rows: Rows) -> np.ndarray:
+    def _read(self, key: str, piece: Piece, rows: RowSlice) -> np.ndarray:
         with self._opened(piece.file) as file:
             return np.asarray(file.get_slice(key)[slice(*rows)] if rows else file.get_tensor(key))
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from passes.errors import CheckpointError
 from transpiler.checkpoint import folder, rank_state
-from transpiler.checkpoint.holdings import Holding, Part, holdings, read
+from transpiler.checkpoint.holdings import LocalTensor, StatePlacement, holdings
 from transpiler.checkpoint.manifest import Entry, File, Manifest, Piece, file_name
 from transpiler.checkpoint.reader import RANK_STATE
-from transpiler.checkpoint.together import together
+from transpiler.checkpoint.refusals import collective
 from transpiler.runtime.pipeline import Pipeline
 
 FILE_BYTES = 256 * 2**20  # a rank copies one file's tensors to the host at a time
@@ -31,31 +31,31 @@ def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = N
     Every rank calls it. `extra` is JSON; the first rank's is kept. An earlier checkpoint in the
     folder is replaced atomically.
     """
-    with together(_CALL) as opening:
+    with collective(_CALL) as programs:
         extra = _as_json(extra)
         path, pipeline = folder.as_path(directory), Pipeline.of(main, _CALL)
-        pipeline.started_scope(_CALL)
+        pipeline.here.started_scope(_CALL)
         own_state = json.dumps(rank_state.capture(pipeline))
-        opening.offer = pipeline.id
-    if len(set(opening.offers)) > 1:
+        programs.own = pipeline.id
+    if len(set(programs.all)) > 1:
         raise CheckpointError(f"The ranks gave {_CALL} different programs. Give all the same.")
-    is_first = pipeline.rank == 0
-    with together(_CALL, advice=_ADVICE) as begun:
-        begun.offer = folder.begin(path) if is_first else None
+    is_first = pipeline.here.rank == 0
+    with collective(_CALL, advice=_ADVICE) as begun:
+        begun.own = folder.begin(path) if is_first else None
     try:
-        with together(_CALL, advice=_ADVICE) as written:
+        with collective(_CALL, advice=_ADVICE) as written:
             entries, shares = _divide(holdings(pipeline), pipeline)
-            target = path / begun.offers[0]
-            written.offer = _write(target, pipeline, shares[pipeline.rank], own_state)
-        with together(_CALL, advice=_ADVICE):
+            target = path / begun.all[0]
+            written.own = _write(target, pipeline, shares[pipeline.here.rank], own_state)
+        with collective(_CALL, advice=_ADVICE):
             if is_first:
-                files = {name: File(*f) for offer in written.offers for name, f in offer.items()}
+                files = {name: File(*f) for each in written.all for name, f in each.items()}
                 manifest = Manifest(
-                    pipeline.steps,
+                    pipeline.here.steps,
                     extra,
-                    pipeline.layout.ranks,
-                    pipeline.layout.replicas,
-                    pipeline.compiled.plan.settings.merge_steps,
+                    pipeline.mesh.pipeline,
+                    pipeline.mesh.data,
+                    pipeline.settings.gradient_merge_configs.k_steps,
                     target.name,
                     files,
                     entries,
@@ -63,7 +63,7 @@ def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = N
                 folder.commit(path, manifest)
                 folder.tidy(path)
     except CheckpointError:
-        with together(_CALL):
+        with collective(_CALL):
             if is_first:
                 folder.tidy(path)
         raise
@@ -87,13 +87,16 @@ def _check_keys(value: Any) -> None:
             if not isinstance(key, str):
                 raise TypeError(f"the key {key!r} is not a string")
         value = list(value.values())
-    for item in value if isinstance(value, list | tuple) else ():
-        _check_keys(item)
+    if isinstance(value, list | tuple):
+        for item in value:
+            _check_keys(item)
 
 
-def _divide(state: dict[str, Holding], pipeline: Pipeline) -> tuple[dict[str, Entry], list[Files]]:
+def _divide(
+    state: dict[str, StatePlacement], pipeline: Pipeline
+) -> tuple[dict[str, Entry], list[Files]]:
     """Gives each piece to the least busy of the ranks that hold it. All ranks find the same."""
-    shares: list[Files] = [[{}] for _ in pipeline.world]
+    shares: list[Files] = [[{}] for _ in pipeline.here.world]
     total, in_last_file = [0] * len(shares), [0] * len(shares)
     entries = {}
     for key, holding in state.items():
@@ -118,12 +121,14 @@ def _divide(state: dict[str, Holding], pipeline: Pipeline) -> tuple[dict[str, En
     return entries, shares
 
 
-def _copies(holding: Holding, part: Part, pipeline: Pipeline) -> dict[int | None, list[int]]:
+def _copies(
+    holding: StatePlacement, part: LocalTensor, pipeline: Pipeline
+) -> dict[int | None, list[int]]:
     """The ranks that have the same value: all that hold the part, or those of each replica."""
-    is_own = holding.by_replica and pipeline.layout.replicas > 1
+    is_own = holding.by_replica and pipeline.mesh.data > 1
     copies: dict[int | None, list[int]] = defaultdict(list)
     for rank in part.ranks:
-        copies[rank // pipeline.layout.ranks if is_own else None].append(rank)
+        copies[pipeline.mesh.coordinates(rank).data if is_own else None].append(rank)
     return copies
 
 
@@ -135,9 +140,11 @@ def _write(target: Path, pipeline: Pipeline, files: Files, own_state: str) -> di
         )
     written = {}
     for number, names in enumerate(files):
-        path = target / file_name(pipeline.rank, number)
+        path = target / file_name(pipeline.here.rank, number)
         metadata = None if number else {RANK_STATE: own_state}
-        folder.write_tensors(path, {key: read(pipeline, n) for key, n in names.items()}, metadata)
+        folder.write_tensors(
+            path, {key: pipeline.here.read(n) for key, n in names.items()}, metadata
+        )
         written[path.name] = astuple(folder.describe(path))
     folder.flush(target)
     return written

@@ -13,18 +13,12 @@ import paddle
 
 from passes.errors import CheckpointError, TranspileWarning
 from passes.ir import Type
+from passes.mesh import Mesh
 from transpiler.bindings import pir
-from transpiler.checkpoint.holdings import (
-    MASTER,
-    Holding,
-    converted,
-    holdings,
-    read,
-    statistics,
-    widened,
-    write,
-)
-from transpiler.checkpoint.together import some, together
+from transpiler.bindings.arrays import converted, widened
+from transpiler.checkpoint.holdings import MASTER, StatePlacement, holdings, statistics
+from transpiler.checkpoint.refusals import collective, some
+from transpiler.cluster import session
 from transpiler.runtime.pipeline import Pipeline
 
 Arrays = dict[str, np.ndarray]
@@ -36,15 +30,17 @@ def state_dict(main: Any, layer: Any = None) -> Arrays:
     As everywhere in Paddle, bfloat16 comes as uint16.
     """
     pipeline = Pipeline.of(main, "state_dict")
-    holders, ranks = pipeline.program.holders, pipeline.own_replica
-    with together("state_dict", ranks) as asked:
-        pipeline.started_scope("state_dict")
+    holders, ranks = pipeline.program.holders, pipeline.here.own_replica
+    with collective("state_dict", ranks) as asked:
+        pipeline.here.started_scope("state_dict")
         names = _names_by_key(pipeline, layer)
-        asked.offer = list(names.values())
-    with together("state_dict", ranks):
-        wanted = sorted({name for offer in asked.offers for name in offer})
-        own = {n: read(pipeline, n) for n in wanted if holders[n][0] == pipeline.position}
-    shares = pipeline.channels.gather_arrays(ranks, "the weights", own, "state_dict")
+        asked.own = list(names.values())
+    with collective("state_dict", ranks):
+        wanted = sorted({name for each in asked.all for name in each})
+        own = {
+            n: pipeline.here.read(n) for n in wanted if holders[n][0] == pipeline.here.at.pipeline
+        }
+    shares = session.current().channels.gather_arrays(ranks, "the weights", own, "state_dict")
     return {key: shares[holders[name][0]][name] for key, name in names.items()}
 
 
@@ -53,19 +49,19 @@ def set_state_dict(main: Any, weights: Mapping[str, Any], layer: Any = None) -> 
 
     Every rank calls it. Returns the keys that it did not use, and warns of them.
     """
-    with together("set_state_dict") as checked:
+    with collective("set_state_dict") as checked:
         pipeline = Pipeline.of(main, "set_state_dict")
-        pipeline.started_scope("set_state_dict")
+        pipeline.here.started_scope("set_state_dict")
         if not isinstance(weights, Mapping):
             raise CheckpointError(
                 f"The weights are a {type(weights).__name__}. Give a dict of arrays, as state_dict "
                 "and paddle.load return."
             )
         state, names = holdings(pipeline), _names_by_key(pipeline, layer)
-        own = {key: name for key, name in names.items() if pipeline.holds(name)}
+        own = {key: name for key, name in names.items() if pipeline.here.holds(name)}
         arrays = _take(weights, own, state)
-        share = share_of(arrays, state, pipeline.rank)
-        checked.offer = {
+        share = share_of(arrays, state, pipeline.here.rank)
+        checked.own = {
             name: zlib.crc32(array.tobytes())
             for name, array in share.items()
             if name in arrays and not state[name].distributed
@@ -73,8 +69,8 @@ def set_state_dict(main: Any, weights: Mapping[str, Any], layer: Any = None) -> 
         if extra := [key for key in weights if key not in names]:
             message = f"The model has no weights named {some(extra)}. They were left out."
             warnings.warn(message, TranspileWarning, stacklevel=2)
-    _check_copies_agree(checked.offers, state, pipeline.layout.ranks)
-    write(pipeline, share)
+    _check_copies_agree(checked.all, state, pipeline.mesh)
+    pipeline.here.write(share)
     return extra
 
 
@@ -83,22 +79,24 @@ def sync_buffers(main: Any, reduce: bool = False) -> None:
 
     It covers all state that the forward pass changes. Every rank calls it.
     """
-    with together(f"sync_buffers(reduce={bool(reduce)})"):
+    with collective(f"sync_buffers(reduce={bool(reduce)})"):
         pipeline = Pipeline.of(main, "sync_buffers")
-        pipeline.started_scope("sync_buffers")
+        pipeline.here.started_scope("sync_buffers")
         program = pipeline.program
         names = sorted(n for n in statistics(pipeline) if not program.state[n].distributed)
-        gives = reduce or pipeline.replica == 0
-        own = {name: read(pipeline, name) for name in names if gives and pipeline.holds(name)}
-    ranks = pipeline.world[pipeline.position :: pipeline.layout.ranks]
-    shares = pipeline.channels.gather_arrays(ranks, "the buffers", own, "sync_buffers")
+        gives = reduce or pipeline.here.at.data == 0
+        own = {
+            name: pipeline.here.read(name) for name in names if gives and pipeline.here.holds(name)
+        }
+    ranks = pipeline.mesh.along(pipeline.here.rank, "data")
+    shares = session.current().channels.gather_arrays(ranks, "the buffers", own, "sync_buffers")
     result = shares[0]
     for name in result:
         if reduce and (type := program.types[name]).is_float:
             copies = np.stack([widened(share[name]) for share in shares])
             mean = copies.mean(axis=0, dtype=np.result_type(copies, np.float64))
-            result[name] = converted(np.asarray(mean), type)
-    write(pipeline, result)
+            result[name] = converted(np.asarray(mean), type.dtype)
+    pipeline.here.write(result)
 
 
 def checked_array(key: str, value: Any, type: Type) -> np.ndarray:
@@ -121,19 +119,21 @@ def checked_array(key: str, value: Any, type: Type) -> np.ndarray:
     return array
 
 
-def share_of(arrays: Arrays, state: dict[str, Holding], rank: int) -> Arrays:
+def share_of(arrays: Arrays, state: dict[str, StatePlacement], rank: int) -> Arrays:
     """A rank's tensors, by their names in the scope, for whole arrays by key."""
     # The optimizer would overwrite a new 16-bit weight from its old float32 copy.
     masters = {key + MASTER: array for key, array in arrays.items() if key + MASTER in state}
     return {
-        part.name: converted(array[slice(*part.rows)] if part.rows else array, state[key].type)
+        part.name: converted(
+            array[slice(*part.rows)] if part.rows else array, state[key].type.dtype
+        )
         for key, array in {**masters, **arrays}.items()
         for part in state[key].parts_on(rank)
     }
 
 
 def _names_by_key(pipeline: Pipeline, layer: Any) -> dict[str, str]:
-    graph = pipeline.prepared.graph
+    graph = pipeline.imported.graph
     names = {name: name for name, state in graph.state.items() if state.kind != "optimizer"}
     if layer is None:
         return names
@@ -148,7 +148,9 @@ def _names_by_key(pipeline: Pipeline, layer: Any) -> dict[str, str]:
     return by_key
 
 
-def _take(weights: Mapping[str, Any], names: dict[str, str], state: dict[str, Holding]) -> Arrays:
+def _take(
+    weights: Mapping[str, Any], names: dict[str, str], state: dict[str, StatePlacement]
+) -> Arrays:
     """The given arrays by name. A tied weight has several keys, of which one is enough."""
     keys: dict[str, list[str]] = defaultdict(list)
     for key, name in names.items():
@@ -172,11 +174,14 @@ def _take(weights: Mapping[str, Any], names: dict[str, str], state: dict[str, Ho
     return arrays
 
 
-def _check_copies_agree(sums: list[dict[str, int]], state: dict[str, Holding], ranks: int) -> None:
+def _check_copies_agree(
+    sums: list[dict[str, int]], state: dict[str, StatePlacement], mesh: Mesh
+) -> None:
     first: dict[tuple[str, int], int] = {}
     for rank, own in enumerate(sums):
         for name, checksum in own.items():
-            other = first.setdefault((name, rank // ranks if state[name].by_replica else 0), rank)
+            replica = mesh.coordinates(rank).data if state[name].by_replica else 0
+            other = first.setdefault((name, replica), rank)
             if sums[other][name] != checksum:
                 raise CheckpointError(
                     f"Ranks {other} and {rank} gave set_state_dict different values for `{name}`, "

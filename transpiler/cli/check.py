@@ -11,8 +11,10 @@ from typing import Any
 
 import click
 
+from passes.compile import compile_job
 from passes.errors import TranspileWarning
-from transpiler.cli.script import blocking_option, capture, script_options, stdout_to_stderr
+from passes.layout import resolve_mesh
+from transpiler.cli.script import blocking_option, import_script, script_options, stdout_to_stderr
 
 _TEXT = """\
 Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}.
@@ -41,22 +43,21 @@ def check(
     SCRIPT runs up to its minimize, with no peers, devices or weights. Arguments after -- go to it.
     """
     with _collected_warnings() as warned:
-        captured = capture(script, arguments, world_size, loss=loss)
-        from passes.compile import compile_training, make_plan
+        imported = import_script(script, arguments, world_size, loss=loss, blocking=blocking)
         from transpiler.optimizer import warn_of_mixed_rows
 
+        graph, settings = imported.graph, imported.settings
         with stdout_to_stderr():
-            settings = captured.settings.on_device(not blocking, blocking)
-            compiled = compile_training(make_plan(captured.prepared.graph, settings))
+            compiled = compile_job(graph, settings, resolve_mesh(graph.marks, settings, world_size))
         warn_of_mixed_rows(compiled)
     layout = compiled.plan.layout
     report = {
         **asdict(compiled.summary),
-        "replicas": layout.replicas,
-        "pipeline_degree": layout.ranks,
+        "replicas": layout.mesh.data,
+        "pipeline_degree": layout.mesh.pipeline,
         "stages": layout.stages,
-        "micro_batches": settings.micro_batches,
-        "schedule": settings.schedule,
+        "micro_batches": settings.accumulate_steps,
+        "schedule": settings.schedule_mode,
         "warnings": warned,
     }
     if output == "json":

@@ -6,12 +6,16 @@ from collections import Counter
 
 import click
 
+from passes.compile import compile_job
 from passes.errors import TranspileError
 from passes.ir import Program
+from passes.layout import resolve_mesh
+from passes.mesh import Mesh
 from passes.settings import Settings
+from passes.text import format_program
 from transpiler.cli.dumps import as_dot, as_json, as_text
 from transpiler.cli.dumps.listing import list_ranks
-from transpiler.cli.script import blocking_option, capture, script_options, stdout_to_stderr
+from transpiler.cli.script import blocking_option, import_script, script_options, stdout_to_stderr
 
 _IMPORT = "import"  # stands for the graph before the first pass
 
@@ -22,7 +26,7 @@ _IMPORT = "import"  # stands for the graph before the first pass
 @click.option("--after", metavar="PASS", help="Stop after this pass. A wrong name lists them all.")
 @blocking_option
 @click.option(
-    "--format", "output", type=click.Choice(["text", "json", "pir", "dot"]), default="text"
+    "--format", "output", type=click.Choice(["text", "json", "pir", "dot", "ir"]), default="text"
 )
 def dump(
     script: str,
@@ -38,18 +42,24 @@ def dump(
 
     SCRIPT runs up to its minimize, with no peers, devices or weights. Arguments after -- go to it.
     """
-    captured = capture(script, arguments, world_size, rank or 0, loss)
+    if output == "ir" and rank is not None:
+        raise TranspileError("--format ir prints the one program of all ranks. Leave --rank out.")
+    imported = import_script(script, arguments, world_size, rank or 0, loss, blocking)
+    graph, settings = imported.graph, imported.settings
     with stdout_to_stderr():
-        settings = captured.settings.on_device(not blocking, blocking)
-        program = _program_after(after, captured.prepared.graph, settings)
-        listing = list_ranks(program, world_size, range(world_size) if rank is None else [rank])
+        if after == _IMPORT:  # it can be seen even if the world does not fit
+            program, mesh = graph, Mesh(data=world_size)
+        else:
+            mesh = resolve_mesh(graph.marks, settings, world_size)
+            program = _program_after(after, graph, settings, mesh)
+        listing = list_ranks(program, mesh, mesh.ranks() if rank is None else [rank])
         if output == "pir":
             from transpiler.cli.dumps import as_pir
 
-            shown = as_pir.render(listing, captured.prepared)
+            shown = as_pir.render(listing, imported)
         else:
             renderers = {"text": as_text.render, "json": as_json.render, "dot": as_dot.render}
-            shown = renderers[output](listing)
+            shown = format_program(program) if output == "ir" else renderers[output](listing)
     click.echo(shown)
 
 
@@ -60,10 +70,8 @@ class _Reached(BaseException):
         self.program = program
 
 
-def _program_after(wanted: str | None, graph: Program, settings: Settings) -> Program:
-    from passes.compile import compile_training, make_plan
-
-    names: list[str] = []
+def _program_after(wanted: str | None, graph: Program, settings: Settings, mesh: Mesh) -> Program:
+    names = [_IMPORT]
     runs: Counter[str] = Counter()
 
     def observe(name: str, program: Program) -> None:
@@ -73,8 +81,7 @@ def _program_after(wanted: str | None, graph: Program, settings: Settings) -> Pr
             raise _Reached(program)
 
     try:
-        observe(_IMPORT, graph)
-        compiled = compile_training(make_plan(graph, settings, observe), observe=observe)
+        compiled = compile_job(graph, settings, mesh, observe)
     except _Reached as reached:
         return reached.program
     if wanted is not None:

@@ -14,12 +14,13 @@ from rich.table import Table
 from passes.analysis.shapes import ASSUMED_SIZE
 from passes.compile import compile_training
 from passes.errors import TranspileError
+from passes.layout import resolve_mesh
 from passes.planner.advice import format_bytes
 from passes.planner.choose import Choice, Planner
 from passes.planner.forecast import Forecast, forecast
 from passes.planner.plan import fitting_choice, plan_of
 from passes.planner.saved import FORMAT
-from transpiler.cli.script import blocking_option, capture, script_options, stdout_to_stderr
+from transpiler.cli.script import blocking_option, import_script, script_options, stdout_to_stderr
 from transpiler.cluster.resources import thread_settings
 from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
 
@@ -59,17 +60,16 @@ def plan(
         raise TranspileError(f"There is no folder {save.parent} to save the plan in.")
     if profile and world_size > 0:  # as `run` would set them, and before Paddle is imported
         os.environ.update(thread_settings(world_size))
-    captured = capture(script, arguments, world_size, loss=loss)
-    settings = captured.settings.on_device(not blocking, blocking)
+    imported = import_script(script, arguments, world_size, loss=loss, blocking=blocking)
+    graph, settings = imported.graph, imported.settings
+    mesh = resolve_mesh(graph.marks, settings, world_size)
     with stdout_to_stderr():
         if profile:
             from transpiler.profiling import profiler
 
-            planner, choice = profiler.profile(captured.prepared, settings, click.echo)
+            planner, choice = profiler.profile(imported, mesh, click.echo)
         else:
-            planner = Planner(
-                captured.prepared.graph, replace(settings, plan=None) if save else settings
-            )
+            planner = Planner(graph, replace(settings, plan=None) if save else settings, mesh)
             choice = fitting_choice(planner)
         expected = _checked(planner, choice)
     _show(planner, expected, output)
@@ -105,8 +105,9 @@ def _save(planner: Planner, choice: Choice, path: Path) -> None:
 def _show(planner: Planner, expected: Forecast, output: str) -> None:
     schedule, settings = expected.schedule, planner.settings
     title = (
-        f"{settings.schedule}: {len(schedule.ranks)} ranks, {len(schedule.placement)} stages, "
-        f"{settings.micro_batches} micro-batches. Predicted step {_time(expected.step_seconds)}, "
+        f"{settings.schedule_mode}: {len(schedule.ranks)} ranks, {len(schedule.placement)} stages, "
+        f"{settings.accumulate_steps} micro-batches. "
+        f"Predicted step {_time(expected.step_seconds)}, "
         f"idle {expected.idle_share:.1%}, peak memory {format_bytes(max(expected.peak_bytes))}."
     )
     if output == "json":
@@ -161,7 +162,7 @@ def _notes(planner: Planner) -> list[str]:
         notes.append("A micro-batch is taken to have 1 row; set micro_batch_size if it has more.")
     if any(-1 in shape[1:] for shape in shapes):
         notes.append(f"The inputs' other unknown sizes are taken to be {ASSUMED_SIZE}.")
-    if planner.layout.ranks != planner.layout.degree:
+    if planner.layout.mesh.pipeline != planner.layout.degree:
         notes.append("A world of one runs these ranks' stages in turn, in one process.")
     return notes
 

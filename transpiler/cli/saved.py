@@ -10,14 +10,14 @@ from typing import Any
 import paddle
 
 from passes.errors import TranspileError
+from passes.settings import Settings
 from transpiler.bindings import pir, saved_programs
-from transpiler.capture import Captured
-from transpiler.optimizer import PipelineOptimizer
+from transpiler.frontend.program import ImportedProgram, import_program
 
 _MOST_LISTED = 20
 
 
-def capture_saved(path: Path, loss_name: str | None, options: Mapping[str, Any]) -> Captured:
+def import_saved(path: Path, loss_name: str | None, options: Mapping[str, Any]) -> ImportedProgram:
     """`options` are those of PipelineOptimizer, and the name of the `optimizer` to wrap."""
     paddle.enable_static()
     is_json = path.suffix.lower() == ".json"
@@ -34,16 +34,11 @@ def capture_saved(path: Path, loss_name: str | None, options: Mapping[str, Any])
     saved_programs.end_at(main, loss)
     keywords = dict(options)
     inner = getattr(paddle.optimizer, keywords.pop("optimizer", "AdamW"))(learning_rate=1e-3)
-    try:
-        PipelineOptimizer(inner, **keywords).minimize(loss, saved_programs.zero_startup(main))
-    except Captured as captured:
-        graph = captured.prepared.graph  # its source lines would be ours, not the user's
-        ops, startup = (
-            [replace(op, source=None) for op in each] for each in (graph.ops, graph.startup)
-        )
-        captured.prepared.graph = graph.with_ops(ops, startup=tuple(startup))
-        return captured
-    raise AssertionError("only a session with no peers stops at minimize")
+    settings = Settings.from_keywords(keywords)
+    imported = import_program(inner, loss, saved_programs.zero_startup(main), settings)
+    graph = imported.graph  # its source lines would be ours, not the user's
+    ops, startup = ([replace(op, source=None) for op in ops] for ops in (graph.ops, graph.startup))
+    return replace(imported, graph=graph.with_ops(ops, startup=tuple(startup)))
 
 
 def _find_loss(path: Path, named: saved_programs.Named, name: str | None) -> pir.Value:

@@ -11,16 +11,17 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import click
 
 from passes.errors import TranspileError
 
 if TYPE_CHECKING:
-    from transpiler.capture import Captured
+    from transpiler.cluster.session import Session
+    from transpiler.frontend.program import ImportedProgram
 
 _PADDLE_NOISE = "No ccache found|Tensor do not have 'place'"
 _HOW = (
@@ -36,7 +37,7 @@ blocking_option = click.option(
 def script_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the parameters `script`, `arguments`, `world_size` and `loss`.
 
-    The other options for saved programs go to `capture` through click's context.
+    The other options for saved programs go to `import_script` through click's context.
     """
     count = {"type": click.IntRange(min=1), "metavar": "N"}
     optimizers = click.Choice(["SGD", "Momentum", "Adam", "AdamW"], case_sensitive=False)
@@ -69,13 +70,14 @@ def _saved_option(flag: str, keyword: str, help: str, **settings: Any) -> Any:
     return click.option(flag, expose_value=False, callback=remember, help=help, **settings)
 
 
-def capture(
+def import_script(
     path: str | Path,
     arguments: Sequence[str],
     world_size: int,
     rank: int = 0,
     loss: str | None = None,
-) -> Captured:
+    blocking: bool = False,
+) -> ImportedProgram:
     """What the script gives to `minimize`, when it runs as this rank of a job with no peers."""
     context = click.get_current_context(silent=True)
     options = context.meta.get(__name__, {}) if context else {}
@@ -93,20 +95,19 @@ def capture(
         )
     warnings.filterwarnings("ignore", _PADDLE_NOISE)
     with stdout_to_stderr():
-        from transpiler.capture import Captured
-        from transpiler.cli.saved import capture_saved
+        from transpiler.cli.saved import import_saved
         from transpiler.cluster import session
 
         try:
-            with session.pretend(rank, world_size):
-                session.start()
+            with session.pretend(rank, world_size) as job:
+                job.connect()
                 if is_saved:
-                    return capture_saved(Path(path), loss, options)
-                raise _run_script(str(path), arguments)
-        except Captured as captured:
-            return captured
+                    imported = import_saved(Path(path), loss, options)
+                else:
+                    imported = _run_to_minimize(str(path), arguments, job)
         finally:
             atexit.register(_give_up_stdout)  # runs before the script's own exit handlers
+    return replace(imported, settings=imported.settings.on_device(not blocking, blocking))
 
 
 @contextlib.contextmanager
@@ -136,35 +137,49 @@ def _flush() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
-class _PlainTraining(BaseException):
-    """Stops a script that is about to train without a pipeline."""
+class _Stop(BaseException):
+    """Ends the script. Not an Exception, so that it passes through the script's own handlers."""
 
 
-def _run_script(path: str, arguments: Sequence[str]) -> TranspileError:
-    """Raises `Captured`, or returns the reason why the script did not get that far."""
-    with _as_main(path, arguments), _watching_plain_minimize() as plain_calls:
+def _run_to_minimize(path: str, arguments: Sequence[str], job: Session) -> ImportedProgram:
+    from transpiler.bindings.patching import applied
+    from transpiler.compat import patches
+    from transpiler.compat.plain_training import PlainTraining
+
+    def stop(imported: ImportedProgram) -> None:
+        found.append(imported)
+        raise _Stop
+
+    found: list[ImportedProgram] = []
+    plain_calls: list[str] = []
+    job.on_minimize = stop
+    patches.install()  # first, so that undoing the others leaves these in place
+    with _as_main(path, arguments), applied(patches.UNDER_THE_CLI, plain_calls):
         try:
             runpy.run_path(path, run_name="__main__")
-        except _PlainTraining:
+        except _Stop:
+            return found[-1]
+        except PlainTraining:
             pass
         except TranspileError as error:
             own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
             if error.source or not own:
-                return error
-            return TranspileError(str(error), f"{path}:{own[-1].lineno}")
-        except SystemExit as stop:
+                raise
+            raise TranspileError(str(error), f"{path}:{own[-1].lineno}") from None
+        except SystemExit as exit:
             if not plain_calls:
-                return TranspileError(
-                    f"{path} exited before it called minimize, with status {stop.code or 0!r}. "
+                raise TranspileError(
+                    f"{path} exited before it called minimize, with status {exit.code or 0!r}. "
                     "If it needs arguments, give them after `--`."
-                )
+                ) from None
         except Exception as error:
-            return TranspileError(f"{path} failed before minimize.\n{_traceback(error, path)}")
+            shown = _traceback(error, path)
+            raise TranspileError(f"{path} failed before minimize.\n{shown}") from None
     if plain_calls:
-        return TranspileError(
+        raise TranspileError(
             f"This is plain Paddle's minimize, which makes no pipeline. {_HOW}", plain_calls[0]
         )
-    return TranspileError(f"{path} never calls minimize on a distributed optimizer. {_HOW}")
+    raise TranspileError(f"{path} never calls minimize on a distributed optimizer. {_HOW}")
 
 
 def _traceback(error: Exception, path: str) -> str:
@@ -185,38 +200,3 @@ def _as_main(path: str, arguments: Sequence[str]) -> Iterator[None]:
     finally:
         sys.argv = before
         os.chdir(folder)
-
-
-@contextlib.contextmanager
-def _watching_plain_minimize() -> Iterator[list[str]]:
-    """Lists the lines that call Paddle's own minimize. After one, no program may run."""
-    import paddle
-
-    from transpiler.compat import hooks
-
-    hooks.install()  # first, so that undoing the patches below leaves it in place
-    calls: list[str] = []
-    plain_minimize, plain_run = paddle.optimizer.Optimizer.minimize, paddle.static.Executor.run
-
-    def minimize(*args: Any, **kwargs: Any) -> Any:
-        callers = (
-            (frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}:{line}")
-            for frame, line in traceback.walk_stack(sys._getframe(1))
-        )
-        module, place = next(each for each in callers if not each[0].startswith("paddle."))
-        if not module.startswith("transpiler."):
-            calls.append(place)
-            if paddle.in_dynamic_mode():
-                raise _PlainTraining
-        return plain_minimize(*args, **kwargs)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if calls:
-            raise _PlainTraining
-        return plain_run(*args, **kwargs)
-
-    with (
-        mock.patch.object(paddle.optimizer.Optimizer, "minimize", minimize),
-        mock.patch.object(paddle.static.Executor, "run", run),
-    ):
-        yield calls

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from passes.errors import TranspileError
+from passes.mesh import Mesh
 from transpiler.cluster import session
 
 
@@ -32,13 +33,13 @@ class BatchSampler(paddle.io.BatchSampler):
     ) -> None:
         membership = session.current().membership
         self.batch_size = _whole("batch_size", batch_size, 1)
-        if membership.size > 1 and membership.size % _whole("pipeline_degree", pipeline_degree, 1):
+        mesh = Mesh.filling(membership.size, pipeline=_whole("pipeline_degree", pipeline_degree, 1))
+        if mesh is None:
             raise TranspileError(
                 f"BatchSampler: the world's {membership.size} ranks do not divide into pipelines "
                 f"of {pipeline_degree}. Give the pipeline_degree that the optimizer has."
             )
-        self.replica = membership.rank // _whole("pipeline_degree", pipeline_degree, 1)
-        self.replicas = max(1, membership.size // pipeline_degree)
+        self.replica, self.replicas = mesh.coordinates(membership.rank).data, mesh.data
         self.shuffle, self.drop_last, self.seed = shuffle, drop_last, _whole("seed", seed, 0)
         self.epoch = 0
         self._skipped = 0

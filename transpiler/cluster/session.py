@@ -6,7 +6,8 @@ import atexit
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from passes.errors import TranspileError
 from transpiler.bindings.ranks import reread_rank
@@ -24,6 +25,7 @@ class Session:
     def __init__(self, membership: Membership, offline: bool = False) -> None:
         self.membership = membership
         self.offline = offline
+        self.on_minimize: Callable[[Any], None] = lambda imported: None  # for the command line
         self._channels: Channels | None = None
         self._peers: Peers | None = None
         self._replaced: dict[str, str | None] = {}

@@ -6,10 +6,11 @@ import functools
 from typing import Any
 
 import numpy as np
-import paddle
 
 from passes.errors import TranspileError
 from transpiler.cluster import session
+from transpiler.cluster.all_gather import all_gather
+from transpiler.cluster.codec import decode, encode
 
 
 class World:
@@ -69,20 +70,17 @@ class World:
 
     def _gather(self, call: str, value: Any) -> list[Any]:
         """A value that cannot travel is refused on all ranks, so that none is left waiting."""
-        arrays: dict[str, np.ndarray] = {}
-        try:
-            offer = {"value": _encode(value, arrays)}
-        except (TypeError, RecursionError) as error:
-            offer, arrays = {"error": str(error)}, {}
         task = f"world().{call}"
-        gathered = self._channels.gather(range(self.size), call, offer, arrays, task)
-        for rank, (offer, _) in enumerate(gathered):
-            if "error" in offer:
+        with all_gather(call, task=task) as values:
+            values.arrays = {}
+            try:
+                values.own = encode(value, values.arrays)
+            except (TypeError, RecursionError) as error:
                 raise TranspileError(
-                    f"{task} cannot send rank {rank}'s value: {offer['error']}. Give numbers, "
+                    f"{task} cannot send rank {self.rank}'s value: it holds {error}. Give numbers, "
                     "strings, None, arrays or tensors, or lists, tuples and dicts of them."
-                )
-        return [_decode(offer["value"], arrays) for offer, arrays in gathered]
+                ) from None
+        return list(map(decode, values.all, values.all_arrays))
 
 
 def world() -> World:
@@ -101,43 +99,3 @@ def _numbers(value: Any, call: str, rank: int) -> np.ndarray:
         f"world().{call}() got a {type(value).__name__} on rank {rank}. "
         "Give a number, or an array or tensor of numbers."
     )
-
-
-def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """JSON for a value, in which an object stands for what JSON lacks. Arrays go to `arrays`."""
-    if value is None or (isinstance(value, (int, float, str)) and not isinstance(value, np.number)):
-        return value
-    if isinstance(value, list):
-        return [_encode(item, arrays) for item in value]
-    if isinstance(value, tuple):
-        return {"tuple": _encode(list(value), arrays)}
-    if isinstance(value, dict):
-        return {"dict": [_encode(list(item), arrays) for item in value.items()]}
-    if isinstance(value, bytes):
-        return {"bytes": _encode(np.frombuffer(value, np.uint8), arrays)}
-    name = str(len(arrays))
-    arrays[name] = _to_array(value)
-    return {"scalar" if np.isscalar(value) else "array": name}
-
-
-def _to_array(value: Any) -> np.ndarray:
-    is_graph_value = isinstance(value, paddle.pir.Value)
-    if is_graph_value or not (isinstance(value, complex) or hasattr(value, "__array__")):
-        raise TypeError(f"it holds a value of type {type(value).__name__}")
-    array = np.asarray(value)
-    if array.dtype.kind not in "biufcSU":
-        raise TypeError(f"it holds an array of type {array.dtype}")
-    if array.dtype == np.uint16 and not isinstance(value, (np.ndarray, np.generic)):
-        return np.asarray(array.astype(np.uint32) << 16).view(np.float32)  # a bfloat16 tensor
-    return array
-
-
-def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, arrays) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind in ("array", "scalar"):
-        return arrays[content] if kind == "array" else arrays[content][()]
-    return {"tuple": tuple, "dict": dict, "bytes": bytes}[kind](_decode(content, arrays))

@@ -23,7 +23,7 @@ from transpiler.comm.packing import pack, unpack
 from transpiler.comm.peers import DEFAULT_TIMEOUT, Fault, Peers
 from transpiler.comm.stores import share_store
 
-Ring = tuple[int, tuple[int, ...], bool]  # id, global ranks, and whether it is a directed pair
+RingSpec = tuple[int, tuple[int, ...], bool]  # id, global ranks, and whether it is a directed pair
 Arrays = dict[str, np.ndarray]
 
 _INLINE_BYTES = 8 << 10  # host data up to this size rides in the exchange itself
@@ -62,11 +62,11 @@ class Channels:
         if self._peers:
             self._peers.labels.update(labels)
 
-    def open(self, rings: Sequence[Ring]) -> dict[int, Group]:
+    def open(self, rings: Sequence[RingSpec]) -> dict[int, Group]:
         """This rank's groups, by ring id. Every rank passes the same list."""
         return self.open_among(range(self._size), rings)
 
-    def open_among(self, members: Sequence[int], rings: Sequence[Ring]) -> dict[int, Group]:
+    def open_among(self, members: Sequence[int], rings: Sequence[RingSpec]) -> dict[int, Group]:
         """Like `open`, for rings inside `members`, who alone call it.
 
         Rings with the same ranks and kind share one group, and so one order of messages.

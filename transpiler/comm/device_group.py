@@ -18,7 +18,7 @@ import paddle
 
 from passes.errors import PeerError
 from transpiler.bindings import device_memory as memory
-from transpiler.bindings.device_collectives import Collectives, Task
+from transpiler.bindings.device_collectives import Collectives, Work
 from transpiler.bindings.tensors import from_array, to_array
 from transpiler.comm.group import Group, Tensor
 from transpiler.devices import Accelerator
@@ -52,9 +52,10 @@ class _Layout:
         small = [index for index, size in enumerate(sizes) if 0 < size <= _PACK_UP_TO_BYTES]
         self.offsets: dict[int, int] = {}  # in the pack, by the tensor's index
         self.pack_bytes = 0
-        for index in small if len(small) > 1 else ():
-            self.offsets[index] = self.pack_bytes
-            self.pack_bytes += sizes[index] + -sizes[index] % _ALIGNMENT
+        if len(small) > 1:
+            for index in small:
+                self.offsets[index] = self.pack_bytes
+                self.pack_bytes += sizes[index] + -sizes[index] % _ALIGNMENT
         self.alone = [i for i, size in enumerate(sizes) if size and i not in self.offsets]
 
     def views(self, pack: Tensor, place: Any) -> dict[int, Tensor]:
@@ -65,7 +66,7 @@ class _Layout:
 
 
 class _Transfer(NamedTuple):
-    task: Task
+    task: Work
     tensor: Tensor  # held, so that its memory is not reused while the transfer runs
 
 
@@ -158,7 +159,7 @@ class DeviceGroup:
             self._in_flight.popleft()
         self._meet(task)
 
-    def _issue(self, call: Callable[[Tensor, Any], Task], tensor: Tensor, argument: Any) -> None:
+    def _issue(self, call: Callable[[Tensor, Any], Work], tensor: Tensor, argument: Any) -> None:
         self._in_flight.append(_Transfer(call(tensor, argument), tensor))
 
     def _finish_transfers(self, task: str) -> None:

@@ -50,9 +50,10 @@ def exchange(
 
     leader, others = members[0], [rank for rank in members if rank != peers.rank]
     is_direct = len(members) <= _DIRECT_UP_TO and bool(peers.links.addresses)
-    if is_direct or peers.rank == leader:
-        for rank in others if is_direct else ():
+    if is_direct:
+        for rank in others:
             peers.links.send(rank, line)
+    if is_direct or peers.rank == leader:
         entries = collect(others) | {peers.rank: json.loads(line)[1]}
         if not is_direct:
             line = encode(topic, [entries[rank] for rank in members])

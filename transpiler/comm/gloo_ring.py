@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from transpiler.bindings import gloo
+from transpiler.bindings.arrays import converted, widened
 from transpiler.bindings.tensors import to_array
 from transpiler.comm.exchange import exchange
 from transpiler.comm.group import Tensor
 from transpiler.comm.peers import Peers
 from transpiler.comm.stores import connect_gloo
 
-_BFLOAT16 = np.dtype("uint16")
 _NATIVE = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
 _CHUNK_BYTES = 16 << 20  # bounds scratch memory, and keeps each call far from Gloo's deadline
 _INLINE_VALUES = 8  # a norm or a flag rides in the meeting itself, which saves a round
@@ -99,14 +99,13 @@ class GlooRing:
         self, end: gloo.Gloo, values: np.ndarray, op: str, wire_dtype: str | None
     ) -> np.ndarray:
         """Reduces a type that Gloo cannot, in a wider one."""
-        if values.dtype.kind != "f" and values.dtype != _BFLOAT16:
+        if values.dtype.kind != "f" and values.dtype != np.uint16:
             total = values.astype(np.int32)
             end.all_reduce(total, op)
             return total.astype(values.dtype)
         wire = values
         if wire_dtype is not None:
-            wire_type = _BFLOAT16 if wire_dtype == "bfloat16" else np.dtype(wire_dtype)
-            wire = _narrow(_widen(values), wire_type)
+            wire = converted(_widen(values), wire_dtype)
         if wire.itemsize == 2 and len(self._ranks) <= _GATHER_UP_TO:
             gathered = np.empty((len(self._ranks), wire.size), wire.dtype)
             end.all_gather(gathered.reshape(-1).view(np.uint8), wire.view(np.uint8))
@@ -114,7 +113,7 @@ class GlooRing:
         else:
             total = _widen(wire)
             end.all_reduce(total, op)
-        return _narrow(total, values.dtype)
+        return converted(total, values.dtype)
 
 
 @contextlib.contextmanager
@@ -137,14 +136,4 @@ def _chunks(values: np.ndarray) -> list[np.ndarray]:
 
 
 def _widen(values: np.ndarray) -> np.ndarray:
-    if values.dtype == _BFLOAT16:
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    return values.astype(np.float32)
-
-
-def _narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype != _BFLOAT16:
-        return values.astype(dtype, copy=False)
-    bits = values.view(np.uint32)
-    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return np.where(np.isnan(values), 0x7FC0, nearest_even).astype(_BFLOAT16)
+    return widened(values).astype(np.float32)

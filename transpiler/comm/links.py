@@ -158,7 +158,9 @@ class Links:
             except (OSError, ValueError):
                 return  # closed under us
             with self._lock:
-                for key, events in ready if not self._closed else ():
+                if self._closed:
+                    return
+                for key, events in ready:
                     if key.data is None:
                         self._accept()
                         continue

@@ -7,9 +7,7 @@ must not.
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -17,7 +15,8 @@ import paddle
 from passes.errors import TranspileError
 from transpiler.bindings import pir, tensors
 from transpiler.bindings.executor import Scope
-from transpiler.bindings.paddle_io import intercept, persistent_types
+from transpiler.bindings.paddle_io import persistent_types
+from transpiler.bindings.patching import Plain
 from transpiler.compat.idioms import RefusedArgument
 from transpiler.runtime.pipeline import Pipeline
 
@@ -26,46 +25,38 @@ _originals: weakref.WeakKeyDictionary[pir.Program, weakref.ref[pir.Program]]
 _originals = weakref.WeakKeyDictionary()
 
 
-def install() -> None:
-    plain_clone, plain_set = paddle.pir.Program.clone, paddle.pir.Program.set_is_test_attr
+def clone(plain: Plain, program: pir.Program, *args: Any, **kwargs: Any) -> pir.Program:
+    if kwargs.get("for_test") or (args and args[0] is True):
+        raise RefusedArgument(f"PIR has no clone(for_test=True). {_FOR_TEST}")
+    copy = plain(program, *args, **kwargs)
+    _originals[copy] = _originals.get(program) or weakref.ref(program)
+    return copy
 
-    @functools.wraps(plain_clone)
-    def clone(program: pir.Program, *args: Any, **kwargs: Any) -> pir.Program:
-        if kwargs.get("for_test") or (args and args[0] is True):
-            raise RefusedArgument(f"PIR has no clone(for_test=True). {_FOR_TEST}")
-        copy = plain_clone(program, *args, **kwargs)
-        _originals[copy] = _originals.get(program) or weakref.ref(program)
-        return copy
 
-    @functools.wraps(plain_set)
-    def set_is_test_attr(program: pir.Program) -> None:
-        if (pipeline := Pipeline.find(program)) and pipeline.main is program:
-            raise TranspileError(f"A transpiled main program always trains. {_FOR_TEST}")
-        Pipeline.detach(program)
-        plain_set(program)
-
-    paddle.pir.Program.clone, paddle.pir.Program.set_is_test_attr = clone, set_is_test_attr
-    intercept("prune_for_inference", _prune_for_inference)
-    intercept("normalize", _prune_for_inference)
+def set_is_test_attr(plain: Plain, program: pir.Program) -> None:
+    if (pipeline := Pipeline.find(program)) and pipeline.main is program:
+        raise TranspileError(f"A transpiled main program always trains. {_FOR_TEST}")
+    Pipeline.detach(program)
+    plain(program)
 
 
 def check_has_weights(program: Any, scope: Scope | None) -> None:
     """Refuses a clone that Paddle would run itself, if other ranks hold some of its weights."""
     original = _originals.get(program) if pir.is_program(program) else None
     pipeline = Pipeline.find(original()) if original else None
-    if pipeline is None or pipeline.layout.ranks == 1:
+    if pipeline is None or pipeline.mesh.pipeline == 1:
         return
     scope = scope or paddle.static.global_scope()
     placed = (name for name in persistent_types(program) if name in pipeline.program.holders)
     for name in placed:
-        if not pipeline.holds(name) and tensors.find(scope, name) is None:
+        if not pipeline.here.holds(name) and tensors.find(scope, name) is None:
             raise TranspileError(
                 f"This clone of the main program needs `{name}`, which another rank holds. "
                 + _FOR_TEST
             )
 
 
-def _prune_for_inference(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> pir.Program:
+def normalize(plain: Plain, *args: Any, **kwargs: Any) -> pir.Program:
     pruned = plain(*args, **kwargs)
     Pipeline.detach(pruned)
     return pruned

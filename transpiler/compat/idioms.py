@@ -1,18 +1,17 @@
 """Idioms of fleet scripts that fail under PIR: some work again, the others name their replacement.
 
-Each hook acts only where Paddle would raise, and a refusal is still of the kind that Paddle raises.
+Each patch acts only where Paddle would raise, and a refusal is of the kind that Paddle raises.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 from typing import Any
 
 import paddle
-from paddle.base import reader
 
 from passes.errors import TranspileError
+from transpiler.bindings.patching import Plain
 from transpiler.runtime.evaluation import Evaluation
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.startup import Startup
@@ -28,14 +27,6 @@ class RefusedArgument(TranspileError, TypeError):
     """A refusal where Paddle raises a TypeError."""
 
 
-def install() -> None:
-    paddle.pir.Program.__getattr__ = _explain_missing_attribute
-    _accept_compiled_programs()
-    _hook_generator_loaders()
-    _refuse_datasets("train_from_dataset")
-    _refuse_datasets("infer_from_dataset")
-
-
 def unwrapped(program: Any) -> Any:
     """The program that `Executor.run` and its kin mean by this argument."""
     if isinstance(program, paddle.static.CompiledProgram):
@@ -47,7 +38,7 @@ def _is_transpiled(program: Any) -> bool:
     return bool(Pipeline.find(program) or Startup.find(program)) or isinstance(program, Evaluation)
 
 
-def _explain_missing_attribute(program: Any, name: str) -> Any:
+def missing_attribute(plain: None, program: Any, name: str) -> Any:
     if name == "_pipeline_opt" and _is_transpiled(program):
         raise MissingAttribute(
             "PIR programs have no `_pipeline_opt`. Give the startup and main programs themselves "
@@ -57,48 +48,31 @@ def _explain_missing_attribute(program: Any, name: str) -> Any:
     return object.__getattribute__(program, name)  # raises Python's own error
 
 
-def _accept_compiled_programs() -> None:
-    """Paddle's CompiledProgram rejects every PIR program. A pipeline is compiled already."""
-    plain = paddle.static.CompiledProgram.__init__
-
-    @functools.wraps(plain)
-    def init(compiled: Any, program_or_graph: Any, build_strategy: Any = None) -> None:
-        if _is_transpiled(program_or_graph):
-            vars(compiled)["_program"] = program_or_graph
-        else:
-            plain(compiled, program_or_graph, build_strategy)
-
-    paddle.static.CompiledProgram.__init__ = init
+def compiled_program(
+    plain: Plain, compiled: Any, program_or_graph: Any, build_strategy: Any = None
+) -> None:
+    if _is_transpiled(program_or_graph):
+        vars(compiled)["_program"] = program_or_graph
+    else:
+        plain(compiled, program_or_graph, build_strategy)
 
 
-def _hook_generator_loaders() -> None:
-    plain = reader.DataLoader.from_generator
-
-    @functools.wraps(plain)
-    def from_generator(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(plain).bind(*args, **kwargs).arguments
-        if paddle.framework.in_pir_mode() and not given.get("iterable", True):
-            raise RefusedArgument(
-                "PIR has no non-iterable loaders. Pass iterable=True, drop loader.start() and "
-                f"loader.reset(), and loop with {_FEED_BATCHES}."
-            )
-        return plain(*args, **kwargs)
-
-    # Scripts for Paddle 2 look for it in paddle.io.
-    for loader in (reader.DataLoader, paddle.io.DataLoader):
-        loader.from_generator = staticmethod(from_generator)
+def from_generator(plain: Plain, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(plain).bind(*args, **kwargs).arguments
+    if paddle.framework.in_pir_mode() and not given.get("iterable", True):
+        raise RefusedArgument(
+            "PIR has no non-iterable loaders. Pass iterable=True, drop loader.start() and "
+            f"loader.reset(), and loop with {_FEED_BATCHES}."
+        )
+    return plain(*args, **kwargs)
 
 
-def _refuse_datasets(name: str) -> None:
-    plain = getattr(paddle.static.Executor, name)
-
-    @functools.wraps(plain)
-    def from_dataset(executor: Any, program: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if _is_transpiled(unwrapped(program)):
-            raise TranspileError(
-                f"{name} does not work under PIR. Make a paddle.io.DataLoader, and loop with "
-                f"{_FEED_BATCHES}."
-            )
-        return plain(executor, program, *args, **kwargs)
-
-    setattr(paddle.static.Executor, name, from_dataset)
+def from_dataset(
+    plain: Plain, executor: Any, program: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if _is_transpiled(unwrapped(program)):
+        raise TranspileError(
+            f"{plain.__name__} does not work under PIR. Make a paddle.io.DataLoader, and loop "
+            f"with {_FEED_BATCHES}."
+        )
+    return plain(executor, program, *args, **kwargs)

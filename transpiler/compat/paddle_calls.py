@@ -7,38 +7,29 @@ scope rather than the program, since a clone of the main program reads the same 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import paddle
 
 from passes.errors import CheckpointError, TranspileWarning
-from transpiler.bindings.paddle_io import intercept, persistent_types
-from transpiler.checkpoint.holdings import converted, holdings, optimizer_keys, write
-from transpiler.checkpoint.together import some
+from transpiler.bindings.arrays import converted
+from transpiler.bindings.paddle_io import persistent_types
+from transpiler.bindings.patching import Plain
+from transpiler.checkpoint.holdings import holdings, optimizer_keys
+from transpiler.checkpoint.refusals import some
 from transpiler.checkpoint.weights import checked_array, share_of
+from transpiler.compat import clones
 from transpiler.runtime.pipeline import Pipeline
 
-Plain = Callable[..., Any]
 
-
-def install() -> None:
-    intercept("save", _save)
-    intercept("save_vars", _save_vars)
-    intercept("prune_for_inference", _prune_for_inference)
-    intercept("state_dict", _state_dict)
-    intercept("load", _load)
-    intercept("set_program_state", _set_program_state)
-    intercept("set_state_dict", _set_state_dict)
-
-
-def _save(plain: Plain, program: Any, *args: Any, **kwargs: Any) -> Any:
+def save(plain: Plain, program: Any, *args: Any, **kwargs: Any) -> Any:
     _refuse_part("paddle.static.save", program)
     _warn_of_optimizer("paddle.static.save", program)
     return plain(program, *args, **kwargs)
 
 
-def _save_vars(plain: Plain, dirname: Any, program: Any, vars: Any, filename: Any) -> Any:
+def save_vars(plain: Plain, dirname: Any, program: Any, vars: Any, filename: Any) -> Any:
     if vars is None:
         saved = paddle.static.default_main_program() if program is None else program
         _refuse_part("save_vars", saved)
@@ -49,20 +40,20 @@ def _save_vars(plain: Plain, dirname: Any, program: Any, vars: Any, filename: An
     return plain(dirname, program, vars, filename)
 
 
-def _prune_for_inference(plain: Plain, *args: Any, **kwargs: Any) -> Any:
-    pruned = plain(*args, **kwargs)
+def prune_for_inference(plain: Plain, *args: Any, **kwargs: Any) -> Any:
+    pruned = clones.normalize(plain, *args, **kwargs)
     _refuse_part("save_inference_model", pruned)
     return pruned
 
 
-def _state_dict(plain: Plain, program: Any, mode: str = "all", scope: Any = None) -> Any:
+def state_dict(plain: Plain, program: Any, mode: str = "all", scope: Any = None) -> Any:
     _refuse_part("Program.state_dict", program, scope)
     if mode != "param":
         _warn_of_optimizer("Program.state_dict", program)
     return plain(program, mode, scope)
 
 
-def _load(plain: Plain, program: Any, prefix: str, *args: Any) -> Any:
+def load(plain: Plain, program: Any, prefix: str, *args: Any) -> Any:
     if not _pipelines_of(program):
         return plain(program, prefix, *args)
     with open(f"{prefix}.pdparams", "rb"):  # without it, Paddle would try its legacy formats
@@ -76,7 +67,7 @@ def _load(plain: Plain, program: Any, prefix: str, *args: Any) -> Any:
     return None
 
 
-def _set_program_state(plain: Plain, program: Any, state_dict: Mapping[str, Any]) -> Any:
+def set_program_state(plain: Plain, program: Any, state_dict: Mapping[str, Any]) -> Any:
     if not _pipelines_of(program):
         return plain(program, state_dict)
     if unused := _assign(program, state_dict):
@@ -85,13 +76,13 @@ def _set_program_state(plain: Plain, program: Any, state_dict: Mapping[str, Any]
     return None
 
 
-def _set_state_dict(
+def set_state_dict(
     plain: Plain, program: Any, state_dict: Any, scope: Any, copy_tensor: bool = False
 ) -> Any:
     if not _pipelines_of(program, scope):
         return plain(program, state_dict, scope, copy_tensor)
     with paddle.static.scope_guard(scope):
-        return _set_program_state(plain, program, state_dict)
+        return set_program_state(plain, program, state_dict)
 
 
 def _pipelines(scope: Any = None) -> list[Pipeline]:
@@ -100,7 +91,11 @@ def _pipelines(scope: Any = None) -> list[Pipeline]:
     if not isinstance(scope, type(paddle.static.global_scope())):
         return []  # Paddle says what is wrong
     address = scope.raw_address()
-    return [p for p in Pipeline.alive if p.scope is not None and p.scope.raw_address() == address]
+    return [
+        p
+        for p in Pipeline.alive
+        if p.here.scope is not None and p.here.scope.raw_address() == address
+    ]
 
 
 def _pipelines_of(program: Any, scope: Any = None) -> list[Pipeline]:
@@ -118,7 +113,7 @@ def _refuse_part(call: str, program: Any, scope: Any = None) -> None:
 def _refuse_names(call: str, names: Iterable[str], scope: Any = None) -> None:
     pipelines = _pipelines(scope)
     placed = (name for name in names if any(name in each.program.holders for each in pipelines))
-    if elsewhere := sorted(n for n in placed if not any(each.holds(n) for each in pipelines)):
+    if elsewhere := sorted(n for n in placed if not any(each.here.holds(n) for each in pipelines)):
         raise CheckpointError(
             f"{call} would get only a part of the model, since other ranks hold {some(elsewhere)}. "
             "On every rank, call transpiler.save_checkpoint(directory, main), or "
@@ -156,14 +151,14 @@ def _assign(program: Any, values: Mapping[str, Any]) -> list[str]:
                 n: key for n, key in keys.items() if key in state and not state[key].is_weight
             }
         arrays = {key: checked_array(n, values[n], state[key].type) for n, key in known.items()}
-        shares.append((pipeline, share_of(arrays, state, pipeline.rank)))
+        shares.append((pipeline, share_of(arrays, state, pipeline.here.rank)))
         used.update(known)
     # Another program may have weights of its own beside those that it shares with a pipeline.
     unplaced = {
-        name: converted(checked_array(name, values[name], type), type)
+        name: converted(checked_array(name, values[name], type), type.dtype)
         for name, type in own.items()
         if name in values and name not in used
     }
     for pipeline, share in shares:
-        write(pipeline, share | unplaced)
+        pipeline.here.write(share | unplaced)
     return [name for name in values if name not in used and name not in own]

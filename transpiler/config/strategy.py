@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from passes.errors import TranspileError
-from transpiler.config.features import ADVICE, FIELDS
+from passes.schema import options_in
+from passes.settings import Settings
 
 # These tune how Paddle's own runtime goes about its work. They change no result.
 _HARMLESS = (
@@ -41,16 +42,11 @@ _INSTEAD = {
     "hybrid_configs.order": 'The ranks of a pipeline are consecutive. Put "dp" before "pp".',
     "*": "Leave it at its default.",
 }
+# By the strategy's field, the option that it sets.
 _OPTIONS = {
-    "pipeline_configs.accumulate_steps": "accumulate_steps",
-    "pipeline_configs.micro_batch_size": "micro_batch_size",
-    "pipeline_configs.schedule_mode": "schedule_mode",
-    "hybrid_configs.pp_degree": "pipeline_degree",
-    "sharding_configs.pp_degree": "pipeline_degree",
-    "recompute": "recompute",
-    **{name: name for name in ("amp", "gradient_merge", "sharding", "localsgd", "fp16_allreduce")},
-    "recompute_configs.checkpoints": "checkpoints",
-    "fuse_grad_size_in_MB": "fuse_grad_size_in_MB",
+    field: name
+    for name, option in options_in(Settings).items()
+    for field in option.metadata["strategy"] or [name]
 }
 
 
@@ -100,8 +96,9 @@ def _matches(field: str, patterns: list[str]) -> bool:
 
 
 def _is_feature_config(field: str) -> bool:
-    switch, _, name = field.partition("_configs.")
-    return switch in FIELDS and (name in FIELDS[switch] or name in ADVICE)
+    group, _, name = field.partition(".")
+    schema = getattr(Settings, group, None) if name else None
+    return schema is not None and name in (*options_in(schema), *getattr(schema, "REFUSED", ()))
 
 
 def _merge_config(merged: dict[str, Any], field: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""A stand-in for `paddle.distributed.fleet` in collective mode. Importing it hooks into Paddle."""
+"""A stand-in for `paddle.distributed.fleet` in collective mode. Importing it patches Paddle."""
 
 from __future__ import annotations
 

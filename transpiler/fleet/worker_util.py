@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from passes.errors import TranspileError, TranspileWarning
+from passes.mesh import Mesh
+from passes.settings import COUNT
 from transpiler.cluster.world import world
-from transpiler.config.options import check_count
 from transpiler.runtime.pipeline import Pipeline
 
 _EXTREMES = {"max": np.max, "min": np.min}
@@ -45,17 +46,16 @@ class UtilBase:
         """This worker's run of `files`. With `pipeline_degree`, a replica's ranks get the same."""
         if not isinstance(files, list):
             raise TranspileError(f"files is a {type(files).__name__}, but must be a list.")
-        check_count("pipeline_degree", pipeline_degree)
+        ranks = 1 if pipeline_degree is None else COUNT("pipeline_degree", pipeline_degree)
         job = world()
         if pipeline_degree is None:
             _warn_if_pipelined()
-        ranks = 1 if job.size == 1 else pipeline_degree or 1
-        if job.size % ranks:
+        if (mesh := Mesh.filling(job.size, pipeline=ranks)) is None:
             raise TranspileError(
                 f"The world size, {job.size}, is not a multiple of pipeline_degree={ranks}."
             )
-        each, extra = divmod(len(files), job.size // ranks)
-        replica = job.rank // ranks
+        each, extra = divmod(len(files), mesh.data)
+        replica = mesh.coordinates(job.rank).data
         start = replica * each + min(replica, extra)
         return files[start : start + each + (replica < extra)]
 
@@ -72,7 +72,7 @@ def _check_workers(comm_world: str) -> None:
 
 
 def _warn_if_pipelined() -> None:
-    ranks = max((pipeline.layout.ranks for pipeline in Pipeline.alive), default=1)
+    ranks = max((pipeline.mesh.pipeline for pipeline in Pipeline.alive), default=1)
     if ranks > 1:
         warnings.warn(
             "get_file_shard gives each rank other files, but the ranks of one pipeline need the "

@@ -12,9 +12,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from passes.errors import TranspileError
-from passes.ir import Program
+from passes.ir import Program, Trait
+from passes.settings import AmpConfigs
 from transpiler.bindings import pir, precision
-from transpiler.bindings.autodiff import Derivation
+from transpiler.bindings.autodiff import AutodiffTrace
 from transpiler.devices import accelerator
 from transpiler.frontend.attributes import source_line
 from transpiler.frontend.importer import Importer
@@ -29,81 +30,81 @@ _NORMS = ("layer_norm", "instance_norm")
 _UNCASTABLE = ("cast", "data", "full", "full_like", "assign_value", "share_data_")
 
 
-@dataclass(frozen=True)
-class Casting:
-    dtype: str
-    white_list: Collection[str] = ()
-    black_list: Collection[str] = ()
-    black_names: Collection[str] = ()  # an op that reads one of these stays in float32
+def check_device(amp: AmpConfigs) -> None:
+    if amp.dtype == "float16" and not _has_kernels(amp.dtype):
+        raise TranspileError(
+            f"amp computes in float16, for which Paddle has no {accelerator().name} kernels. "
+            'Set amp_configs = {"use_pure_bf16": True} for bfloat16, which runs anywhere.'
+        )
 
-    def check_device(self) -> None:
-        if self.dtype == "float16" and not _has_kernels(self.dtype):
-            raise TranspileError(
-                f"amp computes in float16, for which Paddle has no {accelerator().name} kernels. "
-                'Set amp_configs = {"use_pure_bf16": True} for bfloat16, which runs anywhere.'
-            )
 
-    def rewrite(self, user_main: pir.Program, mapping: pir.Mapping) -> Narrowing:
-        """Rewrites the copy that `mapping` leads to, and updates it."""
-        white = _op_types("custom_white_list", self.white_list)
-        black = _op_types("custom_black_list", self.black_list)
-        if both := white & black:
-            raise TranspileError(
-                f"`{min(both)}` is in both custom_white_list and custom_black_list. Choose one."
-            )
-        chosen, excluded = (_WHITE_LIST | white) - black, self._black_values(user_main)
-        _check_parameters(user_main)
-        narrowing = Narrowing()
-        for op in user_main.global_block().ops:
-            type = op.name().removeprefix("pd_op.")
-            if type not in chosen and type.rstrip("_") not in chosen:
-                continue
-            values = [v for v in (*op.operands_source(), *op.results()) if v.initialized()]
-            if not excluded.isdisjoint(map(pir.identity, values)):
-                continue
-            if type in _UNCASTABLE or type.endswith("_") or any(map(pir.is_list, values)):
-                if type.rstrip("_") in white - _WHITE_LIST:
-                    raise TranspileError(
-                        f"custom_white_list has `{type}`, but an op that sets a type, works in "
-                        "place or takes a list of tensors cannot be cast. Leave it out.",
-                        source_line(op.attrs().get("op_callstack", ())),
-                    )
-            elif operands := _float32_operands(op, type):
-                copy = mapping.look_up(op.result(0)).get_defining_op()
-                result, casts = precision.round_around(copy, operands, self.dtype)
-                mapping.add(op.result(0), result)
-                narrowing.ops.append(copy.id())
-                narrowing.inner_casts.update(cast.id() for cast in casts)
-        return narrowing
+def cast_forward(amp: AmpConfigs, user_main: pir.Program, mapping: pir.Mapping) -> AmpRewrite:
+    """Rewrites the copy that `mapping` leads to, and updates it."""
+    white = _op_types("custom_white_list", amp.custom_white_list)
+    black = _op_types("custom_black_list", amp.custom_black_list)
+    if both := white & black:
+        raise TranspileError(
+            f"`{min(both)}` is in both custom_white_list and custom_black_list. Choose one."
+        )
+    chosen, excluded = (
+        (_WHITE_LIST | white) - black,
+        _named_values(user_main, amp.custom_black_varnames),
+    )
+    _check_parameters(user_main)
+    amp_rewrite = AmpRewrite()
+    for op in user_main.global_block().ops:
+        type = op.name().removeprefix("pd_op.")
+        if type not in chosen and type.rstrip("_") not in chosen:
+            continue
+        values = [v for v in (*op.operands_source(), *op.results()) if v.initialized()]
+        if not excluded.isdisjoint(map(pir.identity, values)):
+            continue
+        if type in _UNCASTABLE or type.endswith("_") or any(map(pir.is_list, values)):
+            if type.rstrip("_") in white - _WHITE_LIST:
+                raise TranspileError(
+                    f"custom_white_list has `{type}`, but an op that sets a type, works in "
+                    "place or takes a list of tensors cannot be cast. Leave it out.",
+                    source_line(op.attrs().get("op_callstack", ())),
+                )
+        elif operands := _float32_operands(op, type):
+            copy = mapping.look_up(op.result(0)).get_defining_op()
+            result, casts = precision.round_around(copy, operands, amp.dtype)
+            mapping.add(op.result(0), result)
+            amp_rewrite.ops.append(copy.id())
+            amp_rewrite.inner_casts.update(cast.id() for cast in casts)
+    return amp_rewrite
 
-    def _black_values(self, program: pir.Program) -> set[int]:
-        named = {}
-        for op in program.global_block().ops if self.black_names else ():
-            for attribute in ("parameter_name", "name", "output_name"):
-                if op.has_attr(attribute):
-                    value = op.result(0) if op.num_results() else op.operand_source(0)
-                    named[op.str_attr(attribute)] = pir.identity(value)
-        if unknown := set(self.black_names) - named.keys():
-            raise TranspileError(
-                f"custom_black_varnames has {min(unknown)!r}, which names no parameter or input "
-                "of the program. Other values have no names in PIR: use custom_black_list."
-            )
-        return {named[name] for name in self.black_names}
+
+def _named_values(program: pir.Program, names: Collection[str]) -> set[int]:
+    if not names:
+        return set()
+    named = {}
+    for op in program.global_block().ops:
+        for attribute in ("parameter_name", "name", "output_name"):
+            if op.has_attr(attribute):
+                value = op.result(0) if op.num_results() else op.operand_source(0)
+                named[op.str_attr(attribute)] = pir.identity(value)
+    if unknown := set(names) - named.keys():
+        raise TranspileError(
+            f"custom_black_varnames has {min(unknown)!r}, which names no parameter or input "
+            "of the program. Other values have no names in PIR: use custom_black_list."
+        )
+    return {named[name] for name in names}
 
 
 @dataclass
-class Narrowing:
+class AmpRewrite:
     """The ops that are to work in 16 bits, by their ids, and the casts that keep them float32."""
 
     ops: list[int] = field(default_factory=list)
     inner_casts: set[int] = field(default_factory=set)
 
-    def finish(self, main: pir.Program, derivation: Derivation) -> None:
+    def finish(self, main: pir.Program, trace: AutodiffTrace) -> None:
         """After autodiff, gives the ops and their gradient ops their real types."""
         if not self.ops:
             return
         doomed = set(self.inner_casts)
-        for start, end, forward in derivation.spans:
+        for start, end, forward in trace.spans:
             if forward in self.inner_casts:
                 doomed.update(range(start + 1, end + 1))
         merged = {}
@@ -111,14 +112,14 @@ class Narrowing:
             if op.id() in doomed and op.name() == "pd_op.cast":
                 merged[pir.identity(op.result(0))] = pir.identity(op.operand_source(0))
                 precision.dissolve(op)
-        derivation.gradient_of = {
+        trace.gradient_of = {
             gradient: merged.get(value, value)
-            for gradient, value in derivation.gradient_of.items()
+            for gradient, value in trace.gradient_of.items()
             if gradient not in merged
         }
 
     def mark(self, graph: Program, importer: Importer) -> Program:
-        """Gives the 16-bit ops the attribute `amp`, and float32 kernels if they have no others."""
+        """Gives the 16-bit ops their trait, and float32 kernels if they have no others."""
         if not self.ops:
             return graph
         keys, ops = {importer.keys[number] for number in self.ops}, []
@@ -126,7 +127,7 @@ class Narrowing:
         for op in graph.ops:
             if op.key is not None and (op.key in keys or op.forward in keys):
                 importer.originals[op.key].widened = widened
-                op = replace(op, attrs={**op.attrs, "amp": True})
+                op = replace(op, traits=op.traits | {Trait.AMP})
             ops.append(op)
         return graph.with_ops(ops)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from passes.ir import Trait
 from transpiler.bindings import pir
 from transpiler.frontend.attributes import is_random, source_line
 
@@ -18,7 +19,7 @@ class Inside:
     overwritten: list[int]  # the identities of the values that its ops change in place
     random: bool
     source: str | None  # the op itself has no line, but those in it do
-    attrs: dict[str, bool]
+    traits: frozenset[Trait]
 
 
 def look_inside(op: pir.Operation) -> Inside:
@@ -26,14 +27,13 @@ def look_inside(op: pir.Operation) -> Inside:
     writes = [(inner, i) for inner, _ in ops for i in pir.overwritten_operands(inner).values()]
     traits = {
         # Running it again then gives the same results.
-        "overwrites_only_statistics": {inner.name() for inner, _ in writes}
-        == {"pd_op.batch_norm_"},
-        "linear": op.name() == "pd_op.if" and all(inner.name() in _LINEAR for inner, _ in ops),
+        Trait.ONLY_STATISTICS: {inner.name() for inner, _ in writes} == {"pd_op.batch_norm_"},
+        Trait.LINEAR: op.name() == "pd_op.if" and all(inner.name() in _LINEAR for inner, _ in ops),
     }
     lines = (source_line(attrs.get("op_callstack", ())) for _, attrs in ops)
     return Inside(
         [pir.identity(inner.operand_source(index)) for inner, index in writes],
         any(is_random(inner.name().removeprefix("pd_op."), attrs) for inner, attrs in ops),
         next(filter(None, lines), None),
-        {name: True for name, holds in traits.items() if holds},
+        frozenset(trait for trait, holds in traits.items() if holds),
     )

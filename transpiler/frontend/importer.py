@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from passes.errors import TranspileError
-from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, State, Type
+from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, State, Trait, Type
 from transpiler.bindings import guards, pir
 from transpiler.frontend.attributes import is_random, plain_attributes, source_line
 from transpiler.frontend.blocks import look_inside
@@ -43,6 +43,7 @@ class Importer:
         self._lists: dict[int, list[pir.Value]] = {}
         self._constants: dict[int, tuple[pir.Operation, dict[str, Any]]] = {}
         self._constant_roles: dict[int, str] = {}
+        self._primals: dict[str, str] = {}  # by the name of a gradient, what it is of
         self._counts: Counter[str] = Counter()
         self._read_by: dict[int | None, dict[int, str]] = {}
 
@@ -125,12 +126,12 @@ class Importer:
         inputs = tuple(self._input(value, role, forward) for value in original.inputs)
         self._collect_results(op, original, slots)
         original.outputs += stacks
-        random = is_random(type, attrs)
+        random, traits = is_random(type, attrs), frozenset[Trait]()
         source = source_line(raw.get("op_callstack", ())) if role != BACKWARD else None
         read = {pir.identity(value): name for value, name in zip(original.inputs, inputs)}
         if op.num_regions():
             inside = look_inside(op)
-            random, source, attrs = inside.random, source or inside.source, attrs | inside.attrs
+            random, source, traits = inside.random, source or inside.source, inside.traits
             for position, value in enumerate(original.inputs):
                 # A loop's gradient goes on from where the loop left the values that it changes.
                 if pir.identity(value) in inside.overwritten and read.pop(pir.identity(value), ""):
@@ -143,8 +144,9 @@ class Importer:
             self._read_by[key] = read
         outputs = self._name_outputs(type, original, inputs, role)
         stage = self._mark(raw.get("chunk_id")) if role == FORWARD else None
+        origin = key, forward, source, random
         self.ops.append(
-            Op(type, inputs, outputs, attrs, role, None, stage, None, key, forward, source, random)
+            Op(type, inputs, outputs, attrs, role, None, stage, None, *origin, traits=traits)
         )
 
     def _collect_operands(
@@ -215,6 +217,11 @@ class Importer:
     def _name_outputs(
         self, type: str, original: Original, inputs: tuple[str, ...], role: str
     ) -> tuple[str, ...]:
+        """Names an op's results, and makes them the latest versions of what it overwrites.
+
+        State keeps its name, whether it is overwritten or stored. Any other result gets a new
+        one: `x@GRAD` for a gradient of x, or a sum of them, and else one after the op's type.
+        """
         stem = self._fresh(type.rpartition(".")[2].rstrip("_"), "_", always=True)
         outputs = []
         for position, value in enumerate(original.outputs):
@@ -226,9 +233,11 @@ class Importer:
                 name = self._stored_as[known]
             else:
                 of = self.names.get(self.gradient_of.get(known, -1))
-                if type == "add_n" and role == BACKWARD and "@GRAD" in inputs[0]:
-                    of = inputs[0].rpartition("@GRAD")[0]
+                if type == "add_n" and role == BACKWARD:
+                    of = self._primals.get(inputs[0], of)
                 name = self._fresh(f"{of}@GRAD", ".") if of else f"{stem}.tmp_{position}"
+                if of:
+                    self._primals[name] = of
                 self.types[name] = (
                     self.types[inputs[target or 0]] if value is None else pir.type_of(value)
                 )

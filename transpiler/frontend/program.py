@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
-from dataclasses import dataclass
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import paddle
 
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPTIMIZE, ROW_SCALARS, Program, State, Type
+from passes.settings import Settings
 from transpiler.bindings import autodiff, guards, pir
-from transpiler.frontend.amp import Casting, Narrowing
+from transpiler.frontend.amp import AmpRewrite, cast_forward
 from transpiler.frontend.branches import isolate_branches
 from transpiler.frontend.importer import Importer
 from transpiler.frontend.originals import Original
@@ -25,10 +28,11 @@ _OPTIMIZER_OPS = frozenset(
 
 
 @dataclass
-class Prepared:
+class ImportedProgram:
     """The imported graph, and its ties to Paddle."""
 
     graph: Program
+    settings: Settings
     originals: list[Original]
     main: pir.Program  # the copies, which own the original ops
     startup: pir.Program
@@ -60,15 +64,29 @@ class Prepared:
         return name
 
 
-def prepare(
+@contextlib.contextmanager
+def without_cycle_collection() -> Iterator[None]:
+    """Transpiling makes millions of lasting objects, which Python would scan over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_cycle_collection()
+def import_program(
     optimizer: Any,
     loss: pir.Value,
     user_startup: pir.Program,
+    settings: Settings,
     parameters: Iterable[Any] | None = None,
     no_grad_set: Iterable[Any] | None = None,
-    casting: Casting | None = None,
-) -> Prepared:
-    user_main = loss.block.program
+) -> ImportedProgram:
+    """The user's programs and optimizer stay as they are."""
+    user_main, amp = loss.block.program, settings.amp_configs
     main, mapping = pir.clone_program(user_main)
     startup = user_startup.clone()
     startup_ops = startup.global_block().num_ops()
@@ -89,12 +107,12 @@ def prepare(
 
     trained = copies(parameters or autodiff.own_parameters(optimizer), "The list of parameters")
     with guards.unmarked(), paddle.static.program_guard(main, startup):
-        narrowing = casting.rewrite(user_main, mapping) if casting else Narrowing()
+        amp_rewrite = cast_forward(amp, user_main, mapping) if settings.amp else AmpRewrite()
         frozen = copies(no_grad_set, "no_grad_set")
         _adapt_forward(main, optimizer)
         isolate_branches(main)
         try:
-            derivation = autodiff.minimize(
+            trace = autodiff.minimize(
                 autodiff.fresh_optimizer(optimizer),
                 mapping.look_up(loss),
                 startup,
@@ -106,27 +124,38 @@ def prepare(
                 f"Paddle's own {type(optimizer).__name__}.minimize fails on this program, with or "
                 f"without a pipeline: {type(error).__name__}: {error}"
             ) from error
-        if not derivation.gradients:
+        if not trace.gradients:
             raise TranspileError(
                 "The loss depends on no trainable parameter, so there is nothing to learn. "
                 "Check stop_gradient, parameter_list and no_grad_set."
             )
-        narrowing.finish(main, derivation)
+        amp_rewrite.finish(main, trace)
         importer = Importer()
-        graph = _import(importer, main, startup, startup_ops, mapping.look_up(loss), derivation)
-    graph = narrowing.mark(graph, importer)
-    return Prepared(
-        graph,
+        graph = _import(importer, main, startup, startup_ops, mapping.look_up(loss), trace)
+    imported = ImportedProgram(
+        amp_rewrite.mark(graph, importer),
+        settings,
         importer.originals,
         main,
         startup,
         mapping,
         importer.names,
         importer.labels,
-        derivation.optimize_ops,
-        [(by_name[parameter.name], gradient) for parameter, gradient in derivation.gradients],
+        trace.optimize_ops,
+        [(by_name[parameter.name], gradient) for parameter, gradient in trace.gradients],
         shares_startup=not importer.state.keys() <= graph.state.keys(),
     )
+    return replace(imported, settings=_with_ir_names(settings, imported))
+
+
+def _with_ir_names(settings: Settings, imported: ImportedProgram) -> Settings:
+    weight = settings.loss_weight
+    if weight is not None:
+        weight = imported.name_of(weight, "loss_weight")
+        if not (type := imported.graph.types[weight]).is_scalar:
+            raise TranspileError(f"loss_weight must be one number, but is {type}. Give its sum.")
+    checkpoints = tuple(imported.name_of(each, "checkpoints") for each in settings.checkpoints)
+    return replace(settings, loss_weight=weight, checkpoints=checkpoints)
 
 
 def _adapt_forward(main: pir.Program, optimizer: Any) -> None:
@@ -158,21 +187,21 @@ def _import(
     startup: pir.Program,
     startup_ops: int,
     loss: pir.Value,
-    derivation: autodiff.Derivation,
+    trace: autodiff.AutodiffTrace,
 ) -> Program:
     initialisers = importer.read_startup(startup, optimizer_from=startup_ops)
-    importer.gradient_of = derivation.gradient_of
-    ends = [end for _, end, _ in derivation.spans]
+    importer.gradient_of = trace.gradient_of
+    ends = [end for _, end, _ in trace.spans]
     role = FORWARD
     for op in main.global_block().ops:
         number, forward = op.id(), None
         if role == BACKWARD and (index := bisect.bisect_left(ends, number)) < len(ends):
-            start, _, forward_id = derivation.spans[index]
+            start, _, forward_id = trace.spans[index]
             forward = importer.keys.get(forward_id) if start < number else None
         importer.read(op, role, forward)
-        if number == derivation.last_forward:
+        if number == trace.last_forward:
             loss_name, role = importer.name_of(loss), BACKWARD
-        elif number == derivation.last_backward:
+        elif number == trace.last_backward:
             role = OPTIMIZE
 
     declared = {importer.names[pir.identity(p)] for p in main.global_block().all_parameters()}
@@ -190,6 +219,6 @@ def _import(
         frozenset(importer.marks | {s for s in built_on if s is not None and s != EVERYWHERE}),
         loss_name,
         next(op.outputs[0] for op in importer.ops if op.role == BACKWARD),
-        {p.name: importer.name_of(gradient) for p, gradient in derivation.gradients},
+        {p.name: importer.name_of(gradient) for p, gradient in trace.gradients},
     )
     return with_snapshots(graph)

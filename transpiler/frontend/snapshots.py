@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from passes.ir import BACKWARD, FORWARD, Op, Program, Type
+from passes.ir import BACKWARD, FORWARD, Op, Program, Trait, Type
 
 
 def with_snapshots(program: Program) -> Program:
@@ -22,7 +22,7 @@ def with_snapshots(program: Program) -> Program:
     def take(name: str) -> None:
         current[name] = copy = f"{name}@SNAPSHOT.{len(types)}"
         types[copy] = program.types[name]
-        ops.append(Op("assign", (name,), (copy,), {"snapshot": True}))
+        ops.append(Op("assign", (name,), (copy,), traits=frozenset([Trait.SNAPSHOT])))
 
     for name in sorted(read):
         take(name)

@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import paddle
 
 from passes.errors import TranspileError
 from passes.ir import Op, Type
+from passes.ops.inserted import Implementations
 from transpiler.bindings import pir
 
-Builder = Callable[..., Any]  # takes the first output's type, the inputs and the attributes
-_BUILDERS: dict[str, Builder] = {}
-_ops = pir.ops
+BUILDERS = Implementations()  # each takes the first output's type as its context
+builder, _ops = BUILDERS.add, pir.ops
 
 
 def build(op: Op, result: Type | None, inputs: Sequence[pir.Value]) -> list[pir.Value]:
     """An op without a builder here is Paddle's, and takes its inputs and then its attributes."""
-    attrs = {name: value for name, value in op.attrs.items() if name != "replica"}
-    if op.type in _BUILDERS:
-        built = _BUILDERS[op.type](result, *inputs, **attrs)
+    if op.type in BUILDERS:
+        built = BUILDERS.apply(op, result, inputs)
     elif hasattr(_ops, op.type):
-        built = getattr(_ops, op.type)(*inputs, *attrs.values())
+        built = getattr(_ops, op.type)(*inputs, *op.attrs.values())
     else:
         raise TranspileError(f"A pass inserted `{op.type}`, which is not one of Paddle's ops.")
     return list(built) if isinstance(built, list | tuple) else [built]
-
-
-def builder(function: Builder) -> Builder:
-    _BUILDERS[function.__name__] = function
-    return function
 
 
 def _cast(x: pir.Value, dtype: str) -> pir.Value:
@@ -56,7 +49,17 @@ def fill_constant(result: Type, value: float) -> pir.Value:
 
 
 @builder
-def assign(result: Type, x: pir.Value, snapshot: bool = False) -> pir.Value:
+def fill_(result: Type, x: pir.Value, value: float) -> pir.Value:
+    return _ops.fill_(x, value)
+
+
+@builder
+def reciprocal(result: Type, x: pir.Value) -> pir.Value:
+    return _ops.reciprocal(x)
+
+
+@builder
+def assign(result: Type, x: pir.Value) -> pir.Value:
     return _ops.assign(x)
 
 
@@ -67,14 +70,13 @@ def overwrite(result: Type, target: pir.Value, x: pir.Value) -> pir.Value:
 
 @builder
 def convert(result: Type, x: pir.Value) -> pir.Value:
-    """A copy with the result's dtype and shape."""
     same_shape = tuple(x.shape) == result.shape
     y = _cast(x if same_shape else _ops.reshape(x, list(result.shape)), result.dtype)
     return _ops.assign(x) if y is x else y
 
 
 @builder
-def scale(result: Type, x: pir.Value, scale: float, bias: float = 0.0) -> pir.Value:
+def scale(result: Type, x: pir.Value, scale: float, bias: float) -> pir.Value:
     # Paddle's own scale op rounds its factor to float32.
     if result.dtype == "float64" and not bias:
         return _ops.multiply(x, paddle.full([], scale, "float64"))
@@ -83,14 +85,12 @@ def scale(result: Type, x: pir.Value, scale: float, bias: float = 0.0) -> pir.Va
 
 @builder
 def weigh(result: Type, x: pir.Value, weight: pir.Value) -> pir.Value:
-    """x * weight, and zero if the weight is, whatever x."""
     weight = _scalar(weight, result.dtype)
     return _unless_zero(_ops.multiply(_cast(x, result.dtype), weight), weight)
 
 
 @builder
 def ratio(result: Type, x: pir.Value, divisor: pir.Value) -> pir.Value:
-    """x / divisor, and zero if the divisor is."""
     divisor = _scalar(divisor, result.dtype)
     return _unless_zero(_ops.divide(_cast(x, result.dtype), divisor), divisor)
 
@@ -123,7 +123,6 @@ def join_rows(result: Type, target: pir.Value, *parts: pir.Value) -> pir.Value:
 
 @builder
 def check_finite_and_unscale(result: Type, *inputs: pir.Value) -> list[pir.Value]:
-    """Takes the gradients, the flag to set if one is not finite, and the scale to divide by."""
     *gradients, flag, loss_scale = inputs
     unscaled, found = _ops.check_finite_and_unscale_(gradients, loss_scale)
     return [*unscaled, _ops.reshape(_cast(found, pir.type_of(flag).dtype), flag.shape)]
@@ -131,7 +130,6 @@ def check_finite_and_unscale(result: Type, *inputs: pir.Value) -> list[pir.Value
 
 @builder
 def update_loss_scaling(result: Type, *inputs: pir.Value, **rules: float) -> list[pir.Value]:
-    """Takes the scale, the two counts of steps, and the flag. `rules` are in Paddle's order."""
     *state, flag = inputs
     zeroed = [paddle.full([1], 0.0, "float32")]  # Paddle's op wants gradients to clear
     updated = _ops.update_loss_scaling_(zeroed, _cast(flag, "bool"), *state, *rules.values(), False)
@@ -152,7 +150,6 @@ def count_nonzero(result: Type, x: pir.Value) -> pir.Value:
 def count_labels(
     result: Type, labels: pir.Value, weights: pir.Value | None = None, *, ignore_index: int
 ) -> pir.Value:
-    """What `nll_loss` divides by."""
     labels = labels.flatten()
     counted = labels != ignore_index
     each = _cast(counted, result.dtype)

@@ -81,7 +81,6 @@ def fast_adam(
     epsilon: float,
     decay: float,
 ) -> list[pir.Value]:
-    """`state` is the two moments and the two powers of beta."""
     if decay:
         _ops.sgd_(parameter, _ops.scale(rate, decay, 0.0, True), parameter, None, False)
     first, second, *powers = ([value] for value in state)

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from passes.schedules.timeline import Span
+from passes.sections import Section
 
-TRANSFERS = ("SEND", "RECV")
+TRANSFERS = (Section.SEND, Section.RECV)
 
 # What a kind means, and its shades: one for each stage of a rank, repeating.
-_KINDS = {
-    "F": ("F: forward", ("#9cc7f0", "#5b9fe0", "#c9e1f7")),
-    "B": ("B: input gradient", ("#9ddbb0", "#4fb877", "#cdeed8")),
-    "W": ("W: weight gradient", ("#f9d58b", "#eeab3c", "#fceac4")),
-    "BW": ("BW: backward", ("#9ddbb0", "#4fb877", "#cdeed8")),
-    "SEND": ("send", ("#b3b9c4",)),
-    "RECV": ("receive", ("#ee8f8f",)),
+_KINDS: dict[str, tuple[str, tuple[str, ...]]] = {
+    Section.F: ("F: forward", ("#9cc7f0", "#5b9fe0", "#c9e1f7")),
+    Section.B: ("B: input gradient", ("#9ddbb0", "#4fb877", "#cdeed8")),
+    Section.W: ("W: weight gradient", ("#f9d58b", "#eeab3c", "#fceac4")),
+    Section.BW: ("BW: backward", ("#9ddbb0", "#4fb877", "#cdeed8")),
+    Section.SEND: ("send", ("#b3b9c4",)),
+    Section.RECV: ("receive", ("#ee8f8f",)),
 }
 _OTHER_SHADES = ("#c9b3ea",)
 

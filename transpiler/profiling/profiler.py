@@ -9,6 +9,7 @@ from passes.analysis.shapes import ASSUMED_SIZE, likely_shapes
 from passes.compile import Plan, compile_training
 from passes.errors import TranspileError
 from passes.layout import Layout
+from passes.mesh import Mesh
 from passes.planner.calibration import calibrated, even_slices
 from passes.planner.choose import Choice, Planner
 from passes.planner.plan import fitting_choice
@@ -16,8 +17,8 @@ from passes.planner.search import splits_backward
 from passes.planner.segments import Cuts
 from passes.schedules.costs import Costs
 from passes.schedules.modes import build_schedule
-from passes.settings import Settings
-from transpiler.frontend.program import Prepared
+from passes.settings import GradientMergeConfigs
+from transpiler.frontend.program import ImportedProgram
 from transpiler.profiling.replay import measure_ranks
 
 _SLICES = 24
@@ -26,44 +27,43 @@ _MICRO_BATCHES = 2
 
 
 def profile(
-    prepared: Prepared, settings: Settings, report: Callable[[str], None] = lambda _: None
+    imported: ImportedProgram, mesh: Mesh, report: Callable[[str], None] = lambda _: None
 ) -> tuple[Planner, Choice]:
     """Thin slices tell where the time goes. The chosen stages then tell what they really take."""
-    planner = Planner(prepared.graph, replace(settings, plan=None))
+    planner = Planner(imported.graph, replace(imported.settings, plan=None), mesh)
     choice = fitting_choice(planner)
     split = splits_backward(choice.schedule)
     if planner.layout.planned:
         cuts = even_slices(planner.work, max(_SLICES, 2 * planner.layout.stages))
         report(f"Timing {len(cuts) - 1} slices of the program")
-        planner = _corrected(prepared, planner, cuts, split)
+        planner = _corrected(imported, planner, cuts, split)
         choice = fitting_choice(planner)
     for _ in range(_ROUNDS):
         cuts = choice.cuts
         report(f"Timing the {len(cuts) - 1} stages")
-        planner = _corrected(prepared, planner, cuts, splits_backward(choice.schedule))
+        planner = _corrected(imported, planner, cuts, splits_backward(choice.schedule))
         choice = fitting_choice(planner)
         if choice.cuts == cuts:
             break
     return planner, choice
 
 
-def _corrected(prepared: Prepared, planner: Planner, cuts: Cuts, split: bool) -> Planner:
+def _corrected(imported: ImportedProgram, planner: Planner, cuts: Cuts, split: bool) -> Planner:
     graph, stages = planner.graph, len(cuts) - 1
     alone = replace(
         planner.settings,
-        world_size=1,
-        micro_batches=_MICRO_BATCHES,
+        accumulate_steps=_MICRO_BATCHES,
         sharding=False,
-        merge_steps=1,
-        local_steps=None,
+        gradient_merge_configs=GradientMergeConfigs(),
+        localsgd=False,
     )
     schedule = build_schedule("ZBH1" if split else "1F1B", stages, _MICRO_BATCHES)
-    layout = Layout(stages, stages, 1, planned=False, degree=stages)
+    layout = Layout(Mesh(pipeline=stages), stages, stages)
     compiled = compile_training(
         Plan(planner.placed(cuts), layout, schedule, Costs.uniform(stages), alone)
     )
     try:
-        measured = measure_ranks(prepared, compiled, likely_shapes(graph, planner.rows))
+        measured = measure_ranks(imported, compiled, likely_shapes(graph, planner.rows))
     except (ValueError, RuntimeError, OSError, MemoryError, IndexError) as error:
         raise TranspileError(
             f"The program does not run on made-up inputs (integers are 1, unknown sizes are "
@@ -71,4 +71,4 @@ def _corrected(prepared: Prepared, planner: Planner, cuts: Cuts, split: bool) ->
             f"{type(error).__name__}: {error}"
         ) from error
     timings = calibrated(graph, planner.timings, planner.work, cuts, measured)
-    return Planner(graph, planner.settings, timings)
+    return Planner(graph, planner.settings, planner.layout.mesh, timings)

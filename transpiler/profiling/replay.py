@@ -20,17 +20,20 @@ import paddle
 from passes.analysis.dataflow import needed_for
 from passes.analysis.shapes import Shape
 from passes.compile import Compiled
-from passes.ir import COMMUNICATION, SYNCS, TASKS, Type
+from passes.ir import Type
+from passes.mesh import Axes
+from passes.ops.inserted import COMMUNICATION, SYNCS
 from passes.planner.calibration import Measured
+from passes.sections import TASKS, Section
 from transpiler.bindings import tensors
-from transpiler.bindings.executor import Scope, ops_in_order
+from transpiler.bindings.arrays import converted
+from transpiler.bindings.executor import Scope
 from transpiler.devices import accelerator
-from transpiler.frontend.program import Prepared
+from transpiler.frontend.program import ImportedProgram
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime.handshake import Batch
-from transpiler.runtime.interpreter import Machine
 from transpiler.runtime.runner import Runner, Step
-from transpiler.runtime.units import units_of
+from transpiler.runtime.startup import run_once
 
 _STEPS = range(2, 20)  # timed ones, after one that warms up
 _SECONDS = 2.0  # for all ranks together, if the fewest steps take less
@@ -72,7 +75,7 @@ class _Waiting:
 
 
 def measure_ranks(
-    prepared: Prepared, compiled: Compiled, shapes: Mapping[str, Shape]
+    imported: ImportedProgram, compiled: Compiled, shapes: Mapping[str, Shape]
 ) -> list[Measured]:
     """For a pipeline with one stage on each rank. `shapes` has the inputs of one micro-batch."""
     program = compiled.program
@@ -80,11 +83,11 @@ def measure_ranks(
     step = _made_up_step(compiled, shapes)
 
     def record(rank: int) -> None:
-        with _started(prepared, compiled, rank, groups) as runner, contextlib.suppress(_NotSentYet):
+        with _started(imported, compiled, rank, groups) as runner, contextlib.suppress(_NotSentYet):
             runner.run(step, ())
 
     def measure(rank: int) -> Measured:
-        with _started(prepared, compiled, rank, groups) as runner:
+        with _started(imported, compiled, rank, groups) as runner:
             return _measure(runner, step, _SECONDS / program.ranks)
 
     for rank in range(program.ranks - 1):
@@ -100,31 +103,28 @@ def _measure(runner: Runner, step: Step, seconds: float) -> Measured:
         if count >= _STEPS.start and time.perf_counter() > deadline:
             break
         runner.run(step, ())
-        samples["update"].append(0.0)
+        samples[Section.UPDATE].append(0.0)
         for span in runner.spans:
             if span.kind in TASKS:
                 samples[span.kind].append(span.end - span.start)
             else:
-                samples["update"][-1] += span.end - span.start
+                samples[Section.UPDATE][-1] += span.end - span.start
     return {kind: statistics.median(times) for kind, times in samples.items()}
 
 
 @contextlib.contextmanager
-def _started(prepared: Prepared, compiled: Compiled, rank: int, groups: Any) -> Iterator[Runner]:
+def _started(
+    imported: ImportedProgram, compiled: Compiled, rank: int, groups: Any
+) -> Iterator[Runner]:
     gc.collect()  # earlier runners, with their gradients, are in cycles with their closures
     program, scope, device = compiled.program, paddle.static.Scope(), cast(Any, _Waiting())
-    lowering = Lowering(prepared.originals, program.types)
+    lowering = Lowering(imported.originals, program.types)
     held = [name for name, holders in program.holders.items() if rank in holders]
     own = [op for op in program.startup if op.rank == rank and op.type not in COMMUNICATION + SYNCS]
-    key = ("startup", None, None)
-    machine = Machine(
-        {key: units_of(needed_for(own, held))}, program.state, lowering, scope, groups, device
-    )
-    with ops_in_order():
-        machine.run(key, frozenset())
+    run_once(needed_for(own, held), program, lowering, scope, groups, device)
     _fill_missing(scope, {name: program.types[name] for name in held})
     try:
-        yield Runner(compiled, lowering, rank, scope, groups, device)
+        yield Runner(compiled, lowering, Axes(data=0, pipeline=rank), scope, groups, device)
     finally:
         for name in held:  # Paddle keeps every scope for good
             tensors.release(scope, name)
@@ -139,7 +139,7 @@ def _fill_missing(scope: Scope, types: Mapping[str, Type]) -> None:
 
 
 def _made_up_step(compiled: Compiled, shapes: Mapping[str, Shape]) -> Step:
-    program, count = compiled.program, compiled.plan.settings.micro_batches
+    program, count = compiled.program, compiled.plan.settings.accumulate_steps
     split = compiled.batch_inputs
     arrays = {name: _made_up(program.types[name].dtype, shapes[name]) for name in program.feeds}
     arrays.update({name: np.concatenate([arrays[name]] * count) for name in split})
@@ -152,6 +152,4 @@ def _made_up(dtype: str, shape: Shape, most: float = 1.0) -> np.ndarray:
     if not Type(dtype).is_float:
         return np.ones(shape, dtype)
     numbers = np.asarray(np.random.default_rng(0).uniform(0, most, shape), "float32")
-    if dtype == "bfloat16":
-        return np.asarray(numbers.view("uint32") >> 16, "uint16")
-    return numbers.astype(dtype)
+    return converted(numbers, dtype)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from passes.errors import TranspileError
+from transpiler.cluster import session
+from transpiler.cluster.all_gather import all_gather
 from transpiler.pictures import Span, chrome_trace, draw_svg
 from transpiler.runtime.pipeline import Pipeline
 
@@ -21,7 +23,7 @@ def save_trace(main: Any, path: str | os.PathLike[str]) -> None:
     Every rank calls it, and rank 0 writes the file.
     """
     pipeline = Pipeline.of(main, _CALL)
-    if pipeline.last_runner is None:
+    if pipeline.here.last_runner is None:
         raise TranspileError(f"{_CALL} has no step to draw. Run the main program first.")
     suffix = Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None
     if suffix not in (".json", ".svg"):
@@ -31,20 +33,19 @@ def save_trace(main: Any, path: str | os.PathLike[str]) -> None:
     ahead = _clock_ahead(pipeline)
     own = [
         span._replace(start=span.start - ahead, end=span.end - ahead)
-        for span in pipeline.last_runner.spans
+        for span in pipeline.here.last_runner.spans
     ]
-    gathered, failure = _exchange(pipeline, own), None
-    if pipeline.rank == 0:
-        spans = [Span(*span) for each in gathered for span in each]
-        text = (
-            draw_svg(spans, f"Step {pipeline.steps}") if suffix == ".svg" else chrome_trace(spans)
-        )
-        try:
-            Path(path).write_text(text, encoding="utf-8")
-        except OSError as error:
-            failure = f"{_CALL} cannot write {path}: {error.strerror}. Give another path."
-    if failure := _exchange(pipeline, failure)[0]:
-        raise TranspileError(failure)
+    spans = [Span(*span) for each in _exchange(pipeline, own) for span in each]
+    with all_gather(_CALL):
+        if pipeline.here.rank == 0:
+            title = f"Step {pipeline.here.steps}"
+            text = draw_svg(spans, title) if suffix == ".svg" else chrome_trace(spans)
+            try:
+                Path(path).write_text(text, encoding="utf-8")
+            except OSError as error:
+                raise TranspileError(
+                    f"{_CALL} cannot write {path}: {error.strerror}. Give another path."
+                ) from None
 
 
 def _clock_ahead(pipeline: Pipeline) -> float:
@@ -66,4 +67,4 @@ def _clock_ahead(pipeline: Pipeline) -> float:
 
 
 def _exchange(pipeline: Pipeline, payload: Any) -> list[Any]:
-    return pipeline.channels.exchange(pipeline.world, _CALL, payload, _CALL)
+    return session.current().channels.exchange(pipeline.here.world, _CALL, payload, _CALL)

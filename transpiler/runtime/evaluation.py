@@ -8,69 +8,48 @@ from typing import Any
 import numpy as np
 
 from passes.analysis.dataflow import forward_ops
-from passes.compile import Compiled, compile_evaluation
 from passes.errors import TranspileError
-from transpiler.runtime.feeds import read_feed
+from transpiler.cluster import session
+from transpiler.cluster.all_gather import all_gather
+from transpiler.runtime.handshake import check_same_program
 from transpiler.runtime.pipeline import Pipeline
-from transpiler.runtime.runner import Step
+from transpiler.runtime.rings import aborting_on_error
+from transpiler.runtime.step import run_step
 
-_EVALUATION = "an evaluation"
+_TASK = "an evaluation"
 
 
 class Evaluation:
     """What `for_test` returns. Give it to `Executor.run` in place of a program."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._runs = pipeline, 0
-        self._compiled: dict[Any, Compiled] = {}
-        graph = pipeline.compiled.plan.placed
+        self._pipeline, graph = pipeline, pipeline.compiled.plan.placed
         computed = (name for op in forward_ops(graph) for name in op.outputs)
         self._available = {*computed, *graph.feeds, *graph.state}
 
     def _run(self, feed: Any, fetch_list: Sequence[Any]) -> list[np.ndarray | None]:
-        pipeline, ranks = self._pipeline, self._pipeline.own_replica
-        pipeline.started_scope("a for_test program")
-        wanted: list[str] = []
-        arrays: dict[str, np.ndarray] = {}
-        refusal = None
-        try:
+        """The ranks of a replica may fetch different values, so each computes for all."""
+        pipeline, ranks = self._pipeline, self._pipeline.here.own_replica
+        pipeline.here.started_scope("a for_test program")
+        with all_gather(_TASK, ranks, blame="Rank {}: ") as lists:
             wanted = [self._name_of(value) for value in fetch_list]
-        except TranspileError as error:
-            refusal = error
-        lists = pipeline.channels.exchange(ranks, _EVALUATION, [pipeline.id, wanted], _EVALUATION)
-        names = frozenset(n for program, each in lists if program == pipeline.id for n in each)
-        inputs = pipeline.compiled.batch_inputs
-        try:
-            program = self._compile(names, inputs).program
-            needed = pipeline.inputs_used_here(program)
-            arrays = read_feed(feed, program, needed, pipeline.micro_batches)
-        except TranspileError as error:
-            refusal = refusal or error
-        batch = pipeline.open_step(ranks, f"{_EVALUATION}'s inputs", arrays, refusal)
-        key = names, pipeline.batch_inputs(batch)
-        if key not in pipeline.runners:
-            pipeline.runners[key] = pipeline.new_runner(self._compile(*key), ranks, test_mode=True)
-        self._runs += 1
-        with pipeline.failing_together():
-            # Negative step numbers keep these draws apart from those of training.
-            fetched = pipeline.runners[key].run(Step(arrays, batch, -self._runs), sorted(names))
-            shares = pipeline.channels.gather_arrays(ranks, "its results", fetched, _EVALUATION)
+            lists.own = pipeline.id, wanted
+        check_same_program(ranks, [program for program, _ in lists.all])
+        names = sorted({name for _, each in lists.all for name in each})
+        arrays = run_step(pipeline, feed, lambda: names, frozenset(names))
+        own = {name: array for name, array in zip(names, arrays) if array is not None}
+        with aborting_on_error():
+            shares = session.current().channels.gather_arrays(ranks, "its results", own, _TASK)
         found = {name: array for share in reversed(shares) for name, array in share.items()}
         return [found.get(name) for name in wanted]
 
     def _name_of(self, value: Any) -> str:
-        name = self._pipeline.prepared.name_of(value, "fetch_list")
+        name = self._pipeline.imported.name_of(value, "fetch_list")
         if name not in self._available:
             raise TranspileError(
                 f"`{name}` is not a value of the forward pass. Fetch it from the main program."
             )
         return name
-
-    def _compile(self, names: frozenset[str], inputs: frozenset[str]) -> Compiled:
-        if (names, inputs) not in self._compiled:
-            plan = self._pipeline.compiled.plan
-            self._compiled[names, inputs] = compile_evaluation(plan, sorted(names), inputs)
-        return self._compiled[names, inputs]
 
 
 def for_test(main: Any) -> Evaluation:
@@ -80,7 +59,5 @@ def for_test(main: Any) -> Evaluation:
     rank of the replica. Replicas evaluate independently.
     """
     pipeline = Pipeline.of(main, "for_test")
-    if pipeline.evaluation is None:
-        pipeline.evaluation = Evaluation(pipeline)
-    evaluation: Evaluation = pipeline.evaluation
+    pipeline.evaluation = evaluation = pipeline.evaluation or Evaluation(pipeline)
     return evaluation

@@ -1,4 +1,4 @@
-"""Checks one rank's feed, and describes it for the step's opening exchange."""
+"""Checks one rank's feed, and describes it for the step's handshake."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import paddle
 from passes.errors import FeedError, TranspileWarning
 from passes.ir import Program, Type
 from transpiler.bindings import tensors
+from transpiler.bindings.arrays import array_dtype
 
 _FINGERPRINT_BYTES = 1 << 20
 
@@ -95,7 +96,7 @@ def _name_by_type(batch: Sequence[Any], program: Program, micro_batches: int) ->
 
 
 def _as_array(name: str, value: Any, declared: Type) -> np.ndarray:
-    dtype = np.dtype("uint16" if declared.dtype == "bfloat16" else declared.dtype)
+    dtype = array_dtype(declared.dtype)
     if tensors.is_tensor(value):
         array = tensors.to_array(value)
     elif isinstance(value, paddle.Tensor):

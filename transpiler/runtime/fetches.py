@@ -6,17 +6,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from passes.analysis.dependence import Fact, Kind
+from passes.analysis.batch_facts import BatchFact, Kind
+from transpiler.bindings.arrays import converted, widened
 
 
-def join(parts: Sequence[np.ndarray], weights: Sequence[float], fact: Fact | None) -> np.ndarray:
+def join(
+    parts: Sequence[np.ndarray], weights: Sequence[float], fact: BatchFact | None
+) -> np.ndarray:
     """Rows are joined in order, counts are added, and other statistics are averaged."""
     kind, first = (fact.kind if fact else Kind.ROWS), parts[0]
     if len(parts) == 1:
         return first
     if kind is Kind.ROWS and first.ndim:
         return np.concatenate(parts, _batch_axis(parts, fact))
-    if kind is Kind.TALLY:
+    if kind is Kind.PARTIAL_COUNT:
         return np.asarray(np.sum(parts, axis=0, dtype=first.dtype))
     if kind is Kind.SIZE and fact and fact.powers:
         grows = np.reshape(fact.powers, first.shape) == 1
@@ -26,17 +29,12 @@ def join(parts: Sequence[np.ndarray], weights: Sequence[float], fact: Fact | Non
     counted = [(part, weight) for part, weight in zip(parts, weights) if weight]
     if not counted:
         return np.zeros_like(first)
-    is_bfloat16 = first.dtype == np.uint16
-    values = [
-        (p.astype(np.uint32) << 16).view(np.float32) if is_bfloat16 else p for p, _ in counted
-    ]
+    values = [widened(part) for part, _ in counted]
     mean = np.asarray(np.average(values, axis=0, weights=[weight for _, weight in counted]))
-    if is_bfloat16:
-        return np.asarray(mean.astype(np.float32).view(np.uint32) >> 16, np.uint16)
-    return mean.astype(first.dtype) if first.dtype.kind in "fc" else mean
+    return converted(mean, first.dtype) if values[0].dtype.kind in "fc" else mean
 
 
-def _batch_axis(parts: Sequence[np.ndarray], fact: Fact | None) -> int:
+def _batch_axis(parts: Sequence[np.ndarray], fact: BatchFact | None) -> int:
     differing = [a for a in range(parts[0].ndim) if len({part.shape[a] for part in parts}) > 1]
     if len(differing) == 1:
         return differing[0]

@@ -1,4 +1,4 @@
-"""The exchange that opens a step, so that all ranks go on together or refuse together."""
+"""What the ranks tell each other before a step, and what they conclude from it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from passes.errors import FeedError, PeerError, TranspileError, TranspileWarning
 from passes.ir import Program
 from transpiler.runtime.feeds import fingerprint
 
-Offer = dict[str, Any]
+Hello = dict[str, Any]  # a rank's "program", "rate" and "inputs"
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,8 @@ class Batch:
         return start, start + each + (micro_batch < extra)
 
 
-def offer(
-    program_id: str,
-    arrays: Mapping[str, np.ndarray],
-    error: TranspileError | None,
-    rate: float | None,
-    compare: bool,
-) -> Offer:
-    inputs = {n: [a.shape, fingerprint(a) if compare else 0] for n, a in arrays.items()}
-    refusal = error and [isinstance(error, FeedError), str(error)]
-    return {"program": program_id, "error": refusal, "inputs": inputs, "rate": rate}
+def describe(arrays: Mapping[str, np.ndarray], compare: bool) -> dict[str, Any]:
+    return {name: [a.shape, fingerprint(a) if compare else 0] for name, a in arrays.items()}
 
 
 def check_same_program(ranks: Sequence[int], program_ids: Sequence[str]) -> None:
@@ -55,26 +47,18 @@ def check_same_program(ranks: Sequence[int], program_ids: Sequence[str]) -> None
 
 
 def agree(
-    offers: Sequence[Offer],
-    ranks: Sequence[int],
+    hellos: Mapping[int, Hello],
+    replicas: Sequence[Sequence[int]],
     rank: int,
     program: Program,
     micro_batches: int,
     expected: Collection[str],
 ) -> Batch:
-    """Every rank gets the same offers, and so raises the same error if there is one."""
-    check_same_program(ranks, [each["program"] for each in offers])
-    for peer, each in zip(ranks, offers):
-        if each["error"]:
-            of_feed, message = each["error"]
-            raise (FeedError if of_feed else TranspileError)(
-                f"Rank {peer}: {message}" if len(ranks) > 1 else message
-            )
-    _check_same_rate(ranks, [each["rate"] for each in offers])
-    size = program.ranks
+    """Every rank gets the same hellos, and so raises the same error if there is one."""
+    _check_same_rate(list(hellos), [each["rate"] for each in hellos.values()])
     parts = [
-        _replica(offers[start : start + size], ranks[start], program, micro_batches, expected)
-        for start in range(0, len(offers), size)
+        _replica(_common_inputs(hellos, ranks), program, micro_batches, expected)
+        for ranks in replicas
     ]
     split = frozenset().union(*(part.split for part in parts))
     whole = frozenset().union(*(part.whole for part in parts))
@@ -85,7 +69,7 @@ def agree(
         )
     if not (all_rows := sum(part.rows for part in parts)):
         raise FeedError("The batch has no rows.")
-    own = parts[ranks.index(rank) // size]
+    own = next(part for part, ranks in zip(parts, replicas) if rank in ranks)
     return Batch(split, whole, own.rows, all_rows, own.micro_batches)
 
 
@@ -101,13 +85,8 @@ def _check_same_rate(ranks: Sequence[int], rates: Sequence[float | None]) -> Non
 
 
 def _replica(
-    offers: Sequence[Offer],
-    first_rank: int,
-    program: Program,
-    micro_batches: int,
-    expected: Collection[str],
+    shapes: dict[str, list[int]], program: Program, micro_batches: int, expected: Collection[str]
 ) -> Batch:
-    shapes = _common_inputs(offers, first_rank)
     rows = {name: shape[0] for name, shape in shapes.items() if shape}
     declared = {name: program.types[name].shape[0] for name in rows}
     split = {name for name in rows if rows[name] != declared[name]}
@@ -137,10 +116,10 @@ def _replica(
     return Batch(frozenset(split), whole, count, count, min(count, micro_batches))
 
 
-def _common_inputs(offers: Sequence[Offer], first_rank: int) -> dict[str, list[int]]:
+def _common_inputs(hellos: Mapping[int, Hello], ranks: Sequence[int]) -> dict[str, list[int]]:
     seen: dict[str, tuple[int, list[int], int]] = {}
-    for rank, each in enumerate(offers, first_rank):
-        for name, (shape, checksum) in each["inputs"].items():
+    for rank in ranks:
+        for name, (shape, checksum) in hellos[rank]["inputs"].items():
             other, first_shape, first_checksum = seen.setdefault(name, (rank, shape, checksum))
             if (shape, checksum) != (first_shape, first_checksum):
                 what = f"shapes, {first_shape} and {shape}" if shape != first_shape else "values"

@@ -5,8 +5,10 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from passes.ir import Op, Type
+from passes.ops.inserted import Implementations
 from transpiler.bindings import tensors
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
@@ -18,7 +20,7 @@ class SectionSkipped(Exception):
 
 
 @dataclass
-class Moment:
+class StepContext:
     """Where a step stands."""
 
     seed: int = 0
@@ -30,64 +32,86 @@ class Moment:
 
 @dataclass
 class Host:
-    """Each method performs the op of its name, and returns the values that the op defines."""
-
     groups: Mapping[int, Group]
     device: Accelerator
     types: Mapping[str, Type]
     zeros: Callable[[Type, Tensor | None], Tensor]  # makes a tensor of zeros, or clears one
-    now: Moment = field(default_factory=Moment)
-    _buckets: dict[tuple[str, ...], tuple[Tensor, list[Tensor]]] = field(default_factory=dict)
+    context: StepContext = field(default_factory=StepContext)
+    buckets: dict[tuple[str, ...], tuple[Tensor, list[Tensor]]] = field(default_factory=dict)
+    op: Op = field(default=Op(""))  # the one that it is performing
 
-    def send_v2(self, op: Op, inputs: list[Tensor]) -> None:
-        self.groups[op.attrs["ring_id"]].send(inputs, self.now.task)
+    def perform(self, op: Op, inputs: list[Tensor]) -> list[Tensor] | None:
+        """Returns the values that the op defines."""
+        self.op = op
+        defined: list[Tensor] | None = HOST_OPS.apply(op, self, inputs)
+        return defined
 
-    def recv_v2(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-        return self.groups[op.attrs["ring_id"]].recv(self.now.task)
 
-    def all_reduce(self, op: Op, inputs: list[Tensor]) -> None:
-        group, bucket = self.groups[op.attrs["ring_id"]], self._buckets.get(op.inputs)
-        for tensor in [bucket[0]] if bucket else inputs:
-            how, wire_dtype = op.attrs.get("reduce", "sum"), op.attrs.get("wire_dtype")
-            group.all_reduce(tensor, self.now.task, how, wire_dtype)
+HOST_OPS = Implementations()
 
-    def broadcast(self, op: Op, inputs: list[Tensor]) -> None:
-        self.groups[op.attrs["ring_id"]].broadcast(inputs, op.attrs["root"], self.now.task)
 
-    def c_sync_calc_stream(self, op: Op, inputs: list[Tensor]) -> None:
-        self.device.synchronize()
+@HOST_OPS.add
+def send_v2(host: Host, *values: Tensor, ring_id: int, peer: int) -> None:
+    host.groups[ring_id].send(list(values), host.context.task)
 
-    def c_sync_comm_stream(self, op: Op, inputs: list[Tensor]) -> None:
-        self.groups[op.attrs["ring_id"]].wait(self.now.task)
 
-    def seed(self, op: Op, inputs: list[Tensor]) -> None:
-        now = self.now
-        # Replicas may be seeded differently, but noise in the optimizer must be the same on all.
-        own = () if op.attrs["shared"] else (now.seed, now.replica, now.micro_batch)
-        text = repr((now.step, op.attrs["stream"], *own)).encode()
-        self.device.manual_seed(int.from_bytes(hashlib.blake2s(text).digest()[:7], "little"))
+@HOST_OPS.add
+def recv_v2(host: Host, *, ring_id: int, peer: int) -> list[Tensor]:
+    return host.groups[ring_id].recv(host.context.task)
 
-    def skip_if(self, op: Op, inputs: list[Tensor]) -> None:
-        self.device.synchronize()
-        if tensors.to_array(inputs[0]).any():
-            raise SectionSkipped
 
-    def skip_unless_due(self, op: Op, inputs: list[Tensor]) -> None:
-        """Lets the first `begin` steps pass, and then every `period`-th."""
-        past_begin = self.now.step + 1 - op.attrs.get("begin", 0)
-        if past_begin > 0 and past_begin % op.attrs["period"]:
-            raise SectionSkipped
+@HOST_OPS.add
+def all_reduce(host: Host, *values: Tensor, ring_id: int, reduce: str, wire_dtype: str) -> None:
+    bucket = host.buckets.get(host.op.inputs)
+    for tensor in [bucket[0]] if bucket else values:
+        host.groups[ring_id].all_reduce(tensor, host.context.task, reduce, wire_dtype)
 
-    def fill_constant(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-        """Clears a bucket: tensors side by side in one buffer, which is kept from step to step."""
-        types = [self.types[name] for name in op.outputs]
-        whole = Type(types[0].dtype, (sum(type.size for type in types),))
-        flat, views = self._buckets.get(op.outputs, (None, []))
-        flat = self.zeros(whole, flat)
-        if not views:
-            start = 0
-            for type in types:
-                views.append(tensors.view(flat, start, type.shape))
-                start += type.size
-            self._buckets[op.outputs] = flat, views
-        return views
+
+@HOST_OPS.add
+def broadcast(host: Host, *values: Tensor, ring_id: int, root: int) -> None:
+    host.groups[ring_id].broadcast(list(values), root, host.context.task)
+
+
+@HOST_OPS.add
+def c_sync_calc_stream(host: Host) -> None:
+    host.device.synchronize()
+
+
+@HOST_OPS.add
+def c_sync_comm_stream(host: Host, *, ring_id: int) -> None:
+    host.groups[ring_id].wait(host.context.task)
+
+
+@HOST_OPS.add
+def seed(host: Host, *, stream: int, shared: bool) -> None:
+    context = host.context
+    # Replicas may be seeded differently, but noise in the optimizer must be the same on all.
+    own = () if shared else (context.seed, context.replica, context.micro_batch)
+    text = repr((context.step, stream, *own)).encode()
+    host.device.manual_seed(int.from_bytes(hashlib.blake2s(text).digest()[:7], "little"))
+
+
+@HOST_OPS.add
+def skip_if(host: Host, condition: Tensor) -> None:
+    host.device.synchronize()
+    if tensors.to_array(condition).any():
+        raise SectionSkipped
+
+
+@HOST_OPS.add
+def skip_unless_due(host: Host, *, period: int, begin: int) -> None:
+    past_begin = host.context.step + 1 - begin
+    if past_begin > 0 and past_begin % period:
+        raise SectionSkipped
+
+
+@HOST_OPS.add
+def zero_bucket(host: Host) -> list[Tensor]:
+    types = [host.types[name] for name in host.op.outputs]
+    flat, views = host.buckets.get(host.op.outputs, (None, []))
+    flat = host.zeros(Type(types[0].dtype, (sum(type.size for type in types),)), flat)
+    if not views:
+        starts = accumulate((type.size for type in types), initial=0)
+        views = [tensors.view(flat, start, type.shape) for start, type in zip(starts, types)]
+        host.buckets[host.op.outputs] = flat, views
+    return views

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from passes.errors import TranspileError
 from passes.ir import Op, Type
+from passes.sections import SectionKey
 from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.executor import Executable, Scope
 from transpiler.bindings.tensors import Tensor
@@ -18,7 +20,7 @@ from transpiler.devices import Accelerator
 from transpiler.lowering.executables import build_executable
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime.host_ops import Host, SectionSkipped
-from transpiler.runtime.units import SectionKey, Unit
+from transpiler.runtime.units import Unit
 
 Values = dict[str, Tensor]
 _KEPT = None  # stands for the caller among the readers of a value
@@ -26,14 +28,14 @@ _KEPT = None  # stands for the caller among the readers of a value
 
 @dataclass
 class Frame:
-    """The values of one micro-batch. Each waits in a box of its reader's, and goes with it."""
+    """The values of one micro-batch. Each waits in an inbox of its reader's, and goes with it."""
 
     given: Callable[[str], Tensor]  # makes a feed or a row scalar
-    boxes: dict[Unit | None, Values] = field(default_factory=lambda: defaultdict(dict))
+    inboxes: dict[Unit | None, Values] = field(default_factory=lambda: defaultdict(dict))
 
     @property
     def kept(self) -> Values:
-        return self.boxes[_KEPT]
+        return self.inboxes[_KEPT]
 
 
 class Output(NamedTuple):
@@ -50,7 +52,7 @@ class Instruction:
     run: Callable[[list[Tensor]], Sequence[Tensor] | None]
 
 
-class Machine:
+class Interpreter:
     def __init__(
         self,
         sections: Mapping[SectionKey, Sequence[Unit]],
@@ -82,8 +84,10 @@ class Machine:
             units = self.sections.get(key, ())
             code = self._code[key, keep] = [self._compile(unit, keep) for unit in units]
         for instruction in code:
-            box = frame.boxes.pop(instruction.unit, {}) if frame else {}
-            inputs = [box.pop(n) if n in box else self._find(n, frame) for n in instruction.inputs]
+            inbox = frame.inboxes.pop(instruction.unit, {}) if frame else {}
+            inputs = [
+                inbox.pop(n) if n in inbox else self._find(n, frame) for n in instruction.inputs
+            ]
             try:
                 results = instruction.run(inputs)
             except SectionSkipped:
@@ -103,9 +107,9 @@ class Machine:
                 self.values[name] = tensor
             else:
                 for reader in readers:
-                    frame.boxes[reader][name] = tensor
+                    frame.inboxes[reader][name] = tensor
                 for reader in shape_readers:
-                    frame.boxes[reader][name] = tensors.without_data(tensor)
+                    frame.inboxes[reader][name] = tensors.without_data(tensor)
 
     def _find(self, name: str, frame: Frame | None) -> Tensor:
         if name in self.values:
@@ -132,8 +136,8 @@ class Machine:
                 outputs.append(Output(name, readers, shape_readers))
         if unit.on_host:
             (op,) = unit.ops
-            perform = getattr(self.host, op.type)
-            return Instruction(unit, unit.reads, tuple(outputs), lambda given: perform(op, given))
+            perform = functools.partial(self.host.perform, op)
+            return Instruction(unit, unit.reads, tuple(outputs), perform)
 
         inputs = tuple(name for name in unit.reads if name not in self.state)
         state = [name for name in unit.reads if name in self.state]

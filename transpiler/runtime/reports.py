@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from passes.errors import TranspileError
-from passes.rewrites.update.dynamic_loss_scale import FOUND_INF, LOSS_SCALE
 from transpiler.bindings import tensors
-from transpiler.checkpoint.holdings import read, widened
+from transpiler.bindings.arrays import widened
+from transpiler.cluster import session
 from transpiler.runtime.pipeline import Pipeline
 
 
@@ -48,37 +48,38 @@ class StepReport(Report):
 def layout(main: Any) -> RankLayout:
     """This rank's replica and stages, and the number of replicas. It needs no other rank."""
     pipeline = Pipeline.of(main, "layout")
-    placement = pipeline.program.placement
-    stages = [stage for stage, position in enumerate(placement) if position == pipeline.position]
-    return RankLayout(pipeline.replica, stages, pipeline.layout.replicas)
+    at = pipeline.here.at
+    return RankLayout(at.data, pipeline.program.stages_on(at.pipeline), pipeline.mesh.data)
 
 
 def last_step(main: Any) -> StepReport:
     """Figures of the latest training step. Every rank calls it; steps pay nothing for it."""
     pipeline = Pipeline.of(main, "last_step")
-    if pipeline.last_runner is None:
+    here = pipeline.here
+    if here.last_runner is None:
         raise TranspileError("last_step has no step to report on. Run the main program first.")
-    program, machine = pipeline.last_runner.program, pipeline.last_runner.machine
+    program, interpreter = here.last_runner.program, here.last_runner.interpreter
     apart = {name for name in program.gradients if program.state[name].distributed}
     spans_replicas = bool(apart) and pipeline.compiled.plan.gradient_replicas > 1
-    ranks = pipeline.world if spans_replicas else pipeline.own_replica
+    ranks = here.world if spans_replicas else here.own_replica
     squares = sum(
-        _squared_norm(tensors.to_array(machine.values[gradient]))
+        _squared_norm(tensors.to_array(interpreter.values[gradient]))
         for name, gradient in program.gradients.items()
-        if program.holders[name][0] == pipeline.position
-        and (name in apart or pipeline.rank < ranks[0] + program.ranks)
+        if program.holders[name][0] == here.at.pipeline
+        and (name in apart or not spans_replicas or here.at.data == 0)
     )
-    scale = read(pipeline, LOSS_SCALE).item() if pipeline.holds(LOSS_SCALE) else None
-    overflow = machine.values.get(FOUND_INF)
+    loss_scale, found_inf = program.scaling.loss_scale or "", program.scaling.found_inf or ""
+    scale = here.read(loss_scale).item() if here.holds(loss_scale) else None
+    overflow = interpreter.values.get(found_inf)
     skipped = overflow is not None and bool(tensors.to_array(overflow).any())
-    offers = pipeline.channels.exchange(ranks, "last_step", [squares, scale, skipped], "last_step")
-    all_squares, scales, skips = zip(*offers)
+    own, channels = [squares, scale, skipped], session.current().channels
+    all_squares, scales, skips = zip(*channels.exchange(ranks, "last_step", own, "last_step"))
     return StepReport(
         math.sqrt(sum(all_squares)),
         next((each for each in scales if each is not None), 1.0),
         any(skips),
-        machine.busy_seconds,
-        max(pipeline.last_seconds - machine.busy_seconds, 0.0),
+        interpreter.busy_seconds,
+        max(here.last_seconds - interpreter.busy_seconds, 0.0),
     )
 
 

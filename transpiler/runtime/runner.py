@@ -11,9 +11,10 @@ import numpy as np
 
 from passes.analysis.dataflow import producers
 from passes.compile import Compiled
-from passes.ir import AFTER_TASKS, GLOBAL_SHARE, REPLICA_SHARE, ROW_WEIGHT
-from passes.schedules.tasks import Transfer
+from passes.ir import GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR
+from passes.mesh import Axes
 from passes.schedules.timeline import Span
+from passes.sections import AFTER_TASKS, Section, SectionKey
 from transpiler.bindings import tensors
 from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.bindings.tensors import Tensor
@@ -22,8 +23,8 @@ from transpiler.devices import Accelerator
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime.fetches import join
 from transpiler.runtime.handshake import Batch
-from transpiler.runtime.interpreter import Frame, Machine
-from transpiler.runtime.units import SectionKey, sections_of
+from transpiler.runtime.interpreter import Frame, Interpreter
+from transpiler.runtime.units import sections_of
 
 
 @dataclass(frozen=True)
@@ -38,29 +39,28 @@ class Runner:
         self,
         compiled: Compiled,
         lowering: Lowering,
-        rank: int,
+        at: Axes,
         scope: Scope,
         groups: Mapping[int, Group],
         device: Accelerator,
     ) -> None:
         self.compiled, self.program, self.device = compiled, compiled.program, device
-        replica, self.position = divmod(rank, self.program.ranks)
-        ops = [op for op in self.program.ops if self.program.rank_of(op) == self.position]
-        ops = [op for op in ops if op.runs_on(replica)]
-        self.machine = Machine(
+        ops = [op for op in self.program.ops if self.program.rank_of(op) == at.pipeline]
+        ops = [op for op in ops if op.runs_on(at.data)]
+        self.interpreter = Interpreter(
             sections_of(ops), self.program.state, lowering, scope, groups, device
         )
-        self.machine.host.now.replica = replica
-        self.rank = rank
+        self.interpreter.host.context.replica = at.data
+        self.rank = compiled.plan.layout.mesh.rank_at(at)
         self.spans: list[Span] = []  # of the latest step, by `time.perf_counter`
         self._computed = producers(op for op in ops if op.type != "recv_v2").keys()
         self._order = [
             (
-                (task.kind, task.stage, task.peer_stage if isinstance(task, Transfer) else None),
+                task.section_key,
                 task.micro_batch,
                 f"{task.kind} of stage {task.stage}, micro-batch {task.micro_batch}",
             )
-            for task in self.program.orders[self.position]
+            for task in self.program.orders[at.pipeline]
         ]
 
     def run(self, step: Step, wanted: Collection[str]) -> dict[str, np.ndarray]:
@@ -72,10 +72,10 @@ class Runner:
             Frame(functools.partial(self._given, step, index))
             for index in range(step.batch.micro_batches)
         ]
-        now, generator = self.machine.host.now, self.device.get_rng_state()
-        now.seed, now.step = self.device.initial_seed(), step.number
-        self.spans, self.machine.busy_seconds = [], 0.0
-        self.machine.values.clear()
+        context, generator = self.interpreter.host.context, self.device.get_rng_state()
+        context.seed, context.step = self.device.initial_seed(), step.number
+        self.spans, self.interpreter.busy_seconds = [], 0.0
+        self.interpreter.values.clear()
         try:
             with ops_in_order():
                 self._run_sections(frames, keep)
@@ -90,15 +90,15 @@ class Runner:
         return {name: array for name, array in found.items() if array is not None}
 
     def _run_sections(self, frames: list[Frame], keep: frozenset[str]) -> None:
-        self._run(("begin", None, None), "the start of the step", keep)
+        self._run(SectionKey(Section.BEGIN), "the start of the step", keep)
         for index, frame in enumerate(frames):
-            self._run(("count", None, None), "counting the batch", keep, index, frame)
-        self._run(("total", None, None), "counting the batch", keep)
+            self._run(SectionKey(Section.COUNT), "counting the batch", keep, index, frame)
+        self._run(SectionKey(Section.TOTAL), "counting the batch", keep)
         for key, index, task in self._order:
             if index < len(frames):
                 self._run(key, task, keep, index, frames[index])
         for section in AFTER_TASKS:
-            self._run((section, None, None), f"the step's {section}", keep)
+            self._run(SectionKey(section), f"the step's {section}", keep)
 
     def _run(
         self,
@@ -108,12 +108,12 @@ class Runner:
         micro_batch: int | None = None,
         frame: Frame | None = None,
     ) -> None:
-        if key in self.machine.sections:
-            now, start = self.machine.host.now, time.perf_counter()
-            now.task, now.micro_batch = task, micro_batch or 0
-            self.machine.run(key, keep, frame)
+        if key in self.interpreter.sections:
+            context, start = self.interpreter.host.context, time.perf_counter()
+            context.task, context.micro_batch = task, micro_batch or 0
+            self.interpreter.run(key, keep, frame)
             end = time.perf_counter()
-            self.spans.append(Span(self.rank, str(key[0]), key[1], micro_batch, start, end))
+            self.spans.append(Span(self.rank, str(key.section), key.stage, micro_batch, start, end))
 
     @staticmethod
     def _rows(batch: Batch, micro_batch: int) -> int:
@@ -132,7 +132,7 @@ class Runner:
             value = {
                 REPLICA_SHARE: rows / batch.rows,
                 GLOBAL_SHARE: share,
-                ROW_WEIGHT: share * plan.settings.micro_batches * plan.gradient_replicas,
+                ROW_FACTOR: share * plan.settings.accumulate_steps * plan.gradient_replicas,
             }[name]
             array = np.array(value, self.program.types[name].dtype)
         return tensors.from_array(array, self.device.place)
@@ -145,13 +145,13 @@ class Runner:
         self, name: str, source: str | None, step: Step, frames: list[Frame], weights: list[float]
     ) -> np.ndarray | None:
         if name in self.program.state:
-            tensor = tensors.find(self.machine.scope, name)
+            tensor = tensors.find(self.interpreter.scope, name)
             return None if tensor is None else tensors.to_array(tensor)
         if source is None:
             return step.arrays[name].copy() if name in step.arrays else None
-        if source in self.machine.values:
-            array = tensors.to_array(self.machine.values[source])
+        if source in self.interpreter.values:
+            array = tensors.to_array(self.interpreter.values[source])
             as_declared = self.program.types[name].dtype.replace("bfloat16", "float32")
             return array.astype(as_declared) if array.dtype.kind == "f" else array
         parts = [tensors.to_array(frame.kept[source]) for frame in frames if source in frame.kept]
-        return join(parts, weights, self.compiled.rows.facts.get(name)) if parts else None
+        return join(parts, weights, self.compiled.analysis.facts.get(name)) if parts else None

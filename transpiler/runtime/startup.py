@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from passes.analysis.dataflow import needed_for
-from passes.ir import COMMUNICATION, SYNCS
+from passes.ir import Op, Program
+from passes.ops.inserted import COMMUNICATION, SYNCS
+from passes.sections import Section, SectionKey, name_stages
 from transpiler.bindings import pir, tensors
 from transpiler.bindings.executor import Scope, ops_in_order
+from transpiler.cluster import session
+from transpiler.comm.group import Group
+from transpiler.devices import Accelerator, accelerator
+from transpiler.lowering.lowering import Lowering
+from transpiler.runtime.handshake import check_same_program
+from transpiler.runtime.interpreter import Interpreter
 from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.rings import aborting_on_error, open_rings
+from transpiler.runtime.units import units_of
 
 _ATTRIBUTE = "_transpiler_startup"  # on the user's startup program
 
@@ -32,21 +42,57 @@ class Startup:
         setattr(program, _ATTRIBUTE, startup)
 
     def run(self, program: pir.Program, scope: Scope, run_plainly: Callable[[], Any]) -> None:
-        is_alone = len(self.pipelines) == 1 and not self.pipelines[0].prepared.shares_startup
+        is_alone = len(self.pipelines) == 1 and not self.pipelines[0].imported.shares_startup
         if is_alone and program.global_block().num_ops() == self.op_count:
-            self.pipelines[0].start(scope)
+            _start(self.pipelines[0], scope, _own_ops(self.pipelines[0]))
             return
         # It initialises more than one pipeline knows of, so run it all and free the excess.
         with ops_in_order():
             run_plainly()
         for pipeline in self.pipelines:
-            own = [op for op in pipeline.program.startup if op.rank == pipeline.position]
+            own = _own_ops(pipeline)
             added = [n for n, state in pipeline.program.state.items() if state.kind == "optimizer"]
             transfers = [op for op in own if op.type in (*COMMUNICATION, *SYNCS)]
-            pipeline.start(
-                scope, [*needed_for([op for op in own if op not in transfers], added), *transfers]
-            )
+            others = [op for op in own if op not in transfers]
+            _start(pipeline, scope, [*needed_for(others, added), *transfers])
         placed = {name for pipeline in self.pipelines for name in pipeline.program.holders}
         for name in placed:
-            if not any(pipeline.holds(name) for pipeline in self.pipelines):
+            if not any(pipeline.here.holds(name) for pipeline in self.pipelines):
                 tensors.release(scope, name)
+
+
+def run_once(
+    ops: Iterable[Op],
+    program: Program,
+    lowering: Lowering,
+    scope: Scope,
+    groups: Mapping[int, Group],
+    device: Accelerator,
+) -> None:
+    """Runs ops of the startup program."""
+    key = SectionKey(Section.STARTUP)
+    interpreter = Interpreter({key: units_of(ops)}, program.state, lowering, scope, groups, device)
+    interpreter.host.context.task = "startup"
+    with ops_in_order():
+        interpreter.run(key, frozenset())
+
+
+def _own_ops(pipeline: Pipeline) -> list[Op]:
+    at = pipeline.here.at
+    return [op for op in pipeline.program.startup if op.rank == at.pipeline and op.runs_on(at.data)]
+
+
+def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
+    """Meets the other ranks, and runs the ops."""
+    here, program, channels = pipeline.here, pipeline.program, session.current().channels
+    channels.timeout = pipeline.settings.timeout or channels.timeout
+    for pipeline_rank in range(program.ranks):
+        label = name_stages(program.stages_on(pipeline_rank))
+        channels.describe(dict.fromkeys(pipeline.mesh.ranks(pipeline=[pipeline_rank]), label))
+    ids = channels.exchange(here.world, "the startup program", pipeline.id, "startup")
+    check_same_program(here.world, ids)
+    groups = open_rings(pipeline.compiled, here.world)
+    lowering = Lowering(pipeline.imported.originals, program.types)
+    with aborting_on_error():
+        run_once(ops, program, lowering, scope, groups, accelerator())
+    here.scope, here.steps, here.last_runner, here.runners = scope, 0, None, {}

@@ -7,12 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
-from passes.ir import COMMUNICATION, GATES, SYNCS, TASKS, Op
-
-HOST_OPS = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed"))
-
-# (section, stage, peer stage). The last two are None where they do not apply.
-SectionKey = tuple[str | None, int | None, int | None]
+from passes.ir import Op
+from passes.ops.inserted import ON_HOST, SYNCS
+from passes.sections import SectionKey
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +22,9 @@ class Unit:
     defines: tuple[str, ...]
 
 
-def on_host(op: Op) -> bool:
-    return op.type in HOST_OPS or (op.type == "fill_constant" and len(op.outputs) > 1)
-
-
 def units_of(ops: Iterable[Op]) -> list[Unit]:
     units = []
-    for host, run in groupby(ops, on_host):
+    for host, run in groupby(ops, lambda op: op.type in ON_HOST):
         together = tuple(run)
         parts = [(op,) for op in together] if host else [together]
         units += [_unit(part, host) for part in parts]
@@ -41,8 +34,7 @@ def units_of(ops: Iterable[Op]) -> list[Unit]:
 def sections_of(ops: Iterable[Op]) -> dict[SectionKey, list[Unit]]:
     grouped: dict[SectionKey, list[Op]] = defaultdict(list)
     for op in ops:
-        stage = op.stage if op.section in TASKS else None
-        grouped[op.section, stage, op.attrs.get("peer_stage")].append(op)
+        grouped[op.section_key].append(op)
     return {key: units_of(section) for key, section in grouped.items()}
 
 

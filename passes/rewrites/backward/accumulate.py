@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from passes.analysis.dataflow import producers
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
-from passes.rewrites.loss.weigh_loss import DIVISOR, GIVEN_WEIGHT, WEIGHT
 
 
 @dataclass(frozen=True)
@@ -13,7 +12,7 @@ class Accumulate:
     """Adds each micro-batch's gradients to accumulators, which the optimizer then reads.
 
     The parts of a shared weight's gradient are added where they arise, and never travel. With
-    weights that the forward pass decides, a micro-batch of weight zero is left out, NaN or not.
+    factors that the forward pass decides, a micro-batch of factor zero is left out, NaN or not.
 
     Before: w@GRAD = add_n(first, second)    w = sgd_(w, w@GRAD)
     After:  w@GRAD@MERGED += first    w@GRAD@MERGED += second    w = sgd_(w, w@GRAD@MERGED)
@@ -37,7 +36,8 @@ class Accumulate:
                 else:
                     targets[name].append(merged[parameter])
 
-        gate = [WEIGHT] if DIVISOR in program.types or GIVEN_WEIGHT in program.types else []
+        scaling = program.scaling
+        gate = [scaling.factor] if scaling.factor and scaling.may_be_zero else []
         renamed = {program.gradients[parameter]: name for parameter, name in merged.items()}
         ops: list[Op] = []
         for op in program.ops:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from passes.ir import BACKWARD, OPAQUE, Op, Program
+from passes.ir import BACKWARD, OPAQUE, Op, Program, Trait
 from passes.rewrites.builder import Builder
+from passes.sections import Section
 
 SUFFIX = "@AGAIN"
 # What these overwrite does not affect what they return while training.
@@ -29,7 +30,7 @@ class Recompute:
     def __call__(self, program: Program) -> Program:
         repeatable: dict[str, int] = {}
         for index, op in enumerate(program.ops):
-            if op.section == "F":
+            if op.section == Section.F:
                 for name in op.outputs:
                     if name not in op.inputs and self._is_dropped(name, op, program):
                         repeatable[name] = index
@@ -50,7 +51,7 @@ class Recompute:
     def _is_dropped(self, name: str, op: Op, program: Program) -> bool:
         if program.types[name].dtype == OPAQUE:
             return True
-        stateful = (op.overwrites and op.type not in _REPEATABLE) or op.attrs.get("snapshot")
+        stateful = (op.overwrites and op.type not in _REPEATABLE) or Trait.SNAPSHOT in op.traits
         kept = name in self.checkpoints or op.key is None
         return self.everything and not stateful and not kept
 

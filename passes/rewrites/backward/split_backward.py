@@ -2,7 +2,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from passes.ir import OPAQUE, Op, Program
+from passes.analysis.dataflow import fed_ops
+from passes.ir import OPAQUE, Op, Program, Trait
+from passes.sections import Section
 
 # Gradient ops whose results can be computed apart. That of layer norm cannot: its input gradient
 # changes when the others are left out.
@@ -25,19 +27,24 @@ class SplitBackward:
     """
 
     def __call__(self, program: Program) -> Program:
-        on_rows = _made_from_feeds(program)
-        urgent: set[str] = set()
-        readers: dict[str, set[int | None]] = {}  # the stages whose W ops read a value
+        """Walks the ops from last to first, so that all readers of a value are placed before it."""
+        layers = {op.key for op in fed_ops(program) if op.section == Section.F} - {None}
+        urgent: set[str] = set()  # the values that B must compute
+        readers: dict[str, set[int | None]] = {}  # of the others, the stages whose W ops read them
         ops: list[Op] = []
         for op in reversed(program.ops):
-            if op.section != "BW":
+            if op.section != Section.BW:
                 ops.append(op)
                 continue
+            # A result can wait if only its own stage's W reads it. One that nothing reads is
+            # neither late nor early, and goes with the op's other results.
             late = [n not in urgent and readers.get(n) == {op.stage} for n in op.outputs]
             early = [n in urgent or (n in readers and not x) for n, x in zip(op.outputs, late)]
             for part in _parts(op, late, early, program):
-                # What the weight gradient of a layer reads is an activation or its gradient.
-                if part.section == "B" or (part.forward in on_rows and part.type != "accumulate"):
+                # W stops at a layer's weight gradient: it reads the gradient of an activation,
+                # and deferring that would defer the whole backward pass of the first stage.
+                ends_w = part.forward in layers and part.type != "accumulate"
+                if part.section == Section.B or ends_w:
                     urgent.update(part.inputs)
                 else:
                     for name in part.inputs:
@@ -49,28 +56,19 @@ class SplitBackward:
 def _parts(op: Op, late: list[bool], early: list[bool], program: Program) -> list[Op]:
     """The op's W and B parts, last first."""
     if op.type == "accumulate":
-        return [replace(op, section="W")]
+        return [replace(op, section=Section.W)]
     dtypes = {program.types[name].dtype for name in (*op.inputs, *op.outputs) if name}
     if OPAQUE in dtypes or not any(late):
-        return [replace(op, section="B")]
+        return [replace(op, section=Section.B)]
     if not any(early):
-        return [replace(op, section="W")]
-    if op.type not in DIVISIBLE or not ("amp" in op.attrs or dtypes.issubset(_DIVISIBLE_DTYPES)):
-        return [replace(op, section="B")]
-    return [_keeping(op, late, "W"), _keeping(op, early, "B")]
+        return [replace(op, section=Section.W)]
+    if op.type not in DIVISIBLE or not (
+        Trait.AMP in op.traits or dtypes.issubset(_DIVISIBLE_DTYPES)
+    ):
+        return [replace(op, section=Section.B)]
+    return [_keeping(op, late, Section.W), _keeping(op, early, Section.B)]
 
 
-def _keeping(op: Op, kept: list[bool], section: str) -> Op:
+def _keeping(op: Op, kept: list[bool], section: Section) -> Op:
     outputs = tuple(name if keep else "" for name, keep in zip(op.outputs, kept))
     return replace(op, outputs=outputs, section=section)
-
-
-def _made_from_feeds(program: Program) -> set[int]:
-    """The keys of the forward ops that depend on an input."""
-    names, keys = set(program.feeds), set()
-    for op in program.ops:
-        if op.section == "F" and not names.isdisjoint(op.inputs):
-            names.update(op.outputs)
-            if op.key is not None:
-                keys.add(op.key)
-    return keys

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from passes.ir import Program
+from passes.mesh import RingTable
 from passes.rewrites.builder import Builder, at
-from passes.rewrites.loss.weigh_loss import DIVISOR
-from passes.rings import RingTable
+from passes.sections import Section
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class AllReduce:
 
     A rank starts on its buckets as soon as its own last task is done, while earlier stages drain.
 
-    After: begin:  a@GRAD@MERGED, b@GRAD@MERGED = fill_constant(0)
+    After: begin:  a@GRAD@MERGED, b@GRAD@MERGED = zero_bucket()
            reduce: all_reduce(a@GRAD@MERGED, b@GRAD@MERGED, ring_id=2)
     """
 
@@ -40,18 +40,20 @@ class AllReduce:
             attrs = {"wire_dtype": self.wire_dtype} if narrow else {}
             for bucket in buckets(names, program, self.bucket_bytes):
                 for rank in holders:
-                    out.ops.append(
-                        at(rank, "begin").beside("fill_constant", (), *bucket, value=0.0)
-                    )
-                    where = at(rank, "reduce")
+                    begin = at(rank, Section.BEGIN)
+                    if len(bucket) > 1:
+                        out.ops.append(begin.beside("zero_bucket", (), *bucket))
+                    else:
+                        out.zeros(begin, bucket[0], out.types[bucket[0]])
+                    where = at(rank, Section.REDUCE)
                     if ring_id is not None:
                         out.ops.append(
                             where.beside("all_reduce", bucket, *bucket, ring_id=ring_id, **attrs)
                         )
-        if DIVISOR in program.types:
+        if program.scaling.divisor:
             for parameter, gradient in program.gradients.items():
                 for rank in program.holders[parameter]:
-                    out.update(at(rank, "reduce"), "ratio", gradient, DIVISOR)
+                    out.update(at(rank, Section.REDUCE), "ratio", gradient, program.scaling.divisor)
         return out.finish(rings=tuple(table.rings))
 
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from passes.ir import Op, Program
+from passes.mesh import RingTable
 from passes.rewrites.comm.all_reduce import buckets
-from passes.rings import RingTable
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ class OrderTransfers:
     def __call__(self, program: Program) -> Program:
         assert program.schedule is not None
         edges = sorted(
-            (op.stage, op.attrs["peer_stage"])
+            (op.stage, op.peer_stage)
             for op in program.ops
-            if op.type == "send_v2" and op.stage is not None
+            if op.type == "send_v2" and op.stage is not None and op.peer_stage is not None
         )
         return replace(program, orders=place_transfers(program.schedule, edges, self.costs))

@@ -1,11 +1,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from passes.errors import TranspileError
-from passes.ir import BACKWARD, FORWARD, TASKS, Op, Program
-from passes.rings import FIRST_PAIR_RING, Ring
+from passes.ir import BACKWARD, FORWARD, Op, Program
+from passes.mesh import FIRST_PAIR_RING, Ring
+from passes.sections import TASKS, Section
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,12 @@ class SendRecv:
         for (source, target), names in sorted(messages.items()):
             role = FORWARD if source < target else BACKWARD
             ring_id = ring_ids[placement[source], placement[target]]
-            sent = {"ring_id": ring_id, "peer": 1, "peer_stage": target}
-            received = {"ring_id": ring_id, "peer": 0, "peer_stage": source}
-            ops.append(Op("send_v2", tuple(names), (), sent, role, "SEND", source))
-            ops.append(Op("recv_v2", (), tuple(names), received, role, "RECV", target))
+            sent, received = ({"ring_id": ring_id, "peer": peer} for peer in (1, 0))
+            send = Op(
+                "send_v2", tuple(names), (), sent, role, Section.SEND, source, peer_stage=target
+            )
+            recv = Op("recv_v2", (), tuple(names), received, role, Section.RECV, target)
+            ops += [send, replace(recv, peer_stage=source)]
         rings = [Ring(ring_id, pair, pair=True) for pair, ring_id in ring_ids.items()]
         return program.with_ops(ops, rings=(*program.rings, *rings))
 

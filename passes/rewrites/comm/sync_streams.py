@@ -1,11 +1,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from passes.ir import COLLECTIVES, COMMUNICATION, Op, Program
+from passes.ir import Op, Program
+from passes.ops.inserted import COLLECTIVES, COMMUNICATION
 from passes.rewrites.builder import at
+from passes.sections import Section
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class SyncStreams:
             (program.rank_of(op), op.attrs["ring_id"]) for op in program.ops if op.type == "send_v2"
         }
         drained = [
-            at(rank, "reduce").beside("c_sync_comm_stream", (), ring_id=ring_id)
+            at(rank, Section.REDUCE).beside("c_sync_comm_stream", (), ring_id=ring_id)
             for rank, ring_id in sorted(sends)
         ]
         ops = [*drained, *_with_syncs(program.ops, program)]
@@ -37,8 +38,7 @@ def _with_syncs(ops: Iterable[Op], program: Program) -> list[Op]:
 
     def wait(run: list[Op]) -> None:
         names = tuple(name for op in run for name in op.outputs)
-        attrs = _chosen(run[0], "ring_id", "peer_stage")
-        synced.append(run[0].beside("c_sync_comm_stream", names, *names, **attrs))
+        synced.append(_sync(run[0], "c_sync_comm_stream", names, ring_id=run[0].attrs["ring_id"]))
 
     for op in ops:
         place = program.rank_of(op), op.section
@@ -46,8 +46,7 @@ def _with_syncs(ops: Iterable[Op], program: Program) -> list[Op]:
         if run and not _continues(run, op):
             wait(in_flight.pop(place))
         if op.type in COMMUNICATION and op.inputs:
-            attrs = _chosen(op, "peer_stage")
-            synced.append(op.beside("c_sync_calc_stream", op.inputs, *op.inputs, **attrs))
+            synced.append(_sync(op, "c_sync_calc_stream", op.inputs))
         synced.append(op)
         if op.type == "recv_v2":
             wait([op])
@@ -65,5 +64,5 @@ def _continues(run: list[Op], op: Op) -> bool:
     return all(names.isdisjoint(earlier.outputs) for earlier in run)
 
 
-def _chosen(op: Op, *names: str) -> dict[str, Any]:
-    return {name: op.attrs[name] for name in names if name in op.attrs}
+def _sync(call: Op, type: str, names: tuple[str, ...], **attrs: int) -> Op:
+    return replace(call.beside(type, names, *names, **attrs), peer_stage=call.peer_stage)

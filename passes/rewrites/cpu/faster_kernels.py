@@ -27,7 +27,7 @@ def _faster(op: Op, program: Program) -> Op:
         attrs = {"epsilon": op.attrs["epsilon"]}
         return replace(op, type="fast_layer_norm_grad", attrs=attrs, key=None)
     if op.type in ("adam_", "adamw_") and _is_large_plain_adam(op, program):
-        attrs = {name: op.attrs[name] for name in (*_ADAM_SETTINGS, "replica") if name in op.attrs}
+        attrs = {name: op.attrs[name] for name in _ADAM_SETTINGS}
         attrs["decay"] = op.attrs["coeff"] if op.attrs.get("with_decay") else 0.0
         return replace(op, type="fast_adam", attrs=attrs, key=None)
     return op

@@ -2,32 +2,28 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from passes.analysis.batch import Rows
-from passes.ir import Op, Program
+from passes.analysis.batch import BatchAnalysis
+from passes.ir import Program
 from passes.rewrites.builder import Builder
-
-
-def denominator(quotient: Op) -> str:
-    return quotient.inputs[1] if quotient.type == "divide" else f"{quotient.outputs[0]}@COUNT"
 
 
 @dataclass(frozen=True)
 class ExposeCount:
-    """Makes a count that the model decides into a value that can weight the micro-batch.
+    """Makes a count that the model decides into a value that can be the micro-batch's factor.
 
-    A denominator of zero becomes one, since the weight cancels it anyway.
+    A denominator of zero becomes one, since the factor cancels it anyway.
 
     Before: loss = divide(s, n)
     After:  n@NONZERO = nonzero_or_one(n)    loss = divide(s, n@NONZERO)
     """
 
-    rows: Rows
+    analysis: BatchAnalysis
 
     def __call__(self, program: Program) -> Program:
         assert program.loss is not None
-        quotient, out = self.rows.facts[program.loss].cause, Builder(program)
+        quotient, out = self.analysis.facts[program.loss].cause, Builder(program)
         assert quotient is not None
-        count = denominator(quotient)
+        count = self.analysis.denominator(quotient)
         for op in program.ops:
             ours = op.key == quotient.key or op.forward == quotient.key
             if ours and quotient.type == "divide":
@@ -35,7 +31,7 @@ class ExposeCount:
                     out.add(op, "nonzero_or_one", [count], f"{count}@NONZERO", out.types[count])
                 op = op.reading({count: f"{count}@NONZERO"})
             elif ours and op.forward is None:
-                counter = self.rows.statistics[quotient.outputs[0]].counter
+                counter = self.analysis.statistics[quotient.outputs[0]].counter
                 assert counter is not None
                 out.ops.append(replace(counter, section=op.section))
                 out.types[count] = out.real

@@ -2,10 +2,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from passes.analysis.batch import Rows
+from passes.analysis.batch import BatchAnalysis
+from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for
-from passes.analysis.dependence import Kind
 from passes.ir import Program
+from passes.sections import Section
 
 
 @dataclass(frozen=True)
@@ -16,14 +17,14 @@ class HoistState:
     After:  begin: counter = increment_(counter)
     """
 
-    rows: Rows
+    analysis: BatchAnalysis
 
     def __call__(self, program: Program) -> Program:
         forward = forward_ops(program)
         steady: dict[str, bool] = {}
         for op in forward:
             for name in op.overwrites:
-                fixed = all(self.rows.facts[read].kind is Kind.FIXED for read in op.inputs)
+                fixed = all(self.analysis.facts[read].kind is Kind.INVARIANT for read in op.inputs)
                 steady[name] = fixed and steady.get(name, True)
         names = {name for name, is_steady in steady.items() if is_steady}
         if not names:
@@ -31,5 +32,5 @@ class HoistState:
         touching = [out for op in forward if not names.isdisjoint(op.inputs) for out in op.outputs]
         hoisted = {id(op) for op in needed_for(forward, touching, given=steady.keys() - names)}
         return program.with_ops(
-            replace(op, section="begin") if id(op) in hoisted else op for op in program.ops
+            replace(op, section=Section.BEGIN) if id(op) in hoisted else op for op in program.ops
         )

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from passes.ir import Program
 from passes.rewrites.builder import Builder
-from passes.rewrites.loss.weigh_loss import WEIGHT
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,16 @@ class ScaleLoss:
 
     def __call__(self, program: Program) -> Program:
         out, seed = Builder(program), program.loss_gradient
+        factor = program.scaling.factor
+        assert factor is not None
         for op in program.ops:
             if seed is None or seed not in op.outputs:
                 out.ops.append(op)
                 continue
-            factor, result = 1 / (self.micro_batches * self.replicas), program.types[seed]
+            share, result = 1 / (self.micro_batches * self.replicas), program.types[seed]
             if result == out.real:
-                out.add(op, "scale", [WEIGHT], seed, result, scale=factor)
+                out.add(op, "scale", [factor], seed, result, scale=share)
             else:
-                scaled = out.add(op, "scale", [WEIGHT], f"{seed}.real", out.real, scale=factor)
+                scaled = out.add(op, "scale", [factor], f"{seed}.real", out.real, scale=share)
                 out.add(op, "convert", [scaled], seed, result)
         return out.finish()

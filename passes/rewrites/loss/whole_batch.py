@@ -3,12 +3,13 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from passes.analysis.batch import Rows
+from passes.analysis.batch import BatchAnalysis
+from passes.analysis.batch_facts import STATISTICS, Statistic
 from passes.analysis.dataflow import forward_ops, needed_for, producers
-from passes.analysis.dependence import STATISTICS, Statistic
 from passes.ir import BACKWARD, FORWARD, GLOBAL_SHARE, REPLICA_SHARE, Op
+from passes.mesh import REPLICAS_RING
 from passes.rewrites.builder import Builder, at
-from passes.rings import REPLICAS_RING
+from passes.sections import Section
 
 
 @dataclass
@@ -33,9 +34,16 @@ class WholeBatch:
             F: s = sum(each)    s@BATCH = weigh(s, 1 / share)    loss = divide(s@BATCH, n@BATCH)
     """
 
-    def __init__(self, out: Builder, rows: Rows, replicas: int, untouched: set[int]) -> None:
+    def __init__(
+        self, out: Builder, analysis: BatchAnalysis, replicas: int, untouched: set[int]
+    ) -> None:
         """`untouched` holds the ids of ops to leave as they are."""
-        self.out, self.program, self.rows, self.untouched = out, out.program, rows, untouched
+        self.out, self.program, self.analysis, self.untouched = (
+            out,
+            out.program,
+            analysis,
+            untouched,
+        )
         self.replica = View("@BATCH", REPLICA_SHARE)
         self.everyone = View("@GLOBAL", GLOBAL_SHARE) if replicas > 1 else self.replica
         self.forward = forward_ops(self.program)
@@ -56,8 +64,8 @@ class WholeBatch:
                 self.out.ops.append(op)
 
     def _forward(self, op: Op, views: list[View]) -> None:
-        statistic = self.rows.statistics.get(op.outputs[0]) if op.outputs else None
-        if statistic and statistic.early:
+        statistic = self.analysis.statistics.get(op.outputs[0]) if op.outputs else None
+        if statistic and statistic.feed_only:
             for view in views:
                 view.names[statistic.name] = self._count(op, view, statistic.mean)
             return
@@ -70,14 +78,14 @@ class WholeBatch:
 
     def _is_tail(self, op: Op) -> bool:
         differs = not self.replica.names.keys().isdisjoint(op.inputs) and not op.overwrites
-        return differs and all(self.rows.facts[name].kind in STATISTICS for name in op.outputs)
+        return differs and all(self.analysis.facts[name].kind in STATISTICS for name in op.outputs)
 
     def _scale(self, statistic: Statistic, view: View, leads: bool) -> None:
         op, name, out = statistic.op, statistic.name, self.out
         counter, factor = statistic.counter, f"{name}{view.suffix}.factor"
         if not statistic.mean:
             out.add(op, "reciprocal", [view.share], factor, out.real)
-        elif counter and all(self.rows.facts[read].early for read in counter.inputs):
+        elif counter and all(self.analysis.facts[read].feed_only for read in counter.inputs):
             if leads:
                 out.ops.append(counter)
                 out.types[counter.outputs[0]] = out.real
@@ -107,7 +115,7 @@ class WholeBatch:
     def _count(self, op: Op, view: View, mean: bool) -> str:
         """Takes a statistic of the feed for the whole batch, before the pipeline starts."""
         steps = [*needed_for(self.forward, op.inputs), op]
-        where = Op("", section="count", stage=self._stage_with_inputs(steps))
+        where = Op("", section=Section.COUNT, stage=self._stage_with_inputs(steps))
         names = self._counted[where.stage]
         for step in steps:
             if step.outputs[0] not in names:
@@ -116,10 +124,12 @@ class WholeBatch:
         total = self.out.total(where, names[name], name + view.suffix, view.share if mean else None)
         rank = self.program.rank_of(where)
         if view is not self.replica:
-            self.out.update(at(rank, "total"), "all_reduce", total, ring_id=REPLICAS_RING)
+            self.out.update(at(rank, Section.TOTAL), "all_reduce", total, ring_id=REPLICAS_RING)
         if self.out.types[total] != self.out.types[name]:
             result = self.out.types[name]
-            total = self.out.add(at(rank, "total"), "convert", [total], f"{total}.cast", result)
+            total = self.out.add(
+                at(rank, Section.TOTAL), "convert", [total], f"{total}.cast", result
+            )
         self._totals.append((total, rank))
         return total
 
@@ -138,4 +148,4 @@ class WholeBatch:
         for name, owner in self._totals:
             readers = {self.program.rank_of(op) for op in self.out.ops if name in op.inputs}
             if readers - {owner}:
-                self.out.share(name, owner, "total")
+                self.out.share(name, owner, Section.TOTAL)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from passes.ir import OPTIMIZE, Op, Program
+from passes.ir import OPTIMIZE, Op, Program, Trait
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class CopyShared:
             if op.role == OPTIMIZE:
                 continue
             stages = {op.stage}
-            if op.attrs.get("everywhere"):
+            if Trait.EVERYWHERE in op.traits:
                 stages = stages.union(*(used_on[name] for name in op.outputs))
                 extra[index] = sorted(stages - {op.stage}, key=str)
             for name in op.inputs:
@@ -35,7 +35,7 @@ class CopyShared:
         types, aliases = {}, dict(program.aliases)
         for index, op in enumerate(program.ops):
             if index in extra:
-                op = replace(op, attrs={k: v for k, v in op.attrs.items() if k != "everywhere"})
+                op = replace(op, traits=op.traits - {Trait.EVERYWHERE})
             ops.append(op.reading(local[op.stage]))
             for stage in extra.get(index, ()):
                 copies = {name: f"{name}@{stage}" for name in op.outputs}

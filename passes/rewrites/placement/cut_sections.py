@@ -3,10 +3,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Program
-from passes.rings import standard_rings
+from passes.mesh import Mesh
 from passes.schedules.tasks import Schedule
+from passes.sections import Section
 
-_SECTION_OF_ROLE = {FORWARD: "F", BACKWARD: "BW", OPTIMIZE: "update"}
+_SECTION_OF_ROLE = {FORWARD: Section.F, BACKWARD: Section.BW, OPTIMIZE: Section.UPDATE}
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,11 @@ class CutSections:
     """
 
     schedule: Schedule
-    replicas: int
+    mesh: Mesh
 
     def __call__(self, program: Program) -> Program:
         return program.with_ops(
             (replace(op, section=_SECTION_OF_ROLE[op.role]) for op in program.ops),
             schedule=self.schedule,
-            rings=standard_rings(len(self.schedule.ranks), self.replicas),
+            rings=self.mesh.standard_rings(),
         )

@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from passes.errors import TranspileError
-from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPAQUE, Op, Program
+from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPAQUE, Op, Program, Trait
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class PlaceStages:
     """Gives every forward and backward op a stage.
 
     An unmarked op follows its inputs or, if they have no stage, its first user. An op under
-    "gpu:all" gets its first user's stage and the attribute `everywhere`, as do constants. A
+    "gpu:all" gets its first user's stage and the trait EVERYWHERE, as do constants. A
     backward op goes where its forward op is.
 
     Before: a = f(x)    b = g(a) on 1    c = h(b)
@@ -57,8 +57,8 @@ class PlaceStages:
                 stage = bound
             for name in op.inputs:
                 first_use[name] = min(stage, first_use.get(name, stage))
-            attrs = {**op.attrs, "everywhere": True} if copied else op.attrs
-            placed.append(replace(op, stage=stage, attrs=attrs))
+            traits = op.traits | {Trait.EVERYWHERE} if copied else op.traits
+            placed.append(replace(op, stage=stage, traits=traits))
         return placed[::-1]
 
     def _place_backward(self, ops: list[Op], backward: list[int]) -> None:
@@ -89,7 +89,7 @@ def _is_constant(op: Op) -> bool:
 
 def _can_copy(op: Op, program: Program) -> bool:
     opaque = any(program.types[name].dtype == OPAQUE for name in op.outputs)
-    return not (op.random or op.overwrites or opaque or op.attrs.get("snapshot"))
+    return not (op.random or op.overwrites or opaque or Trait.SNAPSHOT in op.traits)
 
 
 def _check_flow(ops: list[Op], program: Program) -> None:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from passes.ir import Program
+from passes.mesh import REPLICAS_RING
 from passes.rewrites.builder import Builder, at
 from passes.rewrites.comm.all_reduce import buckets
-from passes.rings import REPLICAS_RING
+from passes.sections import Section
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class AverageParameters:
                 groups[program.holders[parameter]].append(parameter)
         out = Builder(program, program.ops)
         for rank in range(program.ranks):
-            where = at(rank, "update")
+            where = at(rank, Section.UPDATE)
             own = [names for holders, names in groups.items() if rank in holders]
             out.ops.append(
                 where.beside("skip_unless_due", (), period=self.period, begin=self.begin)

@@ -3,13 +3,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from passes.ir import Op, Program, Type
+from passes.mesh import WORLD_RING
 from passes.rewrites.builder import Builder, at
 from passes.rewrites.update.update_head import at_head_of_update, with_state
-from passes.rings import WORLD_RING
-from passes.settings import LossScaling
+from passes.sections import Section
+from passes.settings import AmpConfigs
 
 LOSS_SCALE, GOOD_STEPS, BAD_STEPS = "@loss_scale", "@good_steps", "@bad_steps"
-FOUND_INF = "@found_inf"  # 1 after a step that overflowed on any rank, and else 0
+FOUND_INF = "@found_inf"
 _SCALE, _COUNT = Type("float32", (1,)), Type("int32", (1,))
 
 
@@ -26,10 +27,10 @@ class DynamicLossScale:
                     skip_if(@found_inf)
     """
 
-    scaling: LossScaling
+    configs: AmpConfigs
 
     def __call__(self, program: Program) -> Program:
-        scale = LOSS_SCALE, _SCALE, self.scaling.initial, None
+        scale = LOSS_SCALE, _SCALE, self.configs.init_loss_scaling, None
         counts = [(name, _COUNT, 0.0, None) for name in (GOOD_STEPS, BAD_STEPS)]
         program = with_state(program, [scale, *counts])
         out, seed = Builder(program), program.loss_gradient
@@ -48,13 +49,15 @@ class DynamicLossScale:
                 held[rank].append(gradient)
         head: list[Op] = []
         for rank, gradients in enumerate(held):
-            out.zeros(at(rank, "begin"), FOUND_INF, _COUNT)
-            head += self._guard(at(rank, "update"), gradients, program)
+            out.zeros(at(rank, Section.BEGIN), FOUND_INF, _COUNT)
+            head += self._guard(at(rank, Section.UPDATE), gradients, program)
         out.ops = at_head_of_update(out.ops, head)
-        return out.finish()
+        return out.finish(
+            scaling=replace(program.scaling, loss_scale=LOSS_SCALE, found_inf=FOUND_INF)
+        )
 
     def _guard(self, where: Op, gradients: list[str], program: Program) -> list[Op]:
-        ops, scaling = [], self.scaling
+        ops = []
         if gradients:
             changed = *gradients, FOUND_INF
             ops.append(where.beside("check_finite_and_unscale", (*changed, LOSS_SCALE), *changed))
@@ -62,17 +65,7 @@ class DynamicLossScale:
             ops.append(
                 where.beside("all_reduce", [FOUND_INF], FOUND_INF, ring_id=WORLD_RING, reduce="max")
             )
-        if scaling.dynamic:
-            state = LOSS_SCALE, GOOD_STEPS, BAD_STEPS
-            ops.append(
-                where.beside(
-                    "update_loss_scaling",
-                    (*state, FOUND_INF),
-                    *state,
-                    incr_every_n_steps=scaling.grow_after,
-                    decr_every_n_nan_or_inf=scaling.shrink_after,
-                    incr_ratio=scaling.grow_by,
-                    decr_ratio=scaling.shrink_by,
-                )
-            )
+        if self.configs.use_dynamic_loss_scaling:
+            state, rules = (LOSS_SCALE, GOOD_STEPS, BAD_STEPS), self.configs.update_rules
+            ops.append(where.beside("update_loss_scaling", (*state, FOUND_INF), *state, **rules))
         return [*ops, where.beside("skip_if", [FOUND_INF])]

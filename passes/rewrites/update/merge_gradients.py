@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from passes.ir import Program
 from passes.rewrites.builder import Builder, at
-from passes.rewrites.update.dynamic_loss_scale import LOSS_SCALE
 from passes.rewrites.update.update_head import at_head_of_update, with_state
+from passes.sections import Section
 
 
 def window_of(parameter: str) -> str:
@@ -32,17 +32,19 @@ class MergeGradients:
         windows = [(window_of(p), program.types[g], 0.0, p) for p, g in program.gradients.items()]
         program = with_state(program, windows)
         held = [
-            (at(rank, "update"), gradient, window_of(parameter))
+            (at(rank, Section.UPDATE), gradient, window_of(parameter))
             for parameter, gradient in program.gradients.items()
             for rank in program.holders[parameter]
         ]
         head = Builder(program)
         for where, gradient, window in held:
             head.update(where, "accumulate", window, gradient)
-            if LOSS_SCALE in program.state:  # for a step that ends at the gate
-                head.update(where, "ratio", gradient, LOSS_SCALE)
+            if program.scaling.loss_scale:  # for a step that ends at the gate
+                head.update(where, "ratio", gradient, program.scaling.loss_scale)
         for rank in range(program.ranks):
-            head.ops.append(at(rank, "update").beside("skip_unless_due", (), period=self.steps))
+            head.ops.append(
+                at(rank, Section.UPDATE).beside("skip_unless_due", (), period=self.steps)
+            )
         for where, gradient, window in held:
             head.update(where, "overwrite", gradient, window)
             if self.average:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import producers
-from passes.analysis.parameters import subjects_of
+from passes.analysis.parameters import parameters_of
 from passes.errors import TranspileError
 from passes.ir import Op, Program, Type
+from passes.mesh import PIPELINE_RING, REPLICAS_RING
 from passes.rewrites.builder import Builder, at
-from passes.rings import PIPELINE_RING, REPLICAS_RING
+from passes.sections import Section
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,20 @@ class PlaceUpdates:
     def __call__(self, program: Program) -> Program:
         updates = [op for op in program.ops if _is_unplaced(op)]
         _refuse_activations(updates, program)
-        subjects = subjects_of(updates, program)
-        updates = _fold_sums(updates, subjects, program)
-        ranks = _ranks_of(updates, subjects, program)
+        parameter_of = parameters_of(updates, program)
+        updates = _fold_sums(updates, parameter_of, program)
+        ranks = _ranks_of(updates, parameter_of, program)
 
         out = Builder(program, (op for op in program.ops if not _is_unplaced(op)))
         holders: dict[str, set[int]] = defaultdict(set)
         shared: set[str] = set()
         for op, where in zip(updates, ranks):
             if op.type == "add_scalars":
-                self._global_sum(op, subjects, out)
+                self._global_sum(op, parameter_of, out)
                 continue
             for name in op.inputs:
-                if name in subjects and not where <= set(program.holders[subjects[name]]):
-                    self._share(name, op, subjects[name], shared, out)
+                if name in parameter_of and not where <= set(program.holders[parameter_of[name]]):
+                    self._share(name, op, parameter_of[name], shared, out)
                 elif name in program.state and name not in program.holders:
                     holders[name] |= where
             out.ops += [replace(op, rank=rank) for rank in sorted(where)]
@@ -50,19 +51,19 @@ class PlaceUpdates:
         added = {name: tuple(sorted(holders.get(name, everyone))) for name in rest}
         return out.finish(holders={**program.holders, **added})
 
-    def _global_sum(self, op: Op, subjects: dict[str, str], out: Builder) -> None:
+    def _global_sum(self, op: Op, parameter_of: dict[str, str], out: Builder) -> None:
         program, (result,) = out.program, op.outputs
         scalar = Type(out.types[result].dtype)
         common: dict[int, list[str]] = defaultdict(list)
         own: dict[int, list[str]] = defaultdict(list)  # of parameters that differ between replicas
         for name in op.inputs:
-            parameter = subjects.get(name)
+            parameter = parameter_of.get(name)
             apart = parameter and program.state[parameter].distributed and self.replicas > 1
             (own if apart else common)[program.holders[parameter][0] if parameter else 0].append(
                 name
             )
         for rank in range(program.ranks):
-            where = at(rank, "update")
+            where = at(rank, Section.UPDATE)
             if own[rank]:
                 part = out.add(where, "add_scalars", own[rank], f"{result}@OWN", scalar)
                 out.update(where, "all_reduce", part, ring_id=REPLICAS_RING)
@@ -88,14 +89,14 @@ class PlaceUpdates:
         holders = program.holders[parameter]
         for rank in range(program.ranks):
             if rank not in holders:
-                out.zeros(at(rank, "update"), name, out.types[name])
+                out.zeros(at(rank, Section.UPDATE), name, out.types[name])
             out.update(
-                at(rank, "update"), "broadcast", name, ring_id=PIPELINE_RING, root=holders[0]
+                at(rank, Section.UPDATE), "broadcast", name, ring_id=PIPELINE_RING, root=holders[0]
             )
 
 
 def _is_unplaced(op: Op) -> bool:
-    return op.section == "update" and op.rank is None
+    return op.section == Section.UPDATE and op.rank is None
 
 
 def _refuse_activations(updates: list[Op], program: Program) -> None:
@@ -110,7 +111,7 @@ def _refuse_activations(updates: list[Op], program: Program) -> None:
                 )
 
 
-def _fold_sums(ops: list[Op], subjects: dict[str, str], program: Program) -> list[Op]:
+def _fold_sums(ops: list[Op], parameter_of: dict[str, str], program: Program) -> list[Op]:
     """Writes sum(stack(scalars)) and add_n(scalars) over several parameters as `add_scalars`."""
     made_by = producers(ops)
     folded: list[Op] = []
@@ -119,7 +120,11 @@ def _fold_sums(ops: list[Op], subjects: dict[str, str], program: Program) -> lis
         source = made_by.get(op.inputs[0]) if op.type == "sum" else op
         if source and source.type in (("stack", "concat") if op.type == "sum" else ("add_n",)):
             scalars = all(program.types[name].is_scalar for name in (*source.inputs, *op.outputs))
-            if scalars and op.outputs[0] not in subjects and subjects.keys() & source.inputs:
+            if (
+                scalars
+                and op.outputs[0] not in parameter_of
+                and parameter_of.keys() & source.inputs
+            ):
                 bypassed.update(source.outputs if source is not op else ())
                 op = op.beside("add_scalars", source.inputs, *op.outputs)
         folded.append(op)
@@ -127,13 +132,13 @@ def _fold_sums(ops: list[Op], subjects: dict[str, str], program: Program) -> lis
     return [op for op in folded if bypassed.isdisjoint(op.outputs)]
 
 
-def _ranks_of(ops: list[Op], subjects: dict[str, str], program: Program) -> list[set[int]]:
+def _ranks_of(ops: list[Op], parameter_of: dict[str, str], program: Program) -> list[set[int]]:
     """An op that concerns no parameter runs wherever its results are read."""
     everyone = set(range(program.ranks))
     read_on: dict[str, set[int]] = defaultdict(set)
     ranks: list[set[int]] = []
     for op in reversed(ops):
-        about = [subjects[name] for name in op.outputs if name in subjects]
+        about = [parameter_of[name] for name in op.outputs if name in parameter_of]
         if about:
             where = set(program.holders[about[0]])
         elif op.type == "add_scalars":

@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from passes.analysis.partition import Part, Update, deal, updates_of
+from passes.analysis.partition import Update, UpdatePart, partition, updates_of
 from passes.ir import Op, Program, Shard, Type
+from passes.mesh import REPLICAS_RING
 from passes.rewrites.builder import Builder, at
 from passes.rewrites.comm.all_reduce import buckets
-from passes.rings import REPLICAS_RING
+from passes.sections import Section
 
 
 @dataclass(frozen=True)
 class ShardUpdates:
     """Gives each update, with its state, to one replica, which then broadcasts the new weights.
 
-    An op with the attribute `replica` runs only there. Where whole parameters cannot be dealt out
-    evenly, the largest are divided by rows among all replicas.
+    If whole parameters cannot be spread evenly, the largest are divided by rows among all replicas.
 
     Before: a = adam_(a, a@GRAD, a.moment)    w = adam_(w, w@GRAD, w.moment)
     After:  w@ROWS.0 = take_rows(w, 0, 5)    w@ROWS.1 = take_rows(w, 5, 10)
@@ -34,16 +34,16 @@ class ShardUpdates:
         by_holders: dict[tuple[int, ...], list[Update]] = defaultdict(list)
         for update in updates:
             by_holders[program.holders[update.parameter]].append(update)
-        parts: dict[str, tuple[Part, ...]] = {}
+        parts: dict[str, tuple[UpdatePart, ...]] = {}
         for group in by_holders.values():
-            parts.update(deal(group, self.replicas))
+            parts.update(partition(group, self.replicas))
 
         out = Builder(program)
         update_at = {index: update for update in updates for index in update.ops}
         for index, op in enumerate(program.ops):
             own = parts[update_at[index].parameter] if index in update_at else ()
             if len(own) == 1:
-                out.ops.append(_on(own[0].replica, op))
+                out.ops.append(replace(op, replica=own[0].replica))
             elif own and update_at[index].parameter in op.outputs:
                 _divide(op, update_at[index].parameter, own, out)
             else:
@@ -66,7 +66,7 @@ class ShardUpdates:
         )
 
     def _spread(
-        self, parts: Mapping[str, tuple[Part, ...]], holders: tuple[int, ...], out: Builder
+        self, parts: Mapping[str, tuple[UpdatePart, ...]], holders: tuple[int, ...], out: Builder
     ) -> None:
         owned: dict[int, list[str]] = defaultdict(list)
         for parameter, own in parts.items():
@@ -74,7 +74,7 @@ class ShardUpdates:
                 owned[part.replica].append(_name_of(parameter, part))
         typed = replace(out.program, types=out.types)
         for rank in holders:
-            where = at(rank, "update")
+            where = at(rank, Section.UPDATE)
             for root, names in sorted(owned.items()):
                 for bucket in buckets(names, typed, self.bucket_bytes):
                     out.ops.append(
@@ -87,19 +87,15 @@ class ShardUpdates:
                     )
 
 
-def _on(replica: int, op: Op) -> Op:
-    return replace(op, attrs={**op.attrs, "replica": replica})
-
-
-def _name_of(name: str, part: Part) -> str:
+def _name_of(name: str, part: UpdatePart) -> str:
     return name if part.start is None else f"{name}@ROWS.{part.replica}"
 
 
-def _take_rows(where: Op, name: str, rows: str, part: Part | Shard) -> Op:
+def _take_rows(where: Op, name: str, rows: str, part: UpdatePart | Shard) -> Op:
     return where.beside("take_rows", [name], rows, start=part.start, stop=part.stop)
 
 
-def _divide(op: Op, parameter: str, parts: tuple[Part, ...], out: Builder) -> None:
+def _divide(op: Op, parameter: str, parts: tuple[UpdatePart, ...], out: Builder) -> None:
     """Each replica applies an elementwise update to its rows. All keep its scalar state."""
     shape = out.types[parameter].shape
     whole = [name for name in dict.fromkeys(op.inputs) if out.types[name].shape == shape]
@@ -111,9 +107,9 @@ def _divide(op: Op, parameter: str, parts: tuple[Part, ...], out: Builder) -> No
             if name == parameter:  # the other replicas need somewhere to receive these rows
                 out.ops.append(_take_rows(op, name, rows, part))
             elif name not in op.outputs:
-                out.ops.append(_on(part.replica, _take_rows(op, name, rows, part)))
+                out.ops.append(replace(_take_rows(op, name, rows, part), replica=part.replica))
         outputs = tuple(names.get(name, name) for name in op.outputs)
-        out.ops.append(_on(part.replica, replace(op.reading(names), outputs=outputs)))
+        out.ops.append(replace(op.reading(names), outputs=outputs, replica=part.replica))
 
 
 def _startup(
@@ -125,10 +121,10 @@ def _startup(
         if name is None:
             yield op
         elif len(shards[name]) == 1:
-            yield _on(shards[name][0].replica, op)
+            yield replace(op, replica=shards[name][0].replica)
         else:
             whole = f"{name}@WHOLE"
             types[whole] = types[name]
             yield replace(op, outputs=(whole,))
             for shard in shards[name]:
-                yield _on(shard.replica, _take_rows(op, whole, shard.name, shard))
+                yield replace(_take_rows(op, whole, shard.name, shard), replica=shard.replica)

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from passes.ir import Op, Program, State, Type
+from passes.sections import Section
 
 
 def at_head_of_update(ops: Iterable[Op], head: Iterable[Op]) -> list[Op]:
     """The ops, with `head` before all others of the update section."""
     listed = list(ops)
-    first = next((i for i, op in enumerate(listed) if op.section == "update"), len(listed))
+    first = next((i for i, op in enumerate(listed) if op.section == Section.UPDATE), len(listed))
     return [*listed[:first], *head, *listed[first:]]
 
 

@@ -108,12 +108,12 @@ def without(sync, section):
     """Drops one such op from a pipeline's first rank, after the verifier has seen it."""
     construct = Pipeline.__init__
 
-    def construct_mutant(pipeline, prepared, compiled, *rest, **keywords):
+    def construct_mutant(pipeline, main, imported, compiled):
         program, ops = compiled.program, list(compiled.program.ops)
         own = [op for op in ops if program.rank_of(op) == 0 and op.inputs]
         ops.remove(next(op for op in own if (op.type, op.section) == (sync, section)))
         mutant = dataclasses.replace(compiled, program=program.with_ops(ops))
-        construct(pipeline, prepared, mutant, *rest, **keywords)
+        construct(pipeline, main, imported, mutant)
 
     with mock.patch.object(Pipeline, "__init__", construct_mutant):
         yield

@@ -7,10 +7,8 @@ import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
-from passes.compile import compile_training, make_plan
 from tests.support import models as m
 from transpiler import PipelineOptimizer, TranspileError, TranspileWarning
-from transpiler.capture import Captured
 from transpiler.cluster import session
 
 
@@ -37,7 +35,7 @@ INEXACT = {
 
 @pytest.mark.parametrize("op", INEXACT)
 def test_an_inexact_loss_is_refused_with_its_op_and_line(op):
-    with pytest.raises(TranspileError, match=rf"test_rows.py:\d+: .*`{op}`.*\n.*loss_reduction"):
+    with pytest.raises(TranspileError, match=rf"test_batch.py:\d+: .*`{op}`.*\n.*loss_reduction"):
         minimize(INEXACT[op])
 
 
@@ -66,7 +64,7 @@ MIXING = {
 
 @pytest.mark.parametrize("op", MIXING)
 def test_ops_that_mix_rows_get_a_warning(op):
-    with pytest.warns(TranspileWarning, match=rf"`{op}` at test_rows.py:\d+"):
+    with pytest.warns(TranspileWarning, match=rf"`{op}` at test_batch.py:\d+"):
         minimize(MIXING[op])
 
 
@@ -107,7 +105,5 @@ def test_a_batch_norm_shared_by_two_ranks_is_refused():
         with m.on(2):
             return norm(h).mean()
 
-    with session.pretend(0, 3), pytest.raises(Captured) as captured:
+    with session.pretend(0, 3), pytest.raises(TranspileError, match="copies would drift apart"):
         minimize(shared)
-    with pytest.raises(TranspileError, match="copies would drift apart"):
-        compile_training(make_plan(captured.value.prepared.graph, captured.value.settings))

@@ -6,21 +6,19 @@ from dataclasses import replace
 import pytest
 
 from passes.analysis.shapes import ASSUMED_SIZE, likely_shapes
-from passes.compile import make_plan
 from passes.errors import TranspileError
 from passes.planner.calibration import calibrated
-from passes.planner.choose import Planner
 from passes.planner.timings import Rates
 from passes.settings import Settings
-from tests.support.planner_graphs import Net, chain
+from tests.support.planner_graphs import Net, chain, plan_for, planner_for
 
 ROWS, WIDTH = 512, 1024
 VALUE, MATRIX = ROWS * WIDTH * 4, WIDTH * WIDTH * 4
-JOB = Settings(world_size=2, micro_batches=4, micro_batch_size=ROWS)
+JOB = Settings(accumulate_steps=4, micro_batch_size=ROWS)
 
 
-def priced(graph, **changes):
-    return Planner(graph, replace(JOB, **changes)).choose().estimate
+def priced(graph, world_size=None, **changes):
+    return planner_for(graph, replace(JOB, **changes), world_size=world_size).choose().estimate
 
 
 def two_and_six():
@@ -28,7 +26,7 @@ def two_and_six():
 
 
 def test_marked_stages_cost_what_they_hold():
-    costs = make_plan(two_and_six(), replace(JOB, schedule="ZBH1")).costs
+    costs = plan_for(two_and_six(), replace(JOB, schedule_mode="ZBH1")).costs
     assert costs.forward[1] / costs.forward[0] == pytest.approx(3, rel=0.1)
     assert costs.backward[1] / costs.backward[0] == pytest.approx(6, rel=0.1)  # none for the feed
     assert costs.weight[1] / costs.weight[0] == pytest.approx(3, rel=0.1)
@@ -96,14 +94,14 @@ def test_unknown_sizes_follow_the_ops():
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_calibration_reproduces_what_was_measured(recompute):
-    job = replace(JOB, schedule="ZBH1", recompute=recompute)
-    planner = Planner(two_and_six(), job)
+    job = replace(JOB, schedule_mode="ZBH1", recompute=recompute)
+    planner = planner_for(two_and_six(), job)
     measured = [
         {"F": 1.0, "B": 2.0, "W": 3.0, "update": 2.0},
         {"F": 4.0, "B": 5.0, "W": 6.0, "update": 6.0},
     ]
     timings = calibrated(planner.graph, planner.timings, planner.work, (0, 1, 2), measured)
-    found = Planner(planner.graph, job, timings).choose().estimate
+    found = planner_for(planner.graph, job, timings).choose().estimate
     costs = found.costs
     assert (*costs.forward, *costs.backward, *costs.weight, *found.update) == pytest.approx(
         (1, 4, 2, 5, 3, 6, 2, 6), rel=0.002
@@ -114,16 +112,16 @@ def test_calibration_reproduces_what_was_measured(recompute):
 def saved(tmp_path):
     """A job with a plan whose first layer was measured to be slower than all the rest."""
     graph, job = chain([64] * 9), replace(JOB, pipeline_degree=2)
-    timings = Planner(graph, job).timings
-    planner = Planner(graph, job, replace(timings, seconds=(1.0, *timings.seconds[1:])))
+    timings = planner_for(graph, job).timings
+    planner = planner_for(graph, job, replace(timings, seconds=(1.0, *timings.seconds[1:])))
     (tmp_path / "plan.json").write_text(planner.to_save(planner.choose()).to_json())
     return graph, replace(job, plan=str(tmp_path / "plan.json")), tmp_path / "plan.json"
 
 
 def test_a_saved_plan_brings_its_cuts_and_costs(saved):
     graph, job, _ = saved
-    for changes in ({}, {"world_size": 1}, {"world_size": 6, "schedule": "auto"}):
-        plan = make_plan(graph, replace(job, **changes))
+    for world_size, mode in ((2, "1F1B"), (1, "1F1B"), (6, "auto")):
+        plan = plan_for(graph, replace(job, schedule_mode=mode), world_size)
         assert [op.stage for op in plan.placed.ops[:3]] == [0, 1, 1]
         assert plan.costs.forward[0] > 1
 
@@ -131,11 +129,11 @@ def test_a_saved_plan_brings_its_cuts_and_costs(saved):
 def test_a_plan_for_something_else_is_refused(saved):
     graph, job, _ = saved
     with pytest.raises(TranspileError, match="made for another program"):
-        make_plan(chain([64] * 8 + [32]), job)
+        plan_for(chain([64] * 8 + [32]), job)
     with pytest.raises(TranspileError, match="does not suit this job"):
-        make_plan(graph, replace(job, world_size=4, pipeline_degree=4))
+        plan_for(graph, replace(job, pipeline_degree=4))
     with pytest.raises(TranspileError, match="for micro_batch_size=512, not 2"):
-        make_plan(graph, replace(job, micro_batch_size=2))
+        plan_for(graph, replace(job, micro_batch_size=2))
 
 
 def test_a_damaged_plan_is_refused(saved):
@@ -153,10 +151,10 @@ def test_a_damaged_plan_is_refused(saved):
     for damaged in damages:
         path.write_text(damaged)
         with pytest.raises(TranspileError, match="corrupt"):
-            make_plan(graph, job)
+            plan_for(graph, job)
     path.write_text(json.dumps({**content, "version": 2}))
     with pytest.raises(TranspileError, match="has version 2"):
-        make_plan(graph, job)
+        plan_for(graph, job)
     path.unlink()
     with pytest.raises(TranspileError, match="cannot be read"):
-        make_plan(graph, job)
+        plan_for(graph, job)

@@ -5,18 +5,17 @@ from itertools import pairwise, product
 import pytest
 
 from passes.errors import TranspileError
-from passes.ir import EVERYWHERE, OPAQUE
-from passes.planner.choose import Planner
+from passes.ir import EVERYWHERE, OPAQUE, Trait
 from passes.settings import Settings
-from tests.support.planner_graphs import Net, chain
+from tests.support.planner_graphs import Net, chain, planner_for
 
 
 def placements(graph, stages=2, **settings):
     """For each cut that the planner may take, the forward op that makes each value."""
-    planner = Planner(graph, Settings(world_size=stages, pipeline_degree=stages, **settings))
+    planner = planner_for(graph, Settings(pipeline_degree=stages, **settings))
     return [
         {op.outputs[0]: op for op in planner.placed(cuts).ops if op.role == "forward"}
-        for cuts in product(*planner.pieces.ranges(stages))
+        for cuts in product(*planner.segments.ranges(stages))
         if all(a < b for a, b in pairwise(cuts))
     ]
 
@@ -69,7 +68,7 @@ def test_a_mask_is_computed_wherever_it_is_used():
     for _ in range(3):
         h = net.op("add", net.dense(net.op("add", h, marked), 8), mask)
     for each in placements(net.program(net.mean(h))):
-        assert each[mask].attrs["everywhere"] and each[marked].attrs["everywhere"]
+        assert Trait.EVERYWHERE in each[mask].traits & each[marked].traits
 
 
 def test_a_penalty_stays_with_its_weight():

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from passes.ir import Type
+from passes.ir import Scaling, Type
 from passes.rewrites.backward.accumulate import Accumulate
 from passes.rewrites.backward.recompute import Recompute
 from passes.rewrites.backward.split_backward import SplitBackward
@@ -15,7 +15,10 @@ from tests.support.text_ir import lines, program, show
 
 def test_the_seed_is_the_weight_over_micro_batches_and_replicas():
     before = program(
-        "BW[0] seed = full_like(loss)", types={"seed": Type("float32")}, loss_gradient="seed"
+        "BW[0] seed = full_like(loss)",
+        types={"seed": Type("float32")},
+        loss_gradient="seed",
+        scaling=Scaling("@loss_weight"),
     )
     (op,) = ScaleLoss(micro_batches=4, replicas=2)(before).ops
     assert (op.type, op.inputs, op.attrs) == ("scale", ("@loss_weight",), {"scale": 0.125})
@@ -43,13 +46,13 @@ def test_recompute_goes_back_to_the_nearest_checkpoint_and_replays_dropout():
         F[0] a = dropout(x)
         F[0] b = g(a)
         F[0] c = h(b)
-        BW[0] db = h_grad(c, dc) <2
-        BW[0] da = g_grad(a, db) <1
+        BW[0] db = h_grad(c, dc) {forward=2}
+        BW[0] da = g_grad(a, db) {forward=1}
     """
     after = """
         BW[0] c@AGAIN = h(b)
         BW[0] db = h_grad(c@AGAIN, dc)
-        BW[0] seed()
+        BW[0] seed(stream=0, shared=False)
         BW[0] a@AGAIN = dropout(x)
         BW[0] da = g_grad(a@AGAIN, db)
     """
@@ -64,11 +67,11 @@ def test_only_weight_gradients_wait_and_layer_norm_stays_whole():
         F[0] a = embedding(x, table)
         F[0] b = layer_norm(a, gain)
         F[0] c = matmul(b, w)
-        BW[0] db, dw = matmul_grad(b, w, dc) <2
+        BW[0] db, dw = matmul_grad(b, w, dc) {forward=2}
         BW[0] W = accumulate(W, dw)
-        BW[0] da, dgain = layer_norm_grad(a, gain, db) <1
+        BW[0] da, dgain = layer_norm_grad(a, gain, db) {forward=1}
         BW[0] G = accumulate(G, dgain)
-        BW[0] dtable = embedding_grad(x, da) <0
+        BW[0] dtable = embedding_grad(x, da) {forward=0}
         BW[0] T = accumulate(T, dtable)
     """
     after = """
@@ -86,8 +89,8 @@ def test_only_weight_gradients_wait_and_layer_norm_stays_whole():
 LINEAR = """
     F[0] p = matmul(x, w)
     F[0] y = add(p, b)
-    BW[0] dp, db = add_grad(p, b, dy) <1
-    BW[0] dw = matmul_grad(x, w, dp) <0
+    BW[0] dp, db = add_grad(p, b, dy) {forward=1}
+    BW[0] dw = matmul_grad(x, w, dp) {forward=0}
 """
 VECTORS = dict.fromkeys(("b", "db"), Type("float32", (4,)))
 

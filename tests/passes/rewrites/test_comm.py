@@ -1,11 +1,11 @@
 """The passes that insert transfers, collectives and syncs."""
 
 from passes.ir import State
+from passes.mesh import Mesh, Ring
 from passes.rewrites.comm.all_reduce import AllReduce
 from passes.rewrites.comm.broadcast import Broadcast
 from passes.rewrites.comm.send_recv import SendRecv
 from passes.rewrites.comm.sync_streams import SyncStreams
-from passes.rings import Ring
 from tests.support.text_ir import lines, parse_ops, program, show
 
 
@@ -16,22 +16,25 @@ def rings_used(ops):
 def test_a_skip_goes_direct_and_a_cut_is_one_message():
     result = SendRecv()(program("F[0] a, b = f(x)\nF[1] c = g(a, b)\nF[2] d = h(a, c)", ranks=3))
     after = """
-        SEND[0] send_v2(a, b)
-        RECV[1] a, b = recv_v2()
-        SEND[0] send_v2(a)
-        RECV[2] a = recv_v2()
-        SEND[1] send_v2(c)
-        RECV[2] c = recv_v2()
+        SEND[0] send_v2(a, b, ring_id=20, peer=1) {peer_stage=1}
+        RECV[1] a, b = recv_v2(ring_id=20, peer=0) {peer_stage=0}
+        SEND[0] send_v2(a, ring_id=21, peer=1) {peer_stage=2}
+        RECV[2] a = recv_v2(ring_id=21, peer=0) {peer_stage=0}
+        SEND[1] send_v2(c, ring_id=22, peer=1) {peer_stage=2}
+        RECV[2] c = recv_v2(ring_id=22, peer=0) {peer_stage=1}
     """
     assert show(result.ops[3:]) == lines(after)
-    pairs = {ring.id: ring.positions for ring in result.rings if ring.pair}
+    pairs = {ring.id: ring.pipeline_ranks for ring in result.rings if ring.pair}
     assert pairs == {20: (0, 1), 21: (0, 2), 22: (1, 2)}
 
 
 def test_a_rank_gets_a_value_once_and_none_from_itself():
     text = "F[0] a = f(x)\nF[1] b = g(a)\nF[2] c = g(a)\nF[3] d = g(a)"
     result = SendRecv()(program(text, ranks=2, chunks=2))
-    assert show(result.ops[4:]) == ["SEND[0] send_v2(a)", "RECV[1] a = recv_v2()"]
+    assert show(result.ops[4:]) == [
+        "SEND[0] send_v2(a, ring_id=20, peer=1) {peer_stage=1}",
+        "RECV[1] a = recv_v2(ring_id=20, peer=0) {peer_stage=0}",
+    ]
 
 
 def two_by_two(**fields):
@@ -50,7 +53,7 @@ def two_by_two(**fields):
 def test_gradients_are_reduced_in_buckets_over_all_copies():
     result = AllReduce(replicas=2, bucket_bytes=128)(two_by_two())
     assert rings_used(result.ops) == [(0, ("da", "db"), 2), (0, ("dt",), 4), (1, ("dt",), 4)]
-    assert result.rings[-1].groups(ranks=2, replicas=2) == [(0, 1, 2, 3)]
+    assert Mesh(data=2, pipeline=2).groups(result.rings[-1]) == [(0, 1, 2, 3)]
     assert len(rings_used(AllReduce(replicas=2, bucket_bytes=127)(two_by_two()).ops)) == 4
 
 
@@ -65,12 +68,12 @@ def test_one_replica_reduces_and_broadcasts_only_what_is_tied():
 def test_streams_are_synced_before_sending_and_before_reading():
     sent = SendRecv()(program("F[0] a = f(x)\nF[1] b = g(a)", ranks=2))
     after = """
-        reduce[r0] c_sync_comm_stream()
+        reduce c_sync_comm_stream(ring_id=20) {rank=0}
         F[0] a = f(x)
         F[1] b = g(a)
-        SEND[0] a = c_sync_calc_stream(a)
-        SEND[0] send_v2(a)
-        RECV[1] a = recv_v2()
-        RECV[1] a = c_sync_comm_stream(a)
+        SEND[0] a = c_sync_calc_stream(a) {peer_stage=1}
+        SEND[0] send_v2(a, ring_id=20, peer=1) {peer_stage=1}
+        RECV[1] a = recv_v2(ring_id=20, peer=0) {peer_stage=0}
+        RECV[1] a = c_sync_comm_stream(a, ring_id=20) {peer_stage=0}
     """
     assert show(SyncStreams()(sent).ops) == lines(after)

@@ -4,7 +4,7 @@ import pytest
 
 from passes.errors import TranspileError
 from passes.ir import State, Type
-from passes.layout import resolve_layout
+from passes.layout import resolve_layout, resolve_mesh
 from passes.rewrites.placement.copy_shared import CopyShared
 from passes.rewrites.placement.hold_state import HoldState
 from passes.rewrites.placement.place_stages import PlaceStages
@@ -22,10 +22,10 @@ def test_unmarked_ops_join_a_neighbour_and_gradients_their_forward_op():
         F[1] c = h(b, label)
         F loss = add(b, c)
         BW seed = full_like(loss)
-        BW b1, dc = add_grad(seed) <4
-        BW b2 = h_grad(dc) <3
+        BW b1, dc = add_grad(seed) {forward=4}
+        BW b2 = h_grad(dc) {forward=3}
         BW db = add_n(b1, b2)
-        BW da = g_grad(db) <1
+        BW da = g_grad(db) {forward=1}
     """
     stages = [op.stage for op in PlaceStages(2)(program(before)).ops]
     assert stages == [0, 0, 1, 1, 1, 1, 1, 1, 0, 0]
@@ -38,8 +38,8 @@ def test_a_value_cannot_flow_back():
 
 def test_gpu_all_is_copied_unless_it_is_random():
     before = """
-        F[*] mask = f(x)
-        F[*] noise = dropout(x)
+        F[-1] mask = f(x)
+        F[-1] noise = dropout(x)
         F[0] a = g(mask, noise)
         F[1] b = h(a, mask, noise)
     """
@@ -69,19 +69,19 @@ def test_a_global_norm_counts_a_shared_parameter_once():
         update t = sgd_(t, ct)
     """
     after = """
-        update[r0] nt = squared_l2_norm(dt)
-        update[r1] nt = squared_l2_norm(dt)
-        update[r1] nv = squared_l2_norm(dv)
-        update[r0] norm@PART = add_scalars(nt)
-        update[r0] norm@PART = all_reduce(norm@PART)
-        update[r0] norm = convert(norm@PART)
-        update[r1] norm@PART = add_scalars(nv)
-        update[r1] norm@PART = all_reduce(norm@PART)
-        update[r1] norm = convert(norm@PART)
-        update[r0] ct = multiply(dt, norm)
-        update[r1] ct = multiply(dt, norm)
-        update[r0] t = sgd_(t, ct)
-        update[r1] t = sgd_(t, ct)
+        update nt = squared_l2_norm(dt) {rank=0}
+        update nt = squared_l2_norm(dt) {rank=1}
+        update nv = squared_l2_norm(dv) {rank=1}
+        update norm@PART = add_scalars(nt) {rank=0}
+        update norm@PART = all_reduce(norm@PART, ring_id=3) {rank=0}
+        update norm = convert(norm@PART) {rank=0}
+        update norm@PART = add_scalars(nv) {rank=1}
+        update norm@PART = all_reduce(norm@PART, ring_id=3) {rank=1}
+        update norm = convert(norm@PART) {rank=1}
+        update ct = multiply(dt, norm) {rank=0}
+        update ct = multiply(dt, norm) {rank=1}
+        update t = sgd_(t, ct) {rank=0}
+        update t = sgd_(t, ct) {rank=1}
     """
     scalars = dict.fromkeys(("nt", "nv", "norm"), Type("float32"))
     fields = {"gradients": {"t": "dt", "v": "dv"}, "holders": {"t": (0, 1), "v": (1,)}}
@@ -99,16 +99,17 @@ def test_every_rank_draws_all_initial_values_but_keeps_its_own():
 
 
 @pytest.mark.parametrize(
-    ("marks", "settings", "expected"),
+    ("marks", "world_size", "settings", "expected"),
     [
-        ({0, 1}, {"world_size": 6}, (2, 2, 3)),
-        ({0, 1, 2}, {"world_size": 1}, (3, 1, 1)),
-        ({0, 1, 2, 3}, {"world_size": 2, "schedule": "ZBV"}, (4, 2, 1)),
-        ({0, 1}, {"world_size": 4, "pipeline": False}, (1, 1, 4)),
-        (set(), {"world_size": 4}, (1, 1, 4)),
-        (set(), {"world_size": 4, "pipeline_degree": 2, "chunks": 3}, (6, 2, 2)),
+        ({0, 1}, 6, {}, (2, 2, 3)),
+        ({0, 1, 2}, 1, {}, (3, 1, 1)),
+        ({0, 1, 2, 3}, 2, {"schedule_mode": "ZBV"}, (4, 2, 1)),
+        ({0, 1}, 4, {"pipeline": False}, (1, 1, 4)),
+        (set(), 4, {}, (1, 1, 4)),
+        (set(), 4, {"pipeline_degree": 2, "chunks": 3}, (6, 2, 2)),
     ],
 )
-def test_stages_ranks_and_replicas(marks, settings, expected):
-    layout = resolve_layout(marks, Settings(**settings))
-    assert (layout.stages, layout.ranks, layout.replicas) == expected
+def test_stages_ranks_and_replicas(marks, world_size, settings, expected):
+    settings = Settings(**settings)
+    layout = resolve_layout(marks, settings, resolve_mesh(marks, settings, world_size))
+    assert (layout.stages, layout.mesh.pipeline, layout.mesh.data) == expected

@@ -7,18 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from passes.analysis.partition import Update, deal
+from passes.analysis.partition import Update, partition
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, Op, Program, Shard, State, Type
+from passes.mesh import Mesh
 from passes.rewrites.builder import at
 from passes.rewrites.comm.sync_streams import SyncStreams
 from passes.rewrites.update.average_parameters import AverageParameters
 from passes.rewrites.update.dynamic_loss_scale import DynamicLossScale
 from passes.rewrites.update.merge_gradients import MergeGradients
 from passes.rewrites.update.shard_updates import ShardUpdates
-from passes.rings import standard_rings
 from passes.schedules.tasks import Schedule
-from passes.settings import LossScaling
+from passes.settings import AmpConfigs
 
 BUCKET = 2**20
 
@@ -44,7 +44,7 @@ def placed(optimizer="adam_", distributed=(), **shapes):
         gradients={name: f"{name}@G" for name in shapes},
         schedule=Schedule((0,), ((),)),
         holders=dict.fromkeys(state, (0,)),
-        rings=standard_rings(1, 2),
+        rings=Mesh(data=2).standard_rings(),
     )
 
 
@@ -98,7 +98,7 @@ def test_every_replica_gets_its_share(replicas, shapes):
     shapes = {str(i): (rows * replicas + i % replicas, w) for i, (rows, w) in enumerate(shapes)}
     updates = [Update(name, (), (), r * w, (), r) for name, (r, w) in shapes.items()]
     loads = Counter()
-    for name, parts in deal(updates, replicas).items():
+    for name, parts in partition(updates, replicas).items():
         rows, width = shapes[name]
         taken = [range(rows)[part.start : part.stop] for part in parts]
         assert [row for each in taken for row in each] == list(range(rows))
@@ -110,7 +110,7 @@ def test_every_replica_gets_its_share(replicas, shapes):
 def test_the_features_nest_and_every_collective_is_waited_for_before_a_gate():
     program = placed(w=(4,))
     rewrites = (
-        DynamicLossScale(LossScaling()),
+        DynamicLossScale(AmpConfigs()),
         MergeGradients(4),
         AverageParameters(2, 8, 4, BUCKET),
     )
@@ -139,7 +139,7 @@ def test_the_features_nest_and_every_collective_is_waited_for_before_a_gate():
 
 
 def test_a_fixed_scale_in_a_world_of_one_is_neither_updated_nor_reduced():
-    program = DynamicLossScale(LossScaling(128, dynamic=False))(replace(placed(w=(4,)), rings=()))
+    program = DynamicLossScale(AmpConfigs(128, False))(replace(placed(w=(4,)), rings=()))
     types = [line.split()[0] for line in update_of(program)]
     assert types == ["check_finite_and_unscale", "skip_if", "adam_"]
     assert [op.attrs["value"] for op in program.startup if "@loss_scale" in op.outputs] == [128]

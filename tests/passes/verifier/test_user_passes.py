@@ -1,20 +1,20 @@
 """The verifier behind `minimize`, in a world of one."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import paddle
 import pytest
 
-from passes.compile import compile_training, make_plan
 from passes.errors import TranspileError, VerificationError
 from passes.ir import Op
 from tests.support import models as m
 from tests.support.harness import Case, assert_matches, train
+from tests.support.programs import compile_case
 from tests.support.scripting import fresh_programs, sgd
 from transpiler import PipelineOptimizer
-from transpiler.capture import Captured
 from transpiler.cluster import session
+from transpiler.runtime.pipeline import Pipeline
 
 
 def minimize(*passes):
@@ -94,10 +94,26 @@ def test_the_manuals_pass_is_accepted():
     manual = Path(__file__).parents[3] / "docs" / "architecture.md"
     namespace = {}
     exec(manual.read_text().rpartition("```python")[2].partition("```")[0], namespace)
-    with fresh_programs(), session.pretend(0, 2), pytest.raises(Captured) as captured:
-        passes = [namespace["WatchSends"]()]
-        PipelineOptimizer(sgd(), num_microbatches=2, passes=passes).minimize(m.chain())
-    prepared, settings = captured.value.prepared, captured.value.settings
-    program = compile_training(make_plan(prepared.graph, settings)).program
-    assert settings.micro_batches == 2
-    assert [op.stage for op in program.ops if op.type == "squared_l2_norm"] == [0]
+    with fresh_programs(), session.pretend(0, 2):
+        passes, loss = [namespace["WatchSends"]()], m.chain()
+        PipelineOptimizer(sgd(), num_microbatches=2, passes=passes).minimize(loss)
+    pipeline = Pipeline.find(loss.block.program)
+    assert pipeline.settings.accumulate_steps == 2
+    assert [op.stage for op in pipeline.program.ops if op.type == "squared_l2_norm"] == [0]
+
+
+def test_a_users_pass_finds_the_compilers_marks_in_attrs():
+    peers = []
+
+    def watch(program):
+        sends = [op for op in program.ops if op.type == "send_v2"]
+        peers.extend(op.attrs["peer_stage"] for op in sends)
+        assert {ring.positions for ring in program.rings if ring.pair} == {(0, 1), (1, 0)}
+        # As a pass would that makes its ops anew, from the fields that it knows.
+        known = [field.name for field in fields(Op)][:12]
+        return program.with_ops(Op(*(getattr(op, name) for name in known)) for op in program.ops)
+
+    case = Case("marks", m.chain, m.vectors, 2, 2, options={"passes": [watch]})
+    program = compile_case(case).program
+    assert sorted(peers) == [0, 1]
+    assert program.ops == compile_case(replace(case, options={})).program.ops

@@ -10,6 +10,7 @@ from passes.ir import EVERYWHERE, Type
 from tests.support import models as m
 from transpiler.bindings import autodiff, guards, pir, tensors
 from transpiler.bindings.executor import Executable, ops_in_order
+from transpiler.compat import patches
 
 CPU = paddle.CPUPlace()
 MATRIX = Type("float32", (-1, 2))
@@ -18,7 +19,7 @@ MATRIX = Type("float32", (-1, 2))
 @contextlib.contextmanager
 def new_program():
     paddle.enable_static()
-    guards.install()
+    patches.install()
     main, startup = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup):
         yield main, startup

@@ -7,11 +7,9 @@ from paddle import nn
 
 import transpiler
 from passes.errors import CheckpointError
-from passes.ir import Type
 from tests.support import models
 from tests.support.checkpointing import after, assert_close, assert_equal, case, scope_of
 from transpiler import TranspileError, TranspileWarning, last_step, set_state_dict, state_dict
-from transpiler.checkpoint.holdings import converted, widened
 
 
 class Tied(nn.Layer):
@@ -95,14 +93,6 @@ def test_bad_weights_are_refused_and_extra_ones_reported():
         with pytest.warns(TranspileWarning, match="no weights named `head`"):
             assert set_state_dict(run.main, zeros | {"head": 1}) == ["head"]
         assert_equal(run.weights(), zeros)
-
-
-def test_bfloat16_rounds_to_nearest():
-    values = np.array([1.0, -2.5, 1.003, 1.006, 3.14159, 1e-30, np.inf], "float32")
-    bits = converted(values, Type("bfloat16", values.shape))
-    assert bits.tolist() == [0x3F80, 0xC020, 0x3F80, 0x3F81, 0x4049, 0x0DA2, 0x7F80]
-    with paddle.base.dygraph.guard():
-        np.testing.assert_array_equal(widened(bits), paddle.to_tensor(bits).astype("float32"))
 
 
 def test_new_16_bit_weights_replace_the_optimizers_master_copy(tmp_path):

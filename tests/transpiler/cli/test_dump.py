@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from passes.ir import Op, Program, Type
+from passes.mesh import Mesh
 from passes.schedules.tasks import Schedule
 from transpiler.cli.dumps.listing import list_ranks
 
@@ -38,7 +39,7 @@ def test_two_by_two_has_the_rings_and_ops_of_paddles_own_pipeline(cli, script):
         assert (rank["rank"], rank["replica"], rank["stages"]) == (number, number // 2, [position])
         assert in_order(STOCK_STARTUP, kinds(rank["startup"]))
         assert in_order(STOCK_MAIN[position].split(", "), kinds(main))
-        assert in_order(["fill_constant", "accumulate", "all_reduce 2", "sgd_"], kinds(main))
+        assert in_order(["zero_bucket", "accumulate", "all_reduce 2", "sgd_"], kinds(main))
         own = {f"{layer}.{part}" for layer in ("ab", "cd")[position] for part in "wb"}
         assert {
             n for op in rank["startup"] if op["type"] == "broadcast" for n in op["inputs"]
@@ -144,9 +145,9 @@ def test_graphviz_draws_names_as_they_are(cli, script):
 
 
 def test_an_op_of_one_replica_is_only_on_its_ranks():
-    ops = [Op("sgd_", attrs={"replica": r}, section="update", rank=0, key=r) for r in range(2)]
+    ops = [Op("sgd_", replica=r, section="update", rank=0, key=r) for r in range(2)]
     program = Program(tuple(ops), {"w": Type("float32")}, schedule=Schedule((0,), ((),)))
-    listing = list_ranks(program, 2, range(2))
+    listing = list_ranks(program, Mesh(data=2), range(2))
     assert [rank.sections[1].ops for rank in listing.ranks] == [(ops[0],), (ops[1],)]
 
 

@@ -91,7 +91,7 @@ def test_a_profiled_plan_is_saved_and_trains(plan, tmp_path, monkeypatch):
 def test_refusals(plan, tmp_path):
     assert "Nothing fits memory_limit=100" in plan(code=2, memory_limit=100).stderr
     assert "cannot be cut into 512" in plan(code=2, size=512, pipeline_degree=512).stderr
-    assert "plan must be the path" in plan(code=2, plan=3).stderr
+    assert "plan is 3, but must be the path" in plan(code=2, plan=3).stderr
     assert "no folder" in plan("--save", "nowhere/plan.json", code=2).stderr
     (tmp_path / "plan.json").write_text("someone's notes")
     assert "is not a saved plan" in plan("--profile", code=2).stderr

@@ -1,4 +1,4 @@
-"""The idioms of fleet scripts, and the hooks' silence towards other programs."""
+"""The idioms of fleet scripts, and the patches' silence towards other programs."""
 
 import subprocess
 import sys
@@ -193,20 +193,21 @@ main = paddle.static.Program()
 with paddle.static.program_guard(main), paddle.static.device_guard("gpu:1"):
     loss = paddle.static.nn.fc(paddle.static.data("x", [-1, 2]), 1).mean()
 
-from transpiler.capture import Captured
+import sys
 from transpiler.cluster import session
 
 for name, value, size, options in [
     ("ranks", loss, 2, {}), ("off", loss, 2, {"pipeline": False}), ("alone", loss, 1, {}),
     ("unguarded", unguarded.loss, 2, {}),
 ]:
-    with session.pretend(0, size), warnings.catch_warnings(record=True) as seen:
+    with session.pretend(0, size) as job, warnings.catch_warnings(record=True) as seen:
+        job.on_minimize = lambda _: sys.exit()  # so that the program can be minimized again
         warnings.simplefilter("always", transpiler.TranspileWarning)
         try:
             transpiler.PipelineOptimizer(paddle.optimizer.SGD(), **options).minimize(value)
         except transpiler.TranspileError as error:
             print(name, "refused", error)
-        except Captured:
+        except SystemExit:
             print(name, "passed", *(w.message for w in seen if "Transpile" in str(w.category)))
 """
 UNGUARDED = """

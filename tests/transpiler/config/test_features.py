@@ -5,19 +5,25 @@ from dataclasses import replace
 import pytest
 from paddle.distributed.fleet import DistributedStrategy
 
-from passes.degrees import check_degrees
 from passes.errors import TranspileError
-from passes.layout import Layout
-from passes.settings import LossScaling, Settings
-from transpiler.config.options import Options
+from passes.layout import resolve_mesh
+from passes.settings import (
+    AmpConfigs,
+    GradientMergeConfigs,
+    HybridConfigs,
+    LocalSgdConfigs,
+    Settings,
+    ShardingConfigs,
+)
 from transpiler.config.strategy import options_of
 
 
 def options(**fields):
     strategy = DistributedStrategy()
+    strategy.pipeline = True
     for name, value in fields.items():
         setattr(strategy, name, value)
-    return Options.from_keywords(options_of(strategy, {}))
+    return Settings.from_keywords(options_of(strategy, {}))
 
 
 def on(switch, **configs):
@@ -41,27 +47,36 @@ SCALING = {
 @pytest.mark.parametrize(
     ("fields", "changes"),
     [
-        (on("amp"), {"loss_scaling": LossScaling()}),
-        (on("amp", **SCALING), {"loss_scaling": LossScaling(8, False, 5, 3, 4, 0.25)}),
-        (on("gradient_merge", k_steps=3, avg=False), {"merge_steps": 3, "merge_average": False}),
-        (on("localsgd", k_steps=3, begin_step=5), {"local_steps": 3, "local_begin": 5}),
+        (on("amp"), {"amp": True}),
+        (on("amp", **SCALING), {"amp": True, "amp_configs": AmpConfigs(8, False, 5, 3, 4, 0.25)}),
+        (
+            on("gradient_merge", k_steps=3, avg=False),
+            {"gradient_merge": True, "gradient_merge_configs": GradientMergeConfigs(3, False)},
+        ),
+        (
+            on("localsgd", k_steps=3, begin_step=5),
+            {"localsgd": True, "localsgd_configs": LocalSgdConfigs(3, 5)},
+        ),
         (on("sharding", stage=1), {"sharding": True}),
-        (on("sharding", sharding_degree=1, dp_degree=2), {"sharding_degree": 1, "data_degree": 2}),
-        (degrees(sharding_degree=2), {"sharding": True, "sharding_degree": 2}),
-        ({"fp16_allreduce": True}, {"wire_dtype": "float16"}),
+        (
+            on("sharding", sharding_degree=1, dp_degree=2),
+            {"hybrid_configs": HybridConfigs(2, 1), "sharding_configs": ShardingConfigs(2, 1)},
+        ),
+        (degrees(sharding_degree=2), {"sharding": True, "hybrid_configs": HybridConfigs(None, 2)}),
+        ({"fp16_allreduce": True}, {"fp16_allreduce": True}),
     ],
 )
 def test_a_strategy_and_keywords_give_the_same_settings(fields, changes):
     expected = replace(Settings(), **changes)
-    assert options(**fields).with_features(Settings()) == expected
-    assert Options.from_keywords(fields).with_features(Settings()) == expected
+    assert options(**fields) == expected
+    assert Settings.from_keywords(fields) == expected
 
 
 def test_configs_need_their_switch():
     fields = {"gradient_merge_configs": {"k_steps": 3}}
-    assert options(**fields).with_features(Settings()) == Settings()  # as in Paddle
+    assert options(**fields) == Settings()  # as in Paddle
     with pytest.raises(TranspileError, match="gradient_merge=True"):
-        Options.from_keywords(fields)
+        Settings.from_keywords(fields)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +104,7 @@ def test_refusals_name_the_field(fields, message):
     with pytest.raises(TranspileError, match=message):
         options(**fields)
     with pytest.raises(TranspileError, match=message):
-        Options.from_keywords(fields)
+        Settings.from_keywords(fields)
 
 
 @pytest.mark.parametrize(
@@ -104,11 +119,10 @@ def test_refusals_name_the_field(fields, message):
     ],
 )
 def test_degrees_are_checked_against_the_layout(fields, message):
-    settings, layout = options(**fields).with_features(Settings(8)), Layout(2, 2, 4, False)
-    check_degrees(replace(settings, world_size=1), Layout(2, 1, 1, False))
+    settings, marks = options(**fields), {0, 1}
+    assert resolve_mesh(marks, settings, 1).size == 1
     if message is None:
-        check_degrees(settings, layout)
-        assert layout.replicas in (settings.data_degree, settings.sharding_degree)
+        assert resolve_mesh(marks, settings, 8).data == 4
     else:
         with pytest.raises(TranspileError, match=message):
-            check_degrees(settings, layout)
+            resolve_mesh(marks, settings, 8)

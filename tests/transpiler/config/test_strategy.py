@@ -5,8 +5,8 @@ import re
 import paddle
 import pytest
 
+from passes.settings import Settings
 from transpiler import TranspileError, fleet
-from transpiler.config.options import Options
 from transpiler.config.strategy import options_of
 
 HONOURED = re.compile(
@@ -55,7 +55,7 @@ def change(message, path, field):
 
 
 def read(strategy):
-    return Options.from_keywords(options_of(strategy, {}))
+    return Settings.from_keywords(options_of(strategy, {}))
 
 
 def verdict(path, field):
@@ -98,7 +98,7 @@ def test_every_field_has_the_fate_that_it_should():
 def test_settings_that_change_nothing(name, value):
     strategy = fleet.DistributedStrategy()
     setattr(strategy, name, value)
-    assert read(strategy) == Options(pipeline=False)
+    assert read(strategy) == Settings(pipeline=False)
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,11 @@ import pytest
 from paddle import nn, optimizer
 
 import transpiler
-from passes.compile import compile_training, make_plan
 from passes.errors import TranspileError
 from tests.support import models as m
 from tests.support.harness import Case, started, train, under
+from tests.support.programs import compile_case
 from transpiler.bindings import precision
-from transpiler.capture import Captured
-from transpiler.cluster import session
 from transpiler.runtime.pipeline import Pipeline
 
 
@@ -27,9 +25,7 @@ def case_of(build, data=m.vectors, configs=None, **more):
 
 
 def compiled(case, world_size=2):
-    with session.pretend(0, world_size), pytest.raises(Captured) as caught, started(case, 0):
-        pass
-    return compile_training(make_plan(caught.value.prepared.graph, caught.value.settings)).program
+    return compile_case(replace(case, replicas=world_size)).program
 
 
 def narrow_types(program):
@@ -99,8 +95,10 @@ def test_a_skipped_step_changes_only_the_loss_scale(name):
         def step(factor):
             feed = case.feed(0)
             run.executor.run(run.main, {**feed, "x": feed["x"] * factor})
-            found = np.array(pipeline.last_runner.machine.values["@found_inf"]).item()
-            state = {n: pipeline.scope.find_var(n).get_tensor() for n in pipeline.program.state}
+            found = np.array(pipeline.here.last_runner.interpreter.values["@found_inf"]).item()
+            state = {
+                n: pipeline.here.scope.find_var(n).get_tensor() for n in pipeline.program.state
+            }
             return found, {n: np.array(tensor).tobytes() for n, tensor in state.items()}
 
         flags, states = zip(step(1), step(np.nan), step(np.nan), step(1))
@@ -117,7 +115,7 @@ def test_gradients_are_left_unscaled(merge_steps):
             run.step(0)
             pipeline = Pipeline.find(run.main)
             name = pipeline.program.gradients["linear_0.w_0"]
-            return np.array(pipeline.last_runner.machine.values[name])
+            return np.array(pipeline.here.last_runner.interpreter.values[name])
 
     merge = {"gradient_merge": True, "gradient_merge_configs": {"k_steps": merge_steps}}
     configs = {"custom_black_list": ["matmul"], "use_dynamic_loss_scaling": False}

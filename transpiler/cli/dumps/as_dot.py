@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from passes.ir import COMMUNICATION, SYNCS, Op
+from passes.ir import Op
+from passes.ops.inserted import COMMUNICATION, SYNCS
 from transpiler.cli.dumps.listing import Listing, RankListing
 
 _COLOURS = {"forward": "#dbeafe", "backward": "#fee2e2", "optimize": "#ede9fe"}
@@ -51,9 +52,9 @@ def _transfers(listing: Listing) -> Iterator[str]:
     for rank in listing.distinct_ranks:
         for node, op in _nodes(rank):
             if op.type == "send_v2":
-                sends[rank.replica, op.stage, op.attrs["peer_stage"]] = node
+                sends[rank.replica, op.stage, op.peer_stage] = node
             elif op.type == "recv_v2":
-                receives[rank.replica, op.attrs["peer_stage"], op.stage] = node
+                receives[rank.replica, op.peer_stage, op.stage] = node
     for message, node in sends.items():
         if message in receives:
             yield f'{node} -> {receives[message]} [color="#15803d", penwidth=2.5];'

@@ -7,7 +7,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from passes.ir import TASKS, Op
+from passes.ir import Op
+from passes.sections import TASKS
 from transpiler.cli.dumps.listing import Listing
 
 
@@ -44,7 +45,7 @@ def _op(op: Op) -> dict[str, Any]:
         "task": op.section if op.section in TASKS else None,
         "inputs": op.inputs,
         "outputs": [name for name in op.outputs if name],
-        "attrs": _strict(op.attrs),
+        "attrs": _strict(op.marked_attrs),
         "section": op.section,
         "inserted": op.key is None,
         "source": op.source,

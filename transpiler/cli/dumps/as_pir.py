@@ -10,13 +10,13 @@ from passes.errors import TranspileError
 from passes.ir import OPAQUE, Program
 from transpiler.cli.dumps.as_text import op_line
 from transpiler.cli.dumps.listing import Listing, RankListing
-from transpiler.frontend.program import Prepared
+from transpiler.frontend.program import ImportedProgram
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime.units import units_of
 
 
-def render(listing: Listing, prepared: Prepared) -> str:
-    lowering = Lowering(prepared.originals, listing.program.types)
+def render(listing: Listing, imported: ImportedProgram) -> str:
+    lowering = Lowering(imported.originals, listing.program.types)
     lines = []
     for rank in listing.ranks:
         same = "" if rank.same_as is None else f" (as rank {rank.same_as})"
@@ -34,9 +34,8 @@ def _sections(rank: RankListing, program: Program, lowering: Lowering) -> Iterat
         yield f"// {title}"
         for unit in units:
             if unit.on_host:
-                yield "// host: " + click.unstyle(op_line(unit.ops[0], program, wrap=False)).lstrip(
-                    " +"
-                )
+                line = click.unstyle(op_line(unit.ops[0], program, wrap=False))
+                yield f"// host: {line.lstrip(' +')}"
                 continue
             if any(program.types[name].dtype == OPAQUE for name in unit.reads):
                 raise TranspileError(

@@ -8,27 +8,30 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from passes.ir import COMMUNICATION, Op, Program
-from passes.rings import PIPELINE_RING, REPLICAS_RING, WORLD_RING, Ring
+from passes.ir import Op, Program
+from passes.mesh import PIPELINE_RING, REPLICAS_RING, WORLD_RING, Ring
+from passes.ops.inserted import COMMUNICATION
+from passes.sections import Section
+from passes.text import format_call
 from transpiler.cli.dumps.listing import Issued, Listing, RankListing
 
 _WIDTH, _NOTE_COLUMN, _MOST_SHOWN = 100, 72, 8
-_SECTIONS = {
-    "startup": "once",
-    "begin": "once a step",
-    "count": "for each micro-batch, before the pipeline starts",
-    "total": "once a step",
-    "F": "forward",
-    "B": "input gradients",
-    "W": "weight gradients",
-    "BW": "backward",
-    "reduce": "once a step, when this rank's tasks are done",
-    "update": "once a step",
-    "report": "once a step, for the fetched loss",
+_SECTIONS: dict[str, str] = {
+    Section.STARTUP: "once",
+    Section.BEGIN: "once a step",
+    Section.COUNT: "for each micro-batch, before the pipeline starts",
+    Section.TOTAL: "once a step",
+    Section.F: "forward",
+    Section.B: "input gradients",
+    Section.W: "weight gradients",
+    Section.BW: "backward",
+    Section.REDUCE: "once a step, when this rank's tasks are done",
+    Section.UPDATE: "once a step",
+    Section.REPORT: "once a step, for the fetched loss",
 }
 _RINGS = {
     WORLD_RING: "all ranks",
-    REPLICAS_RING: "the replicas of one pipeline position",
+    REPLICAS_RING: "the replicas of one pipeline rank",
     PIPELINE_RING: "the ranks of one replica",
 }
 
@@ -41,7 +44,7 @@ def render(listing: Listing) -> str:
         if twins := [each.rank for each in listing.ranks if each.same_as == rank.rank]:
             lines.append(f"  The same ops run on rank{'s' * (len(twins) > 1)} {_some(twins)}.")
         for section in rank.sections:
-            meaning = _SECTIONS.get(section.name or "")
+            meaning = _SECTIONS.get(section.key.section or "")
             lines += ["", _heading(section.title, meaning)]
             lines += [op_line(op, listing.program) for op in section.ops]
         lines += _order(rank)
@@ -50,13 +53,13 @@ def render(listing: Listing) -> str:
 
 def op_line(op: Op, program: Program, wrap: bool = True) -> str:
     inserted = op.key is None
-    attributes = [
-        f"{name}={value:.7g}" if isinstance(value, float) else f"{name}={value!r}"
-        for name, value in op.attrs.items()
+    attrs = {
+        name: float(f"{value:.7g}") if isinstance(value, float) else value
+        for name, value in op.marked_attrs.items()
         if inserted or not (value is False or value in ("", ()))
-    ]
-    outputs = "" if op.outputs == op.inputs else ", ".join(name or "_" for name in op.outputs)
-    text = f"{outputs}{' = ' * bool(outputs)}{op.type}({', '.join([*op.inputs, *attributes])})"
+    }
+    outputs = () if op.outputs == op.inputs else op.outputs
+    text = format_call(Op(op.type, op.inputs, outputs, attrs))
     new = [name for name in op.outputs if name in program.types and name not in op.inputs]
     notes = [str(program.types[new[0]]) if len(new) == 1 else None, op.source]
     if op.section is None and op.stage is not None:
@@ -111,7 +114,7 @@ def _some(items: Sequence[object], separator: str = ", ") -> str:
 def _order(rank: RankListing) -> Iterator[str]:
     def token(task: Issued) -> str:
         stage = f"@{task.stage}" if len(rank.stages) > 1 else ""
-        peer = {"SEND": f">{task.peer}", "RECV": f"<{task.peer}"}.get(task.kind, "")
+        peer = {Section.SEND: f">{task.peer}", Section.RECV: f"<{task.peer}"}.get(task.kind, "")
         return f"{task.kind.lower() if peer else task.kind}{task.micro_batch}{stage}{peer}"
 
     if rank.order:

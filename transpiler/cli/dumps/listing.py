@@ -7,29 +7,41 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from passes.ir import AFTER_TASKS, BEFORE_TASKS, TASKS, Op, Program
-from passes.rings import Ring
+from passes.ir import Op, Program
+from passes.mesh import Mesh, Ring
+from passes.ops.inserted import TRANSFERS
 from passes.schedules.tasks import Transfer
+from passes.sections import (
+    AFTER_TASKS,
+    BEFORE_TASKS,
+    BW,
+    TASKS,
+    B,
+    F,
+    Section,
+    SectionKey,
+    W,
+    name_stages,
+)
 
 
-class Section(NamedTuple):
-    name: str | None  # None until the graph is cut
-    stage: int | None
-    peer_stage: int | None
+class ListedSection(NamedTuple):
+    key: SectionKey  # its section is None until the graph is cut
     ops: tuple[Op, ...]
 
     @property
     def title(self) -> str:
-        if self.name not in TASKS:
-            return self.name or "main"
-        way = {"SEND": f" to stage {self.peer_stage}", "RECV": f" from stage {self.peer_stage}"}
-        return f"stage {self.stage} {self.name}{way.get(self.name, '')}"
+        section, stage, peer = self.key
+        if section not in TASKS:
+            return section or "main"
+        way = {Section.SEND: f" to stage {peer}", Section.RECV: f" from stage {peer}"}
+        return f"stage {stage} {section}{way.get(section, '')}"
 
 
 class Issued(NamedTuple):
     """A task, or a transfer with its ring and the global rank at its other end."""
 
-    kind: str
+    kind: Section
     stage: int
     micro_batch: int
     ring_id: int | None = None
@@ -41,7 +53,7 @@ class RankListing:
     rank: int
     replica: int | None  # None until the graph is cut
     stages: tuple[int, ...]
-    sections: tuple[Section, ...]  # the startup program, and then the step
+    sections: tuple[ListedSection, ...]  # the startup program, and then the step
     order: tuple[Issued, ...]
     same_as: int | None  # an earlier rank of the listing that runs the same ops
 
@@ -49,8 +61,7 @@ class RankListing:
     def title(self) -> str:
         if self.replica is None:
             return f"rank {self.rank}: the whole graph, not yet cut"
-        stages = f"stage{'s' * (len(self.stages) > 1)} {', '.join(map(str, self.stages))}"
-        return f"rank {self.rank}: replica {self.replica}, {stages}"
+        return f"rank {self.rank}: replica {self.replica}, {name_stages(self.stages)}"
 
 
 @dataclass(frozen=True)
@@ -64,86 +75,78 @@ class Listing:
         return [rank for rank in self.ranks if rank.same_as is None]
 
 
-def list_ranks(program: Program, world_size: int, ranks: Iterable[int]) -> Listing:
+def list_ranks(program: Program, mesh: Mesh, ranks: Iterable[int]) -> Listing:
     """Works between any two passes: an op that has no rank yet is on all of them."""
     is_cut = program.schedule is not None
-    size = program.ranks if is_cut else 1
-    startup, main = (_by_position(ops, program, size) for ops in (program.startup, program.ops))
-    differ = any("replica" in op.attrs for op in (*program.startup, *program.ops))
+    startup, main = (
+        _by_pipeline_rank(ops, program, mesh) for ops in (program.startup, program.ops)
+    )
+    differ = any(op.replica is not None for op in (*program.startup, *program.ops))
     first: dict[tuple[int, int], RankListing] = {}
     listed = []
     for rank in ranks:
-        replica, position = divmod(rank, size)
-        key = position, replica if differ else 0
+        at = mesh.coordinates(rank)
+        key = at.pipeline if is_cut else 0, at.data if differ else 0
         if twin := first.get(key):
             sections = twin.sections
         else:
-            own_startup = Section("startup", None, None, _of_replica(startup[position], replica))
-            sections = (own_startup, *_sections(_of_replica(main[position], replica)))
+            own = tuple(op for op in startup[at.pipeline] if op.runs_on(at.data))
+            step = _sections(op for op in main[at.pipeline] if op.runs_on(at.data))
+            sections = (ListedSection(SectionKey(Section.STARTUP), own), *step)
         same_as = twin.rank if twin else None
         if is_cut:
-            stages = tuple(s for s, where in enumerate(program.placement) if where == position)
-            order = _order(program, rank, sections)
-            listed.append(RankListing(rank, replica, stages, sections, order, same_as))
+            stages, order = program.stages_on(at.pipeline), _order(program, mesh, rank, sections)
+            listed.append(RankListing(rank, at.data, tuple(stages), sections, order, same_as))
         else:
             listed.append(RankListing(rank, None, (), sections, (), same_as))
         first.setdefault(key, listed[-1])
-    rings = tuple(
-        (ring, group)
-        for ring in sorted(program.rings, key=lambda ring: ring.id)
-        for group in ring.groups(size, world_size // size)
-    )
+    by_id = sorted(program.rings, key=lambda ring: ring.id)
+    rings = tuple((ring, group) for ring in by_id for group in mesh.groups(ring))
     return Listing(program, rings, tuple(listed))
 
 
-def _by_position(ops: Iterable[Op], program: Program, size: int) -> list[list[Op]]:
-    found: list[list[Op]] = [[] for _ in range(size)]
+def _by_pipeline_rank(ops: Iterable[Op], program: Program, mesh: Mesh) -> list[list[Op]]:
+    found: list[list[Op]] = [[] for _ in range(mesh.pipeline)]
     for op in ops:
         is_placed = program.schedule is not None and (op.rank, op.stage) != (None, None)
-        for position in [program.rank_of(op)] if is_placed else range(size):
-            found[position].append(op)
+        for own in [found[program.rank_of(op)]] if is_placed else found:
+            own.append(op)
     return found
 
 
-def _of_replica(ops: Iterable[Op], replica: int) -> tuple[Op, ...]:
-    return tuple(op for op in ops if op.attrs.get("replica", replica) == replica)
-
-
-def _sections(ops: Iterable[Op]) -> list[Section]:
-    grouped: dict[tuple[str | None, int | None, int | None], list[Op]] = defaultdict(list)
+def _sections(ops: Iterable[Op]) -> list[ListedSection]:
+    grouped: dict[SectionKey, list[Op]] = defaultdict(list)
     for op in ops:
-        stage = op.stage if op.section in TASKS else None
-        grouped[op.section, stage, op.attrs.get("peer_stage")].append(op)
-    return sorted((Section(*key, tuple(own)) for key, own in grouped.items()), key=_turn)
+        grouped[op.section_key].append(op)
+    return [ListedSection(key, tuple(grouped[key])) for key in sorted(grouped, key=_turn)]
 
 
-def _turn(section: Section) -> tuple[int, ...]:
-    name, stage, peer = section.name, section.stage or 0, section.peer_stage or 0
-    if name in BEFORE_TASKS:
-        return 0, BEFORE_TASKS.index(name)
-    if name == "F" or (name == "RECV" and peer < stage) or (name == "SEND" and peer > stage):
-        return 1, stage, ("RECV", "F", "SEND").index(name), peer
-    if name in TASKS:
-        return 2, -stage, ("RECV", "B", "BW", "SEND", "W").index(name), -peer
-    return (3, AFTER_TASKS.index(name)) if name in AFTER_TASKS else (4,)
+def _turn(key: SectionKey) -> tuple[int, ...]:
+    section, stage, peer = key.section, key.stage or 0, key.peer_stage or 0
+    if section in BEFORE_TASKS:
+        return 0, BEFORE_TASKS.index(section)
+    if section in (F, Section.RECV if peer < stage else Section.SEND):
+        return 1, stage, TASKS.index(section), peer
+    if section in TASKS:
+        return 2, -stage, (Section.RECV, B, BW, Section.SEND, W).index(section), -peer
+    return (3, AFTER_TASKS.index(section)) if section in AFTER_TASKS else (4,)
 
 
-def _order(program: Program, rank: int, sections: Sequence[Section]) -> tuple[Issued, ...]:
+def _order(
+    program: Program, mesh: Mesh, rank: int, sections: Sequence[ListedSection]
+) -> tuple[Issued, ...]:
     assert program.schedule is not None
-    position = rank % program.ranks
     ring_ids = {
-        (section.name, section.stage, section.peer_stage): op.attrs["ring_id"]
+        section.key: op.attrs["ring_id"]
         for section in sections
-        if section.peer_stage is not None
         for op in section.ops
-        if op.type in ("send_v2", "recv_v2")
+        if op.type in TRANSFERS
     }
-    order = []
-    for task in (program.orders or program.schedule.ranks)[position]:
+    order, pipeline = [], mesh.along(rank, "pipeline")
+    for task in (program.orders or program.schedule.ranks)[pipeline.index(rank)]:
         if isinstance(task, Transfer):
-            ring_id = ring_ids.get((task.kind, task.stage, task.peer_stage))
-            peer = rank - position + program.placement[task.peer_stage]
-            order.append(Issued(task.kind, task.stage, task.micro_batch, ring_id, peer))
+            ring_id, peer = ring_ids.get(task.section_key), program.placement[task.peer_stage]
+            order.append(Issued(task.kind, task.stage, task.micro_batch, ring_id, pipeline[peer]))
         else:
             order.append(Issued(*task))
     return tuple(order)

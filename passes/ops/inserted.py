@@ -1,0 +1,258 @@
+"""The ops that passes insert. Any other op without a key is one of Paddle's.
+
+A declaration is a function. Its first parameter takes the declared type of the op's first result,
+the other positional ones are the op's inputs, and the keyword-only ones its attributes. Its body is
+the type rule: it returns the results' types, or None if they are whatever the program declares.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from passes.ir import OPAQUE, Op, Type
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+TRANSFERS, COLLECTIVES = ("send_v2", "recv_v2"), ("all_reduce", "broadcast")
+COMMUNICATION = (*TRANSFERS, *COLLECTIVES)
+GATES = ("skip_if", "skip_unless_due")  # each may end its section early
+SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
+ON_HOST = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed", "zero_bucket"))  # not the executor
+DECLARED: dict[str, Callable[..., Any]] = {}
+
+
+def is_declared(op: Op) -> bool:
+    return op.key is None and op.type in DECLARED
+
+
+def result_types(op: Op, types: Mapping[str, Type]) -> Sequence[Type] | None:
+    """Raises a TypeError if the op breaks its signature or its type rule."""
+    declared = types[op.outputs[0]] if op.outputs else Type(OPAQUE)
+    found = DECLARED[op.type](declared, *[types[name] for name in op.inputs], **op.attrs)
+    results: Sequence[Type] | None = [found] if isinstance(found, Type) else found
+    if results is not None and len(results) != len(op.outputs):
+        raise TypeError(f"it has {len(results)} results, not {len(op.outputs)}")
+    return results
+
+
+def check_types(op: Op, types: Mapping[str, Type]) -> None:
+    for name, result in zip(op.outputs, result_types(op, types) or ()):
+        if name and not _agree(result, types[name]):
+            raise TypeError(f"`{name}` is {result}, but is declared as {types[name]}")
+
+
+class Implementations(dict[str, Callable[..., Any]]):
+    """What the inserted ops do in one domain, such as PIR values or the verifier's terms."""
+
+    def __init__(self, **functions: Callable[..., Any]) -> None:
+        for name, function in functions.items():
+            self.add(function, name)
+
+    def add(self, function: _Function, name: str = "") -> _Function:
+        """The function takes a context, the op's inputs and then all of its attributes."""
+        name = name or function.__name__
+        declared, given = inspect.getfullargspec(DECLARED[name]), inspect.signature(function)
+        bind = given.bind_partial if declared.varargs else given.bind
+        bind(*declared.args, **dict.fromkeys(declared.kwonlyargs))
+        self[name] = function
+        return function
+
+    def apply(self, op: Op, context: Any, operands: Sequence[Any]) -> Any:
+        defaults = DECLARED[op.type].__kwdefaults__ or {}
+        return self[op.type](context, *operands, **{**defaults, **op.attrs})
+
+
+def _declare(function: _Function) -> _Function:
+    DECLARED[function.__name__] = function
+    return function
+
+
+def _agree(a: Type, b: Type) -> bool:
+    sizes = (m == n or -1 in (m, n) for m, n in zip(a.shape, b.shape))
+    return a == b or (a.dtype == b.dtype and len(a.shape) == len(b.shape) and all(sizes))
+
+
+def _computed_in(result: Type, x: Type, *scalars: Type) -> Type:
+    """The operands are cast to the result's dtype, which must keep their fractions."""
+    if not result.is_float and any(operand.is_float for operand in (x, *scalars)):
+        raise TypeError(f"it would round its operands to {result.dtype}")
+    if any(scalar.size != 1 for scalar in scalars):
+        raise TypeError(f"it needs one number, not {max(scalars, key=lambda each: each.size)}")
+    return Type(result.dtype, x.shape)
+
+
+@_declare
+def fill_constant(result: Type, *, value: float) -> Type:
+    return result
+
+
+@_declare
+def fill_(result: Type, x: Type, *, value: float) -> Type:
+    return x
+
+
+@_declare
+def assign(result: Type, x: Type) -> Type:
+    return x
+
+
+@_declare
+def overwrite(result: Type, target: Type, x: Type) -> Type:
+    return x
+
+
+@_declare
+def convert(result: Type, x: Type) -> Type:
+    """A copy with the result's dtype and shape."""
+    if x.is_static and result.is_static and x.size != result.size:
+        raise TypeError(f"{x} does not fit in {result}")
+    return result
+
+
+@_declare
+def scale(result: Type, x: Type, *, scale: float, bias: float = 0.0) -> Type:
+    return x
+
+
+@_declare
+def reciprocal(result: Type, x: Type) -> Type:
+    return x
+
+
+@_declare
+def weigh(result: Type, x: Type, factor: Type) -> Type:
+    """x * factor, and zero if the factor is, whatever x."""
+    return _computed_in(result, x, factor)
+
+
+@_declare
+def ratio(result: Type, x: Type, divisor: Type) -> Type:
+    """x / divisor, and zero if the divisor is."""
+    return _computed_in(result, x, divisor)
+
+
+@_declare
+def accumulate(result: Type, total: Type, x: Type, gate: Type | None = None) -> Type:
+    """total += x, unless the gate is zero."""
+    return Type(_computed_in(total, x).dtype, total.shape)
+
+
+@_declare
+def add_scalars(result: Type, *scalars: Type) -> Type:
+    return _computed_in(result, Type(result.dtype), *scalars)
+
+
+@_declare
+def nonzero_or_one(result: Type, x: Type) -> Type:
+    return x
+
+
+@_declare
+def count_nonzero(result: Type, x: Type) -> Type:
+    return Type(result.dtype)
+
+
+@_declare
+def count_labels(result: Type, y: Type, weights: Type | None = None, *, ignore_index: int) -> Type:
+    """What `nll_loss` divides by."""
+    return Type(result.dtype)
+
+
+@_declare
+def take_rows(result: Type, x: Type, *, start: int, stop: int) -> Type:
+    return Type(x.dtype, (stop - start, *x.shape[1:]))
+
+
+@_declare
+def join_rows(result: Type, target: Type, *parts: Type) -> Type:
+    return Type(target.dtype, (sum(part.shape[0] for part in parts), *target.shape[1:]))
+
+
+@_declare
+def check_finite_and_unscale(result: Type, *inputs: Type) -> Sequence[Type]:
+    """Takes the gradients, the flag to set if one is not finite, and the scale to divide by."""
+    return inputs[:-1]
+
+
+@_declare
+def update_loss_scaling(result: Type, *inputs: Type, **rules: float) -> Sequence[Type]:
+    """Takes the scale, the two counts of steps, and the flag. `rules` are in Paddle's order."""
+    return inputs[:3]
+
+
+@_declare
+def linear(result: Type, x: Type, weight: Type, bias: Type) -> Type:
+    return Type(x.dtype, (*x.shape[:-1], *bias.shape))
+
+
+@_declare
+def bias_gradient(result: Type, gradient: Type) -> Type:
+    return Type(gradient.dtype, gradient.shape[-1:])
+
+
+@_declare
+def fast_layer_norm_grad(result: Type, *inputs: Type, epsilon: float) -> Sequence[Type]:
+    """Takes x, the gain, the bias, the mean, the variance and the incoming gradient."""
+    return inputs[:3]
+
+
+@_declare
+def fast_adam(
+    result: Type, *inputs: Type, beta1: float, beta2: float, epsilon: float, decay: float
+) -> Sequence[Type]:
+    """Takes the parameter, its gradient, the rate, two moments and two powers of beta."""
+    return [inputs[0], *inputs[3:]]
+
+
+@_declare
+def zero_bucket(result: Type) -> None:
+    """Its results are zeros, side by side in one buffer that is kept from step to step."""
+
+
+@_declare
+def send_v2(result: Type, *tensors: Type, ring_id: int, peer: int) -> Sequence[Type]:
+    return ()
+
+
+@_declare
+def recv_v2(result: Type, *, ring_id: int, peer: int) -> None:
+    """Its results have the types of what the peer sends."""
+
+
+@_declare
+def all_reduce(
+    result: Type, *tensors: Type, ring_id: int, reduce: str = "sum", wire_dtype: str | None = None
+) -> Sequence[Type]:
+    return tensors
+
+
+@_declare
+def broadcast(result: Type, *tensors: Type, ring_id: int, root: int) -> Sequence[Type]:
+    return tensors
+
+
+@_declare
+def c_sync_calc_stream(result: Type, *tensors: Type) -> None:
+    """Waits for the compute stream. As in Paddle, it lists what it is for, and touches nothing."""
+
+
+@_declare
+def c_sync_comm_stream(result: Type, *tensors: Type, ring_id: int) -> None:
+    """Waits for all that was issued on a ring."""
+
+
+@_declare
+def seed(result: Type, *, stream: int, shared: bool) -> None:
+    """Seeds the generator from the step and, unless `shared`, the replica and micro-batch."""
+
+
+@_declare
+def skip_if(result: Type, condition: Type) -> None:
+    """Ends its section if the condition is not zero."""
+
+
+@_declare
+def skip_unless_due(result: Type, *, period: int, begin: int = 0) -> None:
+    """Lets the first `begin` steps pass, and then every `period`-th."""

@@ -1,0 +1,24 @@
+"""NumPy arrays as Paddle gives and takes them: uint16 stands for bfloat16."""
+
+from __future__ import annotations
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+
+def array_dtype(name: str) -> np.dtype:
+    return np.dtype("uint16" if name == "bfloat16" else name)
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """bfloat16 as float32, and any other array as it is."""
+    return array.view(bfloat16).astype(np.float32) if array.dtype == np.uint16 else array
+
+
+def converted(array: np.ndarray, dtype: str | np.dtype) -> np.ndarray:
+    """Rounds to the nearest value of that dtype. It is the same array if that changes nothing."""
+    wanted = array_dtype(dtype) if isinstance(dtype, str) else dtype
+    if wanted != np.uint16 or array.dtype == wanted:
+        return array if array.dtype == wanted else widened(array).astype(wanted, copy=False)
+    with np.errstate(invalid="ignore"):  # NaN stays NaN
+        return array.astype(bfloat16).view(np.uint16)

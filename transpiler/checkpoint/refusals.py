@@ -1,0 +1,32 @@
+"""How checkpoints refuse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from passes.errors import CheckpointError, PeerError, TranspileError
+from transpiler.cluster.all_gather import Gathered, all_gather
+
+
+@contextmanager
+def collective(
+    call: str, ranks: Sequence[int] | None = None, advice: str = ""
+) -> Iterator[Gathered]:
+    """An `all_gather` that raises only CheckpointErrors. `advice` follows a foreign error."""
+    with all_gather(call, ranks, blame="On rank {}: ") as gathered:
+        try:
+            yield gathered
+        except PeerError:
+            raise
+        except TranspileError as error:
+            raise CheckpointError(str(error)) from None
+        except Exception as error:
+            message = f"{call} failed: {type(error).__name__}: {error}. {advice}"
+            raise CheckpointError(message.strip()) from error
+
+
+def some(names: Iterable[str], limit: int = 4) -> str:
+    """The first few names, for a message."""
+    quoted = [f"`{name}`" for name in names]
+    return ", ".join(quoted[:limit]) + f" and {len(quoted) - limit} more" * (len(quoted) > limit)

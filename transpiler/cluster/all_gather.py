@@ -1,0 +1,57 @@
+"""An all-gather after which the ranks go on together, or refuse together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from passes import errors
+from transpiler.cluster import session
+from transpiler.comm.channels import Arrays
+
+
+@dataclass
+class Gathered:
+    own: Any = None  # JSON, which the block sets
+    arrays: Arrays | None = None  # host data, if the blocks of all ranks set some
+    all: list[Any] = field(default_factory=list)  # after the block, what each rank set
+    all_arrays: Sequence[Arrays] = ()
+
+
+@contextmanager
+def all_gather(
+    call: str,
+    ranks: Sequence[int] | None = None,
+    task: str = "",
+    blame: str = "",
+    first: Callable[[list[Any]], None] = lambda values: None,
+) -> Iterator[Gathered]:
+    """If the block raises a TranspileError on any of the ranks, all raise it at its end.
+
+    `blame` goes before the message, with the rank for its `{}`, unless all ranks gave the same.
+    `first` checks the gathered values before any refusal is raised.
+    """
+    job, gathered = session.current(), Gathered()
+    ranks = range(job.membership.size) if ranks is None else ranks
+    cause = refusal = None
+    try:
+        yield gathered
+    except errors.PeerError:
+        raise
+    except errors.TranspileError as error:
+        cause, refusal = error.__cause__, [type(error).__name__, str(error)]
+    sent, task = [refusal, gathered.own], task or call
+    if gathered.arrays is None:
+        results = job.channels.exchange(ranks, call, sent, task)
+    else:
+        both = job.channels.gather(ranks, call, sent, gathered.arrays, task)
+        results, gathered.all_arrays = [each for each, _ in both], [arrays for _, arrays in both]
+    gathered.all = [value for _, value in results]
+    first(gathered.all)
+    for rank, (refusal, _) in zip(ranks, results):
+        if refusal is not None:
+            kind, message = refusal
+            who = "" if all(other == refusal for other, _ in results) else blame.format(rank)
+            raise getattr(errors, kind, errors.TranspileError)(who + message) from cause

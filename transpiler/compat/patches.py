@@ -1,0 +1,56 @@
+"""Every attribute of Paddle's that we patch. docs/patches.md shows this table."""
+
+from __future__ import annotations
+
+import functools
+
+from transpiler.bindings import autodiff, guards
+from transpiler.bindings.patching import Patch
+from transpiler.compat import clones, executor_run, idioms, plain_training
+from transpiler.compat import paddle_calls as calls
+
+_EXECUTOR, _PROGRAM = "paddle.static.Executor", "paddle.pir.Program"
+# The public calls look these modules' functions up each time, so earlier imports are covered too.
+_IO, _PIR_IO = "paddle.static.io", "paddle.static.pir_io"
+_LOADERS = "paddle.base.reader.DataLoader paddle.io.DataLoader"  # Paddle 2 had it in both
+_UNMARKED = "A stage mark on this op would make the program impossible to save."
+_DATASET = "Names its replacement, for a transpiled program."
+_WHOLE, _SHARE = "Refuses to take only a part of a model.", "Loads only this rank's share."
+
+AT_IMPORT = (
+    Patch(_EXECUTOR, "run", executor_run.run, "Runs a transpiled program as a pipeline."),
+    Patch("paddle.base.framework", "switch_device", guards.switch_device, "Marks ops' stages."),
+    Patch("paddle.pir.core", "parameter", guards.build_unmarked, _UNMARKED),
+    Patch("paddle.pir.core", "set_parameter", guards.build_unmarked, _UNMARKED),
+    Patch(_PROGRAM, "__getattr__", idioms.missing_attribute, "Explains `_pipeline_opt`."),
+    Patch("paddle.static.CompiledProgram", "__init__", idioms.compiled_program, "Takes pipelines."),
+    Patch(_LOADERS, "from_generator", idioms.from_generator, "Explains `iterable=False`."),
+    Patch(_EXECUTOR, "train_from_dataset", idioms.from_dataset, _DATASET),
+    Patch(_EXECUTOR, "infer_from_dataset", idioms.from_dataset, _DATASET),
+    Patch(_PROGRAM, "clone", clones.clone, "Remembers the original, and explains `for_test`."),
+    Patch(_PROGRAM, "set_is_test_attr", clones.set_is_test_attr, "Makes a clone forward-only."),
+    Patch(_IO, "normalize_pir_program", clones.normalize, "Makes the result forward-only."),
+    Patch(_PIR_IO, "normalize_pir_program", calls.prune_for_inference, _WHOLE),
+    Patch(_IO, "save_pir", calls.save, _WHOLE),
+    Patch(_IO, "save_vars_pir", calls.save_vars, _WHOLE),
+    Patch(_PROGRAM, "state_dict", calls.state_dict, _WHOLE),
+    Patch(_IO, "load_pir", calls.load, _SHARE),
+    Patch(f"{_IO} paddle.static", "set_program_state", calls.set_program_state, _SHARE),
+    Patch(_PROGRAM, "set_state_dict", calls.set_state_dict, _SHARE),
+)
+UNDER_THE_CLI = (
+    Patch("paddle.optimizer.Optimizer", "minimize", plain_training.minimize, "Notes a plain call."),
+    Patch(_EXECUTOR, "run", plain_training.run, "Stops the script after such a call."),
+)
+PATCHES = {
+    "From the import on": AT_IMPORT,
+    "During `minimize`": autodiff.PATCHES,
+    "While `dump`, `check` or `plan` runs a script": UNDER_THE_CLI,
+}
+
+
+@functools.cache
+def install() -> None:
+    guards.first_op_id()  # ops from here on can have marks
+    for patch in AT_IMPORT:
+        patch.apply()

@@ -1,0 +1,68 @@
+"""One rank's part in a pipeline: where it stands, what it holds, and how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from passes.errors import CheckpointError, TranspileError
+from passes.ir import Program
+from passes.mesh import Mesh
+from transpiler.bindings import tensors
+from transpiler.bindings.arrays import array_dtype
+from transpiler.bindings.executor import Scope
+from transpiler.devices import accelerator
+from transpiler.runtime.runner import Runner
+
+
+class RankState:
+    def __init__(self, program: Program, mesh: Mesh, rank: int) -> None:
+        self.rank, self.at, self._program = rank, mesh.coordinates(rank), program
+        self.world = mesh.ranks()
+        self.replicas = [mesh.ranks(data=[replica]) for replica in range(mesh.data)]
+        self.own_replica = self.replicas[self.at.data]
+        self.scope: Scope | None = None  # where the startup program ran
+        self.steps = self.evaluations = 0  # taken so far
+        self.runners: dict[Any, Runner] = {}  # bound to the scope's variables
+        self.last_runner: Runner | None = None  # of the latest training step
+        self.last_seconds = 0.0
+        shards = [shard for parts in program.shards.values() for shard in parts]
+        own = {shard.name for shard in shards if shard.replica == self.at.data}
+        self._on_other_replicas = {*program.shards, *(shard.name for shard in shards)} - own
+
+    def holds(self, name: str) -> bool:
+        """Whether this rank's scope has a tensor of that name."""
+        holders = self._program.holders.get(name, ())
+        return self.at.pipeline in holders and name not in self._on_other_replicas
+
+    def started_scope(self, call: str) -> Scope:
+        if self.scope is None:
+            raise TranspileError(f"Run the startup program, after minimize, before {call}.")
+        return self.scope
+
+    def read(self, name: str) -> np.ndarray:
+        """A copy, on the host, of a tensor that this rank holds."""
+        type = self._program.types[name]
+        if type.size == 0:  # a placeholder, such as the one for a GPU's LSTM's scratch data
+            return np.zeros(type.shape, array_dtype(type.dtype))
+        tensor = tensors.find(self.scope, name)
+        if tensor is None:
+            raise CheckpointError(
+                f"`{name}` has no value. Run the startup program, or load it, first."
+            )
+        array = tensors.to_array(tensor)
+        if array.shape != type.shape or array.dtype != array_dtype(type.dtype):
+            raise CheckpointError(
+                f"`{name}` is declared as {type}, but the scope has {array.dtype}"
+                f"{list(array.shape)}. Change weights with set_state_dict, which checks them."
+            )
+        return array
+
+    def write(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Overwrites tensors in place, so that views of their memory stay valid."""
+        scope, place = self.started_scope("loading weights"), accelerator().place
+        for name, array in arrays.items():
+            if array.size:
+                scope.var(name).get_tensor().set(np.asarray(array, order="C"), place)

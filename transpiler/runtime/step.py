@@ -1,0 +1,112 @@
+"""One step on this rank, of training or of evaluation."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from passes.errors import TranspileError
+from transpiler.bindings import pir, tensors
+from transpiler.bindings.executor import Scope
+from transpiler.cluster.all_gather import all_gather
+from transpiler.devices import accelerator
+from transpiler.lowering.lowering import Lowering
+from transpiler.runtime import handshake
+from transpiler.runtime.feeds import read_feed
+from transpiler.runtime.pipeline import Names, Pipeline
+from transpiler.runtime.rings import aborting_on_error, open_rings
+from transpiler.runtime.runner import Runner, Step
+
+
+def train(
+    pipeline: Pipeline, feed: Any, fetch_list: Sequence[Any], scope: Scope, main: pir.Program
+) -> list[np.ndarray | None]:
+    """`main` is the pipeline's main program, or a clone of it."""
+    start, here = time.perf_counter(), pipeline.here
+    here.started_scope("the main program")
+    names = functools.partial(_checked_fetches, pipeline, fetch_list, scope, main)
+    fetched = run_step(pipeline, feed, names)
+    here.steps, here.last_seconds = here.steps + 1, time.perf_counter() - start
+    return fetched
+
+
+def run_step(
+    pipeline: Pipeline,
+    feed: Any,
+    fetches: Callable[[], Sequence[str]],
+    evaluated: Names | None = None,
+) -> list[np.ndarray | None]:
+    """Trains, or computes `evaluated` on this replica. None stands for what another rank has.
+
+    `fetches` names the results. If it refuses, or the feed is bad, all ranks of the step refuse.
+    """
+    here, guess = pipeline.here, pipeline.compiled.batch_inputs
+    trains, scheduler = evaluated is None, pipeline.imported.scheduler
+    replicas = here.replicas if trains else [here.own_replica]
+    ranks = here.world if trains else here.own_replica
+    what = "a training step" if trains else "an evaluation's inputs"
+    rate = float(scheduler()) if trains and scheduler is not None else None
+    micro_batches = pipeline.settings.accumulate_steps
+
+    def check_programs(hellos: list[handshake.Hello]) -> None:
+        handshake.check_same_program(ranks, [hello["program"] for hello in hellos])
+
+    with all_gather(what, ranks, f"the opening of {what}", "Rank {}: ", check_programs) as hellos:
+        hellos.own = {"program": pipeline.id, "rate": rate}
+        wanted, expected = fetches(), pipeline.variant(guess, evaluated)
+        needed = expected.feeds_by_rank[here.at.pipeline]
+        arrays = read_feed(feed, expected.program, needed, micro_batches)
+        hellos.own["inputs"] = handshake.describe(arrays, compare=len(here.own_replica) > 1)
+    by_rank = dict(zip(ranks, hellos.all))
+    batch = handshake.agree(by_rank, replicas, here.rank, pipeline.program, micro_batches, guess)
+    # The feed settles which inputs have rows. A wrong guess means compiling again.
+    runner = _runner(pipeline, (guess - batch.whole) | batch.split, evaluated, ranks)
+    if trains:
+        here.last_runner = runner
+    else:
+        here.evaluations += 1
+    with aborting_on_error():
+        if rate is not None and here.holds(name := pipeline.imported.main.lr_name):
+            array = np.array(rate, pipeline.program.types[name].dtype)
+            tensors.store(here.scope, name, tensors.from_array(array, accelerator().place))
+        # Negative step numbers keep an evaluation's draws apart from those of training.
+        found = runner.run(Step(arrays, batch, here.steps if trains else -here.evaluations), wanted)
+    return [found.get(name) for name in wanted]
+
+
+def _runner(
+    pipeline: Pipeline, inputs: Names, evaluated: Names | None, ranks: Sequence[int]
+) -> Runner:
+    here = pipeline.here
+    if (inputs, evaluated) not in here.runners:
+        compiled = pipeline.variant(inputs, evaluated)
+        groups, test_mode = open_rings(compiled, ranks), evaluated is not None
+        lowering = Lowering(pipeline.imported.originals, compiled.program.types, test_mode)
+        here.runners[inputs, evaluated] = Runner(
+            compiled, lowering, here.at, here.scope, groups, accelerator()
+        )
+    return here.runners[inputs, evaluated]
+
+
+def _checked_fetches(
+    pipeline: Pipeline, fetch_list: Sequence[Any], scope: Scope, main: pir.Program
+) -> list[str]:
+    if scope.raw_address() != pipeline.here.started_scope("the main program").raw_address():
+        raise TranspileError("Run the main program in the scope that the startup program ran in.")
+    if main.global_block().num_ops() != pipeline.op_count:
+        raise TranspileError(
+            "Ops were added to the main program after minimize, and the pipeline would not "
+            "run them. Build metrics and all else first, and call minimize last."
+        )
+    names = [pipeline.imported.name_of(value, "fetch_list") for value in fetch_list]
+    for name in names:
+        if pipeline.program.aliases.get(name) == ():
+            raise TranspileError(
+                f"`{name}` cannot be fetched: it was fused with the bias that the same line "
+                "adds to it. Add the bias on a line of its own."
+            )
+    return names
