@@ -1,7 +1,5 @@
 """The whole compile pipeline, top to bottom."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator

@@ -1,7 +1,5 @@
 """The errors that users see."""
 
-from __future__ import annotations
-
 
 class TranspileError(Exception):
     """A refusal. Its message names the cause and the way out."""

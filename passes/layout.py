@@ -1,7 +1,5 @@
 """Reconciles the stage marks, the settings and the world size."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 

@@ -59,9 +59,6 @@ class Mesh(Axes):
         own = vars(self.coordinates(rank))
         return self.ranks(**{axis: [own[axis]] for axis in AXES if axis not in axes})
 
-    def replica_of(self, rank: int) -> tuple[int, ...]:
-        return self.ranks(data=[self.coordinates(rank).data])
-
     def groups(self, ring: Ring) -> list[tuple[int, ...]]:
         """The ranks of each of a ring's groups."""
         apart = [axis for axis in AXES if axis not in (*ring.axes, "pipeline")]

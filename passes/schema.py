@@ -1,7 +1,5 @@
 """Declares options as the fields of a dataclass, and reads a user's keywords into one."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields

@@ -1,7 +1,5 @@
 """The parts of a step."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple

@@ -10,8 +10,6 @@ An op starts with its section and `[stage]`, and braces hold its other fields. W
 is left out, as is the role that a section usually has. `_` is a result that is not computed.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The meta-optimizer."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 from typing import Any

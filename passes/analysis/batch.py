@@ -1,7 +1,5 @@
 """Reads from the forward graph how each value depends on the rows of the batch."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Follows the batch axis through one op."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """What a value is to the batch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum, auto
 

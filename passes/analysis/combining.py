@@ -1,7 +1,5 @@
 """What becomes of sums and means over rows when an op combines them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from passes.analysis.batch_facts import BatchFact, Kind

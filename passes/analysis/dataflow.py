@@ -1,7 +1,5 @@
 """Walks over the edges of a list of ops."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 
 import networkx as nx

@@ -1,7 +1,5 @@
 """Which parameter each of the optimizer's values belongs to."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Finds each parameter's update, and partitions the updates so that replicas hold equal state."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

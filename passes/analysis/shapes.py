@@ -4,8 +4,6 @@ An input's first dimension is the micro-batch's rows, and its others are `ASSUME
 sizes follow the ops. They feed estimates only: a wrong one costs speed, never correctness.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

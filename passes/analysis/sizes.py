@@ -1,7 +1,5 @@
 """Follows the row count through arithmetic on shapes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from passes.analysis.batch_facts import BatchFact, Kind

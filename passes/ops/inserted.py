@@ -5,8 +5,6 @@ the other positional ones are the op's inputs, and the keyword-only ones its att
 the type rule: it returns the results' types, or None if they are whatever the program declares.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """What to tell a user whose program does not fit the memory limit."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace

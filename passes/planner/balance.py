@@ -1,7 +1,5 @@
 """First guesses for the cuts, from running totals alone: bisection over a greedy fill."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence

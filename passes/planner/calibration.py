@@ -1,7 +1,5 @@
 """Corrects the estimated time of each op by the measured time of the section that it is in."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Chooses the chunks, the cuts and the schedule."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

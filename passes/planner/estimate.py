@@ -1,7 +1,5 @@
 """The price of one way to cut a program and to put its stages on ranks."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence

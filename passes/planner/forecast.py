@@ -1,7 +1,5 @@
 """What a plan is expected to do, for people to read."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """From an imported program to its stages and its schedule."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

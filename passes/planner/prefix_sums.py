@@ -1,7 +1,5 @@
 """Sums over a run of segments, of things that several segments may use."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import accumulate, pairwise

@@ -4,8 +4,6 @@ It starts from balanced stages and moves cuts while that helps. Its effort depen
 and its random numbers are seeded, so all ranks agree.
 """
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """How long each op takes: estimated from shapes, unless it was measured."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What each segment of a program costs, in a form that prices any run of segments quickly."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import accumulate

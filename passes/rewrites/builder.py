@@ -1,7 +1,5 @@
 """A helper for passes that add several small ops."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs a pass of the user's, on the IR as the public API describes it."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Iterable, Iterator

@@ -8,8 +8,6 @@ exp((length - makespan) / temperature), which rewards slack on all the long ones
 falls from sweep to sweep. A backward sweep is a forward one on the mirrored schedule.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 import random

@@ -4,8 +4,6 @@ It tries the published schedules, tunes a list scheduler, and anneals the best r
 depends only on the number of tasks and its random numbers are seeded, so all ranks agree.
 """
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A step acted out one task or message at a time, to find an order for its transfers."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection

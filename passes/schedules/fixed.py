@@ -1,7 +1,5 @@
 """The published schedules. Each is one function from a placement to the ranks' tasks."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 from passes.schedules.tasks import Schedule, Task

@@ -4,8 +4,6 @@ A micro-batch takes 2 × stages steps: forward through the stages, then back. St
 along that path. W tasks are on no path, so they fill gaps and run when memory is short.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import deque

@@ -1,7 +1,5 @@
 """From the name of a schedule to its tasks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from passes.errors import TranspileError

@@ -1,7 +1,5 @@
 """Replays a schedule under given costs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate
 

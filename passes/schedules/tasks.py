@@ -1,7 +1,5 @@
 """The vocabulary of schedules."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

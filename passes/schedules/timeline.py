@@ -1,7 +1,5 @@
 """When each task ran, in a simulation or in a real step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

@@ -12,8 +12,6 @@ time to spare. The result is the ranks' view of one global sequence, so it canno
 neither can any part of it.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Collection, Sequence
 

@@ -1,7 +1,5 @@
 """All of the verifier's checks, top to bottom."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain

@@ -1,7 +1,5 @@
 """The deadlock check simulates the worst case: each call blocks until its whole ring makes it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import starmap
 from typing import NamedTuple

@@ -5,8 +5,6 @@ the results of one op type instead, in the original graph and in the emitted pro
 computations are equal if their rules give them the same name. Rules are trusted.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar

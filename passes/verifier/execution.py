@@ -1,7 +1,5 @@
 """Runs the emitted ops of all ranks on terms, for one micro-batch that stands for all."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from passes.errors import VerificationError

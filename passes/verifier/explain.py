@@ -1,7 +1,5 @@
 """Puts into words how two terms differ."""
 
-from __future__ import annotations
-
 from passes.errors import VerificationError
 from passes.ir import Op
 from passes.verifier.operators import Operators, UnknownOp

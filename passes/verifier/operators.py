@@ -1,7 +1,5 @@
 """What one op computes, as terms."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Checks the order tables, so that one micro-batch can then stand for all."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 

@@ -5,8 +5,6 @@ mean of the estimates `s / share`. So a loss that is linear in sums and means is
 mean of its value on those estimates, and so is its gradient.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 

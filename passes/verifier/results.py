@@ -1,7 +1,5 @@
 """Compares what the ranks end up with against the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from passes.analysis.dataflow import downstream

@@ -1,7 +1,5 @@
 """Reads a program as the runtime does: as each rank's sections, and the rings that it is in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """What it means for replicas to divide state and its update among them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise

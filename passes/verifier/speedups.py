@@ -1,7 +1,5 @@
 """What the ops of `passes.rewrites.cpu` compute, and the ops that they stand in for."""
 
-from __future__ import annotations
-
 from passes.verifier.equivalences import Site, rule
 from passes.verifier.terms import Term
 

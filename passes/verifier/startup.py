@@ -1,7 +1,5 @@
 """Checks that each rank starts with the state of one process, and that copies start equal."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Checks that the compute and communication streams wait for each other."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from passes.errors import VerificationError

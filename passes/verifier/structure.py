@@ -1,7 +1,5 @@
 """Checks that ops stand for their originals, and that state and stacks stay where they are."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from passes.errors import VerificationError

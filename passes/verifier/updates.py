@@ -1,7 +1,5 @@
 """What the end of a step must do to the state, under the settings' strategies."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

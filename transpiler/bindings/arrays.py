@@ -1,7 +1,5 @@
 """NumPy arrays as Paddle gives and takes them: uint16 stands for bfloat16."""
 
-from __future__ import annotations
-
 import numpy as np
 from ml_dtypes import bfloat16
 

@@ -1,7 +1,5 @@
 """Runs an optimizer's own `minimize`, and watches what Paddle's autodiff does meanwhile."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Sequence

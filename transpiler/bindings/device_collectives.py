@@ -1,7 +1,5 @@
 """Paddle's NCCL, BKCL and XCCL process groups, on dense tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import paddle

@@ -7,8 +7,6 @@ And it copies host values to a plug-in's device on a stream of their own, but by
 copy's memory as soon as its reader is enqueued. The next copy can overwrite it before it is read.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

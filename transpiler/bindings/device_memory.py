@@ -1,7 +1,5 @@
 """Dense tensors on any place: allocation, views of their bytes, and copies."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

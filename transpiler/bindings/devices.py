@@ -1,7 +1,5 @@
 """Generators and memory counters, which Paddle has no fast public call for on every device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import paddle

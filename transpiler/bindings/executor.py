@@ -1,7 +1,5 @@
 """Runs a PIR program again and again, with its inputs and outputs shared rather than copied."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Iterable, Iterator, Mapping, Sequence

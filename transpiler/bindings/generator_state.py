@@ -1,7 +1,5 @@
 """A random generator's state as JSON. Paddle offers it only through the pickle protocol."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

@@ -1,7 +1,5 @@
 """Paddle's Gloo process group, on NumPy arrays."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any
 

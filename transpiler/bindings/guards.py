@@ -1,7 +1,5 @@
 """Makes `device_guard` leave a mark on PIR ops, which Paddle itself does not."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What Paddle's static-graph calls save."""
 
-from __future__ import annotations
-
 from paddle.static import pir_io
 
 from passes.ir import Type

@@ -1,7 +1,5 @@
 """Replaces an attribute of Paddle's."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Reading and copying PIR."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

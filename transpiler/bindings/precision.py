@@ -1,7 +1,5 @@
 """Changes the floating-point type that an op of a PIR program works in."""
 
-from __future__ import annotations
-
 import functools
 
 from paddle.base import core

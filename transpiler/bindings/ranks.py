@@ -1,7 +1,5 @@
 """Paddle's own idea of this process's rank."""
 
-from __future__ import annotations
-
 from paddle.distributed import parallel
 
 

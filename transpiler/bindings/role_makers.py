@@ -1,7 +1,5 @@
 """What Paddle's role makers were told."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from paddle.distributed.fleet.base.role_maker import RoleMakerBase

@@ -1,7 +1,5 @@
 """Loads a program file, of Paddle 3 or 2.x, as PIR with its stage marks."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter, defaultdict
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Paddle's key-value store, through which a process group's members find each other."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

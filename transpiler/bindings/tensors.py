@@ -1,7 +1,5 @@
 """Dense tensors: the values that scopes hold."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

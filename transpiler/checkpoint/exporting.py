@@ -1,7 +1,5 @@
 """Joins a checkpoint's weights into one file for plain Paddle."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets

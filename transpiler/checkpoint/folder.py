@@ -4,8 +4,6 @@ Each save goes to a new subfolder. Renaming its manifest into place, once all is
 step that makes it the checkpoint.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import hashlib

@@ -1,7 +1,5 @@
 """Which ranks hold which part of the state, under keys that do not depend on the layout."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable

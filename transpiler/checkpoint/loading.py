@@ -1,7 +1,5 @@
 """`load_checkpoint`: every rank checks and reads its share, and only then does any take it."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterator

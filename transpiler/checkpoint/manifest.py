@@ -1,7 +1,5 @@
 """The manifest: what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

@@ -1,7 +1,5 @@
 """What a rank keeps outside its scope: the scheduler's state and the random state."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Reads tensors out of a checkpoint, in whichever pieces they were saved."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterable, Iterator

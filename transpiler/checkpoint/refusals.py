@@ -1,7 +1,5 @@
 """How checkpoints refuse."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """`save_checkpoint`: every rank writes its share, and then the first one commits them all."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections import defaultdict

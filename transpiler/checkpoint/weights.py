@@ -1,7 +1,5 @@
 """The whole model's weights, although each rank holds only its share."""
 
-from __future__ import annotations
-
 import warnings
 import zlib
 from collections import defaultdict

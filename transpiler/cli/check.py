@@ -1,7 +1,5 @@
 """`transpiler check`: verifies a job of any size, in one process."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import warnings

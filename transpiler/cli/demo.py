@@ -1,7 +1,5 @@
 """`transpiler demo`: starts the demo's two ranks."""
 
-from __future__ import annotations
-
 import os
 import sys
 import tempfile

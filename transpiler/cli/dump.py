@@ -1,7 +1,5 @@
 """`transpiler dump`: shows the programs that a script's ranks would run."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import click

@@ -1,7 +1,5 @@
 """`transpiler export`: a checkpoint's weights as one file."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import click

@@ -3,8 +3,6 @@
 Paddle takes seconds to import, so commands import what needs it only once they run.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import click

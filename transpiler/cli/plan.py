@@ -1,7 +1,5 @@
 """`transpiler plan`: the cuts and the schedule, with predicted step time and memory."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import asdict, replace

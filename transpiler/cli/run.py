@@ -1,7 +1,5 @@
 """`transpiler run`: starts a script's ranks on this host."""
 
-from __future__ import annotations
-
 import sys
 
 import click

@@ -1,7 +1,5 @@
 """Stands in for the training script of a saved program."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path

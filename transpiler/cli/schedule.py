@@ -1,7 +1,5 @@
 """`transpiler schedule`: builds, simulates and draws a schedule for given costs."""
 
-from __future__ import annotations
-
 import json
 
 import click

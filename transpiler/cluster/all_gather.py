@@ -1,7 +1,5 @@
 """An all-gather after which the ranks go on together, or refuse together."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """JSON for values that hold arrays. An object stands for what JSON lacks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

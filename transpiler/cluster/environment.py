@@ -1,7 +1,5 @@
 """Reads a process's place in its job from the variables that launchers set."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """How a rank ends when it, or another rank, has failed."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """Starts the ranks of a job on this host, and sees that none outlives it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -1,7 +1,5 @@
 """How the ranks of a job find each other, and which network interface they use."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import resource

@@ -1,7 +1,5 @@
 """Shares one host's processors among its ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A batch sampler that knows about pipelines."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sized
 
 import numpy as np

@@ -1,7 +1,5 @@
 """This process's part in a job: its rank, its device and its connections."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """Reads the compressed lists in SLURM's variables."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Collectives for a script's own values: metrics, decisions, small arrays."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

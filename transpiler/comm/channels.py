@@ -1,7 +1,5 @@
 """The channel layer's one entrance: rings, exchanges and faults."""
 
-from __future__ import annotations
-
 import base64
 import json
 import math

@@ -5,8 +5,6 @@ device. So the members first meet on the host, which notices faults and keeps th
 the host polls for a transfer's end: no stream is ever made to wait for an unfinished one.
 """
 
-from __future__ import annotations
-
 import json
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """An all-gather of small JSON values over the control links."""
 
-from __future__ import annotations
-
 import functools
 import json
 import time

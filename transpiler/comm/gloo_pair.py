@@ -1,7 +1,5 @@
 """Pair rings on Gloo: sends that do not wait for `recv`, into a receive that is always posted."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Collectives on Gloo, for every type that Paddle has."""
 
-from __future__ import annotations
-
 import contextlib
 import zlib
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Frames of bytes from one rank to another, on a Gloo group that survives its own deadline."""
 
-from __future__ import annotations
-
 from collections import deque
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What the runtime asks of a ring, whichever backend carries it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Protocol
 

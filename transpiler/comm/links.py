@@ -4,8 +4,6 @@ Gloo cannot wait without a deadline, wait for any of several ranks, or tell a ra
 from one that died. These links carry the few bytes that do those jobs, and no training data.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import selectors

@@ -4,8 +4,6 @@ A message is its length and its header's length, as two int64; a header of JSON 
 types and shapes; and the arrays. Each part is padded to keep the next aligned.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import math

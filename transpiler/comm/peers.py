@@ -1,7 +1,5 @@
 """Waiting for other ranks: every wait in the channel layer ends here, with a value or a reason."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Sequence

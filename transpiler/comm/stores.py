@@ -1,7 +1,5 @@
 """Gives the members of a new process group a store to find each other in."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

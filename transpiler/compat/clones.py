@@ -5,8 +5,6 @@ pipeline, as a clone of a plain program trains the same weights. One that is mad
 must not.
 """
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Routes `Executor.run` to the pipeline for transpiled programs, and leaves all others alone."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from typing import Any

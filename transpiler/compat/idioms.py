@@ -3,8 +3,6 @@
 Each patch acts only where Paddle would raise, and a refusal is of the kind that Paddle raises.
 """
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Notices ops that were built before `device_guard` began to leave marks."""
 
-from __future__ import annotations
-
 import linecache
 import re
 import warnings

@@ -4,8 +4,6 @@ Scripts often make these calls on one rank only, so none of them waits for anoth
 scope rather than the program, since a clone of the main program reads the same variables.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Every attribute of Paddle's that we patch. docs/patches.md shows this table."""
 
-from __future__ import annotations
-
 import functools
 
 from transpiler.bindings import autodiff, guards

@@ -1,7 +1,5 @@
 """Stops a script that the command line runs, if it is about to train without a pipeline."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads Paddle's `DistributedStrategy` into keyword options, and refuses what it cannot honour."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any

@@ -1,7 +1,5 @@
 """A small GPT over bytes, marked as two stages."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

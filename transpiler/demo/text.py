@@ -1,7 +1,5 @@
 """The demo's training text."""
 
-from __future__ import annotations
-
 import logging
 import re
 from pathlib import Path

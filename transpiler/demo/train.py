@@ -1,7 +1,5 @@
 """What each of the demo's ranks runs: `python -m transpiler.demo.train TEXT STEPS`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What the runtime, and a training script, may ask of any device."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple

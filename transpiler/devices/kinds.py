@@ -1,7 +1,5 @@
 """The kinds of device that Paddle itself knows."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import paddle

@@ -1,7 +1,5 @@
 """What happens when a script's executor names another place than the accelerator's."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds the process's accelerator."""
 
-from __future__ import annotations
-
 import os
 from functools import cache
 from importlib.metadata import entry_points

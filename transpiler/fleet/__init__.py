@@ -1,7 +1,5 @@
 """A stand-in for `paddle.distributed.fleet` in collective mode. Importing it patches Paddle."""
 
-from __future__ import annotations
-
 import functools
 import os
 from types import SimpleNamespace

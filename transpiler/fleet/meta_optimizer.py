@@ -1,7 +1,5 @@
 """The meta-optimizer as `fleet.distributed_optimizer` makes it, from a strategy."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from typing import Any, NoReturn

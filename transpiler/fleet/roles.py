@@ -1,7 +1,5 @@
 """Checks that the arguments of `fleet.init` ask for collective mode, in the job that is running."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

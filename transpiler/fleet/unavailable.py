@@ -1,7 +1,5 @@
 """The names of Paddle's fleet that have no meaning here, each with what to use instead."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 from passes.errors import TranspileError

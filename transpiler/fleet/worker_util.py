@@ -1,7 +1,5 @@
 """`fleet.util`: small collectives and chores over all workers."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turns what Paddle knows of an op into plain data."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

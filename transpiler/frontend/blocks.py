@@ -1,7 +1,5 @@
 """Sums up the blocks of a control-flow op, which the IR does not look into."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from passes.ir import Trait

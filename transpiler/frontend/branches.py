@@ -1,7 +1,5 @@
 """Keeps the gradients of other ops out of the backward pass of a branch or a loop."""
 
-from __future__ import annotations
-
 from transpiler.bindings import pir
 
 

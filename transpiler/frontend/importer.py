@@ -5,8 +5,6 @@ feeds and state are names rather than ops. An in-place op on a temporary gets a 
 result, so that only state is ever overwritten.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from typing import Any

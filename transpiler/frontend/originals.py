@@ -1,7 +1,5 @@
 """What lowering needs in order to rebuild an imported op."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from transpiler.bindings import pir

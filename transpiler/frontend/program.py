@@ -1,7 +1,5 @@
 """Differentiates a copy of the user's program, adds the optimizer's ops, and imports the result."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import gc

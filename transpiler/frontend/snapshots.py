@@ -1,7 +1,5 @@
 """Gives the readers of state that the forward pass changes a copy to read."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait, Type

@@ -1,7 +1,5 @@
 """Builds, from Paddle's ops, the ops that passes insert."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import paddle

@@ -1,7 +1,5 @@
 """Compiles a run of ops for this rank's device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from passes.errors import TranspileError

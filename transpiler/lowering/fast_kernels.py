@@ -1,7 +1,5 @@
 """Builds the ops of `passes.rewrites.cpu` from Paddle's faster CPU kernels."""
 
-from __future__ import annotations
-
 import paddle
 
 from passes.ir import Type

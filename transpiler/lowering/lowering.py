@@ -1,7 +1,5 @@
 """Turns a run of IR ops into a PIR program."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress

@@ -1,7 +1,5 @@
 """What all pictures share: rows, colours and names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from passes.schedules.timeline import Span

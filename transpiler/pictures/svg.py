@@ -1,7 +1,5 @@
 """A timeline as a scalable picture."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from html import escape

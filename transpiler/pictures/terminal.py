@@ -1,7 +1,5 @@
 """A timeline as coloured text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from rich.text import Text

@@ -1,7 +1,5 @@
 """A timeline in the Trace Event format, which Perfetto and chrome://tracing open."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterable

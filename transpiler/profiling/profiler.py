@@ -1,7 +1,5 @@
 """Measures a program's costs on this machine, on the sections that training would run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

@@ -4,8 +4,6 @@ A sweep forwards records what each rank sends before it first needs a gradient. 
 then runs whole steps, on the messages that were recorded. Collectives do nothing.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import statistics

@@ -1,7 +1,5 @@
 """The timeline of a real step, with all ranks on one clock."""
 
-from __future__ import annotations
-
 import os
 import time
 from pathlib import Path

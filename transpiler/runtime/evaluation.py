@@ -1,7 +1,5 @@
 """Forward-only pipelines on the weights of a training pipeline."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Checks one rank's feed, and describes it for the step's handshake."""
 
-from __future__ import annotations
-
 import warnings
 import zlib
 from collections.abc import Collection, Mapping, Sequence

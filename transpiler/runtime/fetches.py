@@ -1,7 +1,5 @@
 """Puts a fetched value together from its micro-batches."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What the ranks tell each other before a step, and what they conclude from it."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

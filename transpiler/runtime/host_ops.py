@@ -1,7 +1,5 @@
 """The ops that the host performs: transfers, stream syncs, seeds, gates and gradient buckets."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Runs the units of one rank, and carries values between them."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """What a script may ask about its pipeline: `layout` and `last_step`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

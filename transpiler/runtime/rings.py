@@ -1,7 +1,5 @@
 """A program's use of the channels to other ranks."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Runs one step of a compiled program on this rank."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Collection, Mapping

@@ -1,7 +1,5 @@
 """One rank's part in a pipeline: where it stands, what it holds, and how far it has come."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One step on this rank, of training or of evaluation."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Divides one rank's sections into what the executor runs and what the host does between."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass

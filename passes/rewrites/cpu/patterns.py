@@ -1,7 +1,5 @@
 """What the speed-ups ask of an op."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from passes.ir import Op, Type

@@ -1,7 +1,5 @@
 """A helper for passes that work on the gradients before the optimizer does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

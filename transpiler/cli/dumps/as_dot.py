@@ -1,7 +1,5 @@
 """The dump as a Graphviz picture of one step, with a box for each rank and section."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from passes.ir import Op

@@ -1,7 +1,5 @@
 """The dump for programs to read."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The dump as the PIR programs that Paddle's executor gets, with the host's ops between them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import click

@@ -1,7 +1,5 @@
 """The dump for people to read."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

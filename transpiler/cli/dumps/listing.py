@@ -1,7 +1,5 @@
 """Sorts a program's ops by rank, in the order in which one micro-batch meets them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
