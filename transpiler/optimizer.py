@@ -76,7 +76,7 @@ class PipelineOptimizer:
             mesh = resolve_mesh(imported.graph.marks, settings, job.membership.size)
             compiled = compile_job(imported.graph, imported.settings, mesh)
         warn_of_mixed_rows(compiled)
-        Startup.register(startup, Pipeline.attach(main, imported, compiled))
+        Startup.register(startup, Pipeline(main, imported, compiled))
         if imported.scheduler is not None:
             main.lr_scheduler = imported.scheduler
         self._is_used = True

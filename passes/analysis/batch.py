@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from passes.analysis import batch_axis
 from passes.analysis.batch_facts import STATISTICS, BatchFact, Kind, Statistic
@@ -17,6 +17,7 @@ _SUMS = frozenset(
     "sum nansum squared_l2_norm l1_norm matmul dot einsum count_nonzero count_labels".split()
 )
 _MEANS = ("mean", "mean_all", "accuracy")
+Facts = Sequence[BatchFact]
 
 
 @dataclass
@@ -27,9 +28,7 @@ class BatchAnalysis:
 
     def denominator(self, quotient: Op) -> str:
         """The count that the cause of a QUOTIENT divides by."""
-        counter = (
-            None if quotient.type == "divide" else self.statistics[quotient.outputs[0]].counter
-        )
+        counter = quotient.type != "divide" and self.statistics[quotient.outputs[0]].counter
         return counter.outputs[0] if counter else quotient.inputs[1]
 
 
@@ -52,37 +51,29 @@ class _Analyser:
         self.differentiated = {op.forward for op in program.ops} - {None}
         written = {name for op in self.ops for name in op.overwrites}
         for name in program.feeds:
-            has_rows = name in batch_inputs
-            self.facts[name] = BatchFact(
-                Kind.ROWS if has_rows else Kind.INVARIANT, axis=0, feed_only=True
-            )
+            kind = Kind.ROWS if name in batch_inputs else Kind.INVARIANT
+            self.facts[name] = BatchFact(kind, axis=0, feed_only=True)
         for name in program.state:
             # A frozen vector, such as class weights, is as good as a constant.
             frozen = name not in written and name not in program.gradients
-            self.facts[name] = BatchFact(
-                Kind.INVARIANT, feed_only=frozen and len(self.types[name].shape) < 2
-            )
+            is_vector = len(self.types[name].shape) < 2
+            self.facts[name] = BatchFact(Kind.INVARIANT, feed_only=frozen and is_vector)
 
     def run(self) -> BatchAnalysis:
         for op in self.ops:
             inputs = [self.facts[name] for name in op.inputs]
             feed_only = all(fact.feed_only for fact in inputs) and not op.random
             feed_only = feed_only and op.key not in self.differentiated and not op.overwrites
-            if op.overwrites and any(fact.kind is not Kind.INVARIANT for fact in inputs):
-                self._note_changing_state(op)
+            # State that follows the data moves with each micro-batch. Batch norm may be frozen.
+            changes_state = op.overwrites and op.type not in batch_axis.BATCH_NORMS
+            if changes_state and any(fact.kind is not Kind.INVARIANT for fact in inputs):
+                self.analysis.mixing.append(op)
             for index, name in enumerate(op.outputs):
                 if name not in op.inputs:
                     self.facts[name] = self._result(op, inputs, index, feed_only)
         return self.analysis
 
-    def _note_changing_state(self, op: Op) -> None:
-        """State that follows the data takes one step for each micro-batch."""
-        if op.type not in batch_axis.BATCH_NORMS:  # which may be frozen, and are judged below
-            self.analysis.mixing.append(op)
-
-    def _result(
-        self, op: Op, inputs: Sequence[BatchFact], index: int, feed_only: bool
-    ) -> BatchFact:
+    def _result(self, op: Op, inputs: Facts, index: int, feed_only: bool) -> BatchFact:
         kinds = {fact.kind for fact in inputs}
         if kinds <= {Kind.INVARIANT}:
             return BatchFact(Kind.INVARIANT, feed_only=feed_only)
@@ -97,9 +88,7 @@ class _Analyser:
             self.analysis.statistics[op.outputs[0]] = Statistic(op, mean=False)
         return fact
 
-    def _from_sizes(
-        self, op: Op, inputs: Sequence[BatchFact], index: int, feed_only: bool
-    ) -> BatchFact:
+    def _from_sizes(self, op: Op, inputs: Facts, index: int, feed_only: bool) -> BatchFact:
         result = self.types[op.outputs[index]]
         size = next(fact for fact in inputs if fact.kind is Kind.SIZE)
         if op.type == "cast" and result.is_float:
@@ -110,10 +99,8 @@ class _Analyser:
             return BatchFact(Kind.BATCH_CONSTANT)
         if op.type in SIZE_ARITHMETIC and not result.is_float and result.is_static:
             powers = powers_after(op, inputs, self.types, index)
-            fixed = powers is not None and not any(powers)
-            return BatchFact(
-                Kind.INVARIANT if fixed else Kind.SIZE, powers=powers, feed_only=feed_only
-            )
+            kind = Kind.SIZE if powers is None or any(powers) else Kind.INVARIANT
+            return BatchFact(kind, powers=powers, feed_only=feed_only)
         if result.is_scalar:
             return BatchFact(Kind.OPAQUE, cause=op)
         if any(fact.kind in STATISTICS - {Kind.BATCH_CONSTANT} for fact in inputs):
@@ -122,7 +109,7 @@ class _Analyser:
         return BatchFact(Kind.ROWS, axis, positional=op.type == "arange", feed_only=feed_only)
 
     @staticmethod
-    def _axis_in_shape(inputs: Sequence[BatchFact], rank: int) -> int | None:
+    def _axis_in_shape(inputs: Facts, rank: int) -> int | None:
         """The batch axis of a result whose shape is the op's last input, or last `rank` inputs."""
         last = inputs[-1].powers if inputs else None
         if last and len(last) == rank:
@@ -132,9 +119,7 @@ class _Analyser:
             return 0
         return places[0] if places and len(inputs) >= rank else None
 
-    def _from_rows(
-        self, op: Op, inputs: Sequence[BatchFact], index: int, feed_only: bool
-    ) -> BatchFact:
+    def _from_rows(self, op: Op, inputs: Facts, index: int, feed_only: bool) -> BatchFact:
         output = op.outputs[index]
         rows = {name: fact for name, fact in zip(op.inputs, inputs) if fact.kind is Kind.ROWS}
         axes = {name: fact.axis for name, fact in rows.items()}
@@ -144,9 +129,8 @@ class _Analyser:
             return self._size_of(op, fact, feed_only)
         if op.type in _SELECTING:
             mask = op.inputs[_SELECTING[op.type]]
-            return BatchFact(
-                Kind.ROWS, 0, mask if mask in rows else None, True, feed_only=feed_only
-            )
+            selector = mask if mask in rows else None
+            return BatchFact(Kind.ROWS, 0, selector, positional=True, feed_only=feed_only)
         if self._reduces(op, axes, output):
             return self._statistic(op, index, selector, feed_only)
         positional = any(fact.positional for fact in rows.values())
@@ -162,12 +146,10 @@ class _Analyser:
         return BatchFact(Kind.ROWS, axis, selector, positional, feed_only=feed_only)
 
     def _size_of(self, op: Op, fact: BatchFact, feed_only: bool) -> BatchFact:
+        if op.type == "numel" and fact.selector:
+            return BatchFact(Kind.PARTIAL_COUNT)
         if op.type == "numel":
-            return (
-                BatchFact(Kind.PARTIAL_COUNT)
-                if fact.selector
-                else BatchFact(Kind.SIZE, powers=(1,), feed_only=feed_only)
-            )
+            return BatchFact(Kind.SIZE, powers=(1,), feed_only=feed_only)
         rank = len(self.types[op.inputs[0]].shape)
         powers = tuple(int(axis == fact.axis) for axis in range(rank))
         known = fact.axis is not None and not fact.selector
@@ -213,17 +195,15 @@ class _Analyser:
             return BatchFact(Kind.BATCH_CONSTANT)
         if not self.types[output].is_float:
             return BatchFact(Kind.PARTIAL_COUNT)
-        requires_grad = op.key in self.differentiated
         counted = counter is None or all(self.facts[name].feed_only for name in counter.inputs)
         self.analysis.statistics[output] = Statistic(op, mean, counter=counter)
-        return BatchFact(
-            Kind.LINEAR if counted else Kind.QUOTIENT, requires_grad=requires_grad, cause=op
-        )
+        kind = Kind.LINEAR if counted else Kind.QUOTIENT
+        return BatchFact(kind, requires_grad=op.key in self.differentiated, cause=op)
 
     @staticmethod
     def _counter(op: Op, selector: str | None) -> Op | None:
         name = f"{op.outputs[0]}@COUNT"
         if op.type == "nll_loss":
-            counter = op.beside("count_labels", op.inputs[1:], name)
-            return replace(counter, attrs={"ignore_index": op.attrs["ignore_index"]})
+            ignored = op.attrs["ignore_index"]
+            return op.beside("count_labels", op.inputs[1:], name, ignore_index=ignored)
         return op.beside("count_nonzero", [selector], name) if selector else None

@@ -134,9 +134,8 @@ class _Guesser:
         if op.type == "full":
             value = op.attrs.get("value")
             is_size = isinstance(value, int | float) and abs(value) < 2**40
-            return (
-                (int(value or 0),) if is_size and self.shapes[op.outputs[0]] in ((), (1,)) else ()
-            )
+            is_size = is_size and self.shapes[op.outputs[0]] in ((), (1,))
+            return (int(value or 0),) if is_size else ()
         if not op.inputs or any(name not in self.numbers for name in op.inputs):
             return None
         known = [self.numbers[name] for name in op.inputs]

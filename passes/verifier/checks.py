@@ -73,9 +73,7 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
         structure.check_holders(program, ranks, added_state(graph, settings))
     held = holdings_of(program, ranks, replicas)
 
-    tables = [
-        Timetable(r, program.orders[r.pipeline_rank], settings.accumulate_steps) for r in ranks
-    ]
+    tables = [Timetable(*each, settings.accumulate_steps) for each in zip(ranks, program.orders)]
     matcher = Matcher(program.types, plan.layout.mesh)
     simulate_blocking([calls_of(rank.once([Section.STARTUP])) for rank in ranks], matcher)
     simulate_blocking([table.calls() for table in tables], matcher)
@@ -85,25 +83,16 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
 
     check_startup(program, plan, ranks, held)
     reference = Reference(operators, settings, plan.gradient_replicas, inputs)
-    _check_step(program, reference, tables, held, replicas)
+    _check_step(program, reference, tables, held)
     copies = sum(len(program.holders[name]) for name in graph.gradients)
-    return Summary(
-        plan.layout.mesh.size,
-        len(program.startup) + len(program.ops),
-        matcher.transfers,
-        matcher.collectives,
-        copies * replicas,
-    )
+    size, ops = plan.layout.mesh.size, len(program.startup) + len(program.ops)
+    return Summary(size, ops, matcher.transfers, matcher.collectives, copies * replicas)
 
 
 def _check_step(
-    program: Program,
-    reference: Reference,
-    tables: list[Timetable],
-    held: list[list[HeldState]],
-    replicas: int,
+    program: Program, reference: Reference, tables: list[Timetable], held: list[list[HeldState]]
 ) -> None:
-    processes, scripts = [], []
+    replicas, processes, scripts = reference.terms.replicas, [], []
     for table, holdings in zip(tables, held):
         env = TermEnvironment(program, replicas)
         for holding in holdings:

@@ -50,12 +50,8 @@ def _deadlock(waiting: Mapping[int, Call]) -> VerificationError:
     """Each waiting rank waits for the first member of its ring that is somewhere else."""
     graph = nx.DiGraph()
     for rank, call in waiting.items():
-        absent = (
-            p
-            for p in call.ring.pipeline_ranks
-            if p not in waiting or waiting[p].ring is not call.ring
-        )
-        graph.add_edge(rank, next(absent))
+        present = {other for other, theirs in waiting.items() if theirs.ring is call.ring}
+        graph.add_edge(rank, next(p for p in call.ring.pipeline_ranks if p not in present))
 
     def line(rank: int, other: int) -> str:
         return f"  rank {rank} waits in {waiting[rank]} for rank {other}"

@@ -5,9 +5,9 @@ the results of one op type instead, in the original graph and in the emitted pro
 computations are equal if their rules give them the same name. Rules are trusted.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from passes.ir import BACKWARD, OPTIMIZE, Op, Type
 from passes.verifier.terms import GRADIENT, Term, Terms
@@ -20,17 +20,15 @@ class Site:
     """What a rule knows of the op that it is asked about."""
 
     op: Op  # the original, if it has one: a result that a copy leaves out still has its type here
-    types: Any  # by name
+    types: Mapping[str, Type]
     terms: Terms
     zeros: set[Term]  # parts of gradients that do not depend on the loss
 
     def input(self, position: int) -> Type:
-        found: Type = self.types[self.op.inputs[position]]
-        return found
+        return self.types[self.op.inputs[position]]
 
     def output(self, position: int = 0) -> Type:
-        found: Type = self.types[self.op.outputs[position]]
-        return found
+        return self.types[self.op.outputs[position]]
 
     def value(self, name: Hashable, *operands: Term) -> Term:
         """The function `name` of the operands. Every setting that matters belongs in the name."""

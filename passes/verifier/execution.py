@@ -6,7 +6,7 @@ from passes.errors import VerificationError
 from passes.ir import Op
 from passes.mesh import Mesh
 from passes.ops.inserted import COMMUNICATION, GATES, ON_HOST
-from passes.sections import AFTER_TASKS, Section
+from passes.sections import AFTER_TASKS, BW, B, Section, W
 from passes.verifier.deadlock import Call, simulate_blocking
 from passes.verifier.environment import TermEnvironment
 from passes.verifier.operators import Operators, any_of, not_due
@@ -23,9 +23,7 @@ class Process:
         env.needed = {name for section in rank.sections.values() for name in section.reads}
         self.totals: set[str] = set()  # what micro-batches add to
         self.repeated: set[str] = set()  # state that each micro-batch changes
-        self.exits: list[
-            tuple[Term, TermEnvironment]
-        ] = []  # each gate's condition, and what it leaves
+        self.exits: list[tuple[Term, TermEnvironment]] = []  # each gate's condition and values
         self.gates_passed = 0  # in the current section
 
     def step(
@@ -70,11 +68,7 @@ class Process:
         if not self.terms.rows.depends & MICRO_BATCH:
             return
         for section in sections:
-            if section.key.section in (
-                Section.B,
-                Section.W,
-                Section.BW,
-            ) and not self.repeated.isdisjoint(section.reads):
+            if section.key.section in (B, W, BW) and not self.repeated.isdisjoint(section.reads):
                 for op in section.ops:
                     late = self.repeated.intersection(op.inputs)
                     if late and op.key not in self.operators.batch_norms:

@@ -9,9 +9,7 @@ from passes.sections import AFTER_TASKS, BEFORE_TASKS, TASKS
 from passes.verifier.deadlock import Call
 from passes.verifier.sections import Rank, RankSection
 
-Route = tuple[
-    RankSection, ...
-]  # the sections that one micro-batch goes through on a rank, in order
+Route = tuple[RankSection, ...]  # those that one micro-batch goes through on a rank, in order
 
 
 class Timetable:

@@ -144,13 +144,10 @@ class Reference:
         facts = self.analysis.facts
         sums = {each for each, fact in facts.items() if fact.kind is not Kind.NONLINEAR}
         steps = needed_for(self.forward, [name], given=sums)
-        values = {
-            each: (batch.total if facts[each].kind is Kind.PARTIAL_COUNT else batch.mean)(
-                batch.values[each]
-            )
-            for each in (name, *(each for op in steps for each in op.inputs))
-            if each in sums
-        }
+        values = {}
+        for each in sorted(sums & {name, *(read for op in steps for read in op.inputs)}):
+            whole = batch.total if facts[each].kind is Kind.PARTIAL_COUNT else batch.mean
+            values[each] = whole(batch.values[each])
         self.run(steps, values)
         return values[name]
 

@@ -15,11 +15,7 @@ from passes.verifier.updates import Ending
 
 
 def check_state(
-    age: str,
-    process: Process,
-    env: TermEnvironment,
-    held: Sequence[HeldState],
-    wanted: Mapping[str, Term],
+    age: str, process: Process, env: TermEnvironment, held: list[HeldState], wanted: dict[str, Term]
 ) -> None:
     for holding in held:
         if holding.whole not in wanted:
@@ -33,7 +29,7 @@ def check_state(
             raise difference(what, found, part, process.operators)
 
 
-def check_update(process: Process, held: Sequence[HeldState], endings: Sequence[Ending]) -> None:
+def check_update(process: Process, held: list[HeldState], endings: Sequence[Ending]) -> None:
     pipeline_rank = process.rank.pipeline_rank
     if len(process.exits) + 1 != len(endings):
         raise VerificationError(

@@ -21,10 +21,6 @@ class RankSection:
     overwrites: set[str] = field(default_factory=set)
     has_syncs: bool = False
 
-    @property
-    def repeats(self) -> bool:
-        return self.key.section in TASKS or self.key.section == Section.COUNT
-
     def __str__(self) -> str:
         kind, stage, peer = self.key
         if stage is None:
@@ -54,15 +50,13 @@ def read_ranks(program: Program, mesh: Mesh) -> list[Rank]:
     for ring in program.rings:
         _join(ring, ranks)
     for op in program.startup:
-        _section(op, op.rank, SectionKey(Section.STARTUP), ranks).ops.append(op)
-    placement = dict(enumerate(program.placement))
+        _add(op, op.rank, SectionKey(Section.STARTUP), ranks)
+    placement: dict[int | None, int] = dict(enumerate(program.placement))
     once = {SectionKey(kind) for kind in (*BEFORE_TASKS, *AFTER_TASKS)}
     for op in program.ops:
-        pipeline_rank = placement.get(op.stage) if op.rank is None else op.rank  # type: ignore[arg-type]
         key = op.section_key
-        _section(
-            op, pipeline_rank, key if op.section in TASKS or key in once else None, ranks
-        ).ops.append(op)
+        where = placement.get(op.stage) if op.rank is None else op.rank
+        _add(op, where, key if op.section in TASKS or key in once else None, ranks)
     for rank in ranks:
         for section in rank.sections.values():
             _survey(section, rank, mesh)
@@ -81,9 +75,7 @@ def _join(ring: Ring, ranks: list[Rank]) -> None:
         ranks[pipeline_rank].rings[ring.id] = ring
 
 
-def _section(
-    op: Op, pipeline_rank: int | None, key: SectionKey | None, ranks: list[Rank]
-) -> RankSection:
+def _add(op: Op, pipeline_rank: int | None, key: SectionKey | None, ranks: list[Rank]) -> None:
     if key is None or pipeline_rank is None or not 0 <= pipeline_rank < len(ranks):
         raise VerificationError(
             f"No rank would run `{op.type}`, which has section={op.section!r}, stage={op.stage} "
@@ -93,7 +85,7 @@ def _section(
     sections = ranks[pipeline_rank].sections
     if key not in sections:
         sections[key] = RankSection(key, pipeline_rank)
-    return sections[key]
+    sections[key].ops.append(op)
 
 
 def _survey(section: RankSection, rank: Rank, mesh: Mesh) -> None:
@@ -112,9 +104,7 @@ def _survey(section: RankSection, rank: Rank, mesh: Mesh) -> None:
             _check_call(op, ring, section, mesh)
             section.calls.append((op, ring))
         section.reads.update(op.inputs)
-        for name in op.outputs:
-            if name in section.reads and name in op.inputs:
-                section.overwrites.add(name)
+        section.overwrites.update(op.overwrites)
         section.writes.update(op.outputs)
     section.writes.discard("")
 
@@ -130,17 +120,14 @@ def _check_call(op: Op, ring: Ring, section: RankSection, mesh: Mesh) -> None:
     size = mesh.group_size(ring)
     if op.type in TRANSFERS:
         end = int(op.type == "recv_v2")
-        if (
-            not ring.pair
-            or ring.pipeline_ranks[end] != section.rank
-            or op.attrs.get("peer") != 1 - end
-        ):
+        is_at_its_end = ring.pair and ring.pipeline_ranks[end] == section.rank
+        if not is_at_its_end or op.attrs.get("peer") != 1 - end:
             raise section.refusal(op, f"goes against ring {ring.id}, or that ring is not a pair.")
         if op.inputs if end else op.outputs:
             raise section.refusal(op, "has both inputs and outputs.")
     elif ring.pair or size == 1:
         raise section.refusal(op, f"uses ring {ring.id}, which is a pair or holds one rank.")
-    elif section.repeats:
+    elif section.key.section in (*TASKS, Section.COUNT):
         raise section.refusal(
             op, "would run for each micro-batch. Collectives belong in sections that run once."
         )

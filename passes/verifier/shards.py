@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from passes.analysis.partition import ELEMENTWISE
 from passes.errors import VerificationError
-from passes.ir import Op, Program, Shard, Type
+from passes.ir import Op, Program, Type
 from passes.verifier.equivalences import Site
 from passes.verifier.sections import Rank
 from passes.verifier.terms import Term, Terms
@@ -44,22 +44,19 @@ def holdings_of(program: Program, ranks: list[Rank], replicas: int) -> list[list
     for name, holders in program.holders.items():
         own = [] if name in parts else [HeldState(name, name)]
         if name in program.shards:
-            own = _divided(name, program.shards[name], program, replicas)
+            own = _divided(name, program, replicas)
         for pipeline_rank in holders:
             held[pipeline_rank] += own
     if program.holders:
         return held
     for rank in ranks:  # an evaluation borrows what it reads
         used = {name for section in rank.sections.values() for name in section.reads}
-        held[rank.pipeline_rank] = [
-            HeldState(name, name) for name in sorted(used & program.state.keys())
-        ]
+        held[rank.pipeline_rank] = [HeldState(n, n) for n in sorted(used & program.state.keys())]
     return held
 
 
-def _divided(
-    name: str, shards: Sequence[Shard], program: Program, replicas: int
-) -> list[HeldState]:
+def _divided(name: str, program: Program, replicas: int) -> list[HeldState]:
+    shards = program.shards[name]
     ranges = [RowRange(s.start, s.stop or 0) for s in shards if s.start is not None]
     whole = len(shards) == 1 and not ranges
     covered = whole or (len(ranges) == len(shards) and _tile(ranges, program.types[name].shape))

@@ -1,7 +1,7 @@
 """Checks that each rank starts with the state of one process, and that copies start equal."""
 
-import copy
 from collections.abc import Sequence
+from copy import copy
 
 from passes.errors import VerificationError
 from passes.ir import Op, Program
@@ -37,9 +37,7 @@ def check_startup(
     terms = Terms(1, 1)  # replicas that are seeded alike start alike
     operators = _Initialisers(graph, program.types, terms)
     unset = {name: terms.apply(("unset", name)) for name in program.state}
-    processes = [
-        Process(rank, TermEnvironment(program, replicas), copy.copy(operators)) for rank in ranks
-    ]
+    processes = [Process(r, TermEnvironment(program, replicas), copy(operators)) for r in ranks]
     for process, holdings in zip(processes, held):
         for holding in holdings:
             process.env.set(holding.name, unset[holding.name], holding.replica)
@@ -62,19 +60,16 @@ def check_startup(
 
 def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: int) -> None:
     """Ranks may be seeded differently, or load different values."""
-    ops = [
-        op for section in rank.once([Section.STARTUP]) for op in section.ops if op.type not in SYNCS
-    ]
-    last = {name: op for op in ops for name in op.outputs}
+    ops = (op for section in rank.once([Section.STARTUP]) for op in section.ops)
+    last = {name: op for op in ops if op.type not in SYNCS for name in op.outputs}
     for name in names:
         state, op = program.state[name], last.get(name)
         ring = rank.rings[op.attrs["ring_id"]] if op and op.type == "broadcast" else None
         across = bool(ring and ring.across_replicas) and replicas > 1
         if across and state.distributed:
             raise VerificationError(f"`{name}` is distributed, but is broadcast over replicas.")
-        reached = set(ring.pipeline_ranks if ring else [rank.pipeline_rank]) >= set(
-            program.holders[name]
-        )
+        members = ring.pipeline_ranks if ring else [rank.pipeline_rank]
+        reached = set(members) >= set(program.holders[name])
         everywhere = reached and (across or state.distributed or replicas == 1)
         if state.kind != "optimizer" and not everywhere:
             raise VerificationError(

@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from operator import attrgetter
 from typing import Any
 
 # What a term depends on. GRADIENT marks those that are linear in the backward pass's seed.
@@ -40,7 +41,7 @@ class Terms:
     """Makes terms, each in its one normal form."""
 
     def __init__(self, micro_batches: int, replicas: int) -> None:
-        self._replicas = replicas
+        self.replicas = replicas
         self._possible = GRADIENT | MICRO_BATCH * (micro_batches > 1) | REPLICA * (replicas > 1)
         self._known: dict[tuple[Hashable, tuple[Term, ...]], Term] = {}
         self._products: dict[tuple[Term, Term, int], Term] = {}
@@ -81,17 +82,12 @@ class Terms:
         alike: dict[tuple[Any, ...], list[Term]] = {}
         for part in parts:
             factor, gradient = self.unscale(part)
-            shape = (
-                (factor.head.powers, factor.operands) if _is_product(factor) else ((1,), (factor,))
-            )
-            alike.setdefault((gradient, *shape), []).append(part)
+            alike.setdefault((gradient, *_powers(factor).items()), []).append(part)
         merged = [same[0] if len(same) == 1 else self._merge(same) for same in alike.values()]
         merged = sorted((part for part in merged if part is not self.zero), key=_number)
         if len(merged) == 1:
             return merged[0]
-        return self.apply(
-            SUM, tuple(merged), max((p.depends & GRADIENT for p in merged), default=0)
-        )
+        return self.apply(SUM, tuple(merged), GRADIENT * any(p.depends & GRADIENT for p in merged))
 
     def times(self, term: Term, factor: Term) -> Term:
         if factor is self.one:
@@ -123,7 +119,7 @@ class Terms:
         steady, varying = self._split(factor, over)
         inner = self._scaled(varying, gradient)
         if over == REPLICA and not inner.depends & over:
-            return self.times(term, self.constant(self._replicas))
+            return self.times(term, self.constant(self.replicas))
         # Empty micro-batches drop out, so even their number differs between replicas.
         summed = self.apply(TOTAL[over], (inner,), inner.depends & GRADIENT | REPLICA)
         summed.depends &= ~over
@@ -202,5 +198,4 @@ def _powers(term: Term) -> dict[Term, int]:
     return dict(zip(term.operands, term.head.powers)) if _is_product(term) else {term: 1}
 
 
-def _number(term: Term) -> int:
-    return term.number
+_number = attrgetter("number")

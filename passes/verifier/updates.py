@@ -27,11 +27,7 @@ def added_state(graph: Program, settings: Settings) -> dict[str, float]:
     merges = settings.gradient_merge_configs.k_steps > 1
     added = {window_of(name): 0.0 for name in graph.gradients if merges}
     if settings.amp and graph.gradients:
-        added |= {
-            LOSS_SCALE: settings.amp_configs.init_loss_scaling,
-            GOOD_STEPS: 0.0,
-            BAD_STEPS: 0.0,
-        }
+        added |= {LOSS_SCALE: settings.amp_configs.init_loss_scaling, GOOD_STEPS: 0, BAD_STEPS: 0}
     return added
 
 
@@ -75,9 +71,8 @@ def _optimize(reference: Reference, values: dict[str, Term]) -> None:
     graph = reference.graph
     updates = [op for op in graph.ops if op.role == OPTIMIZE]
     apart = {name for name, state in graph.state.items() if state.distributed}
-    parameter_of = (
-        parameters_of(updates, graph) if apart and reference.everyone.across_replicas else {}
-    )
+    counts_apart = apart and reference.everyone.across_replicas
+    parameter_of = parameters_of(updates, graph) if counts_apart else {}
     for op in updates:
         operands = [values[name] for name in op.inputs]
         if parameter_of and op.type in _JOINING and op.outputs[0] not in parameter_of:

@@ -29,13 +29,6 @@ def isolate_branches(main: pir.Program) -> None:
         }
         for value in pir.captured_values(ops[index]):
             known = pir.identity(value)
-            if (
-                last_use.get(known, 0) > index
-                and known not in overwritten
-                and _requires_grad(value)
-            ):
+            is_shared = last_use.get(known, 0) > index and known not in overwritten
+            if is_shared and pir.type_of(value).is_float and not value.stop_gradient:
                 pir.read_through_copy(value, inner, before=ops[index])
-
-
-def _requires_grad(value: pir.Value) -> bool:
-    return pir.type_of(value).is_float and not value.stop_gradient

@@ -163,14 +163,16 @@ class Importer:
                     original.before.append(constant[0])
                     attrs.update(plain_attributes({label: constant[1]["value"]}))
                     continue
-            start = len(original.inputs)
-            if pir.is_list(value):
-                original.inputs += self._elements(value)
-                original.lists.append((value, range(start, len(original.inputs))))
-            else:
-                original.inputs.append(value)
-            slots[index] = range(start, len(original.inputs))
+            slots[index] = self._add_input(value, original)
         return slots
+
+    def _add_input(self, value: pir.Value, original: Original) -> range:
+        start, is_list = len(original.inputs), pir.is_list(value)
+        original.inputs += self._elements(value) if is_list else [value]
+        positions = range(start, len(original.inputs))
+        if is_list:
+            original.lists.append((value, positions))
+        return positions
 
     def _collect_captures(self, op: pir.Operation, original: Original) -> list[pir.Value]:
         """Adds what the op's blocks read from outside. Returns the stacks that they fill."""
@@ -183,12 +185,8 @@ class Importer:
             if maker.name() == "cf.stack_create" and pir.identity(value) not in self.names:
                 original.before.append(maker)
                 stacks += maker.results()
-            elif pir.is_list(value):
-                start = len(original.inputs)
-                original.inputs += self._elements(value)
-                original.lists.append((value, range(start, len(original.inputs))))
             else:
-                original.inputs.append(value)
+                self._add_input(value, original)
         return stacks
 
     def _collect_results(
@@ -236,9 +234,8 @@ class Importer:
                 name = self._fresh(f"{of}@GRAD", ".") if of else f"{stem}.tmp_{position}"
                 if of:
                     self._primals[name] = of
-                self.types[name] = (
-                    self.types[inputs[target or 0]] if value is None else pir.type_of(value)
-                )
+                like = original.inputs[target or 0] if value is None else value
+                self.types[name] = pir.type_of(like)
             if value is not None:
                 self.names[known] = name
             if target is not None:

@@ -110,13 +110,8 @@ def import_program(
         _adapt_forward(main, optimizer)
         isolate_branches(main)
         try:
-            trace = autodiff.minimize(
-                autodiff.fresh_optimizer(optimizer),
-                mapping.look_up(loss),
-                startup,
-                trained or None,
-                frozen,
-            )
+            fresh, own_loss = autodiff.fresh_optimizer(optimizer), mapping.look_up(loss)
+            trace = autodiff.minimize(fresh, own_loss, startup, trained or None, frozen)
         except Exception as error:
             raise TranspileError(
                 f"Paddle's own {type(optimizer).__name__}.minimize fails on this program, with or "
@@ -129,7 +124,7 @@ def import_program(
             )
         amp_rewrite.finish(main, trace)
         importer = Importer()
-        graph = _import(importer, main, startup, startup_ops, mapping.look_up(loss), trace)
+        graph = _import(importer, main, startup, startup_ops, own_loss, trace)
     imported = ImportedProgram(
         amp_rewrite.mark(graph, importer),
         settings,

@@ -7,26 +7,21 @@ from passes.ir import Op
 from transpiler.bindings.device_executor import DeviceExecutable, lost_inside
 from transpiler.bindings.executor import Executable, Scope
 from transpiler.devices import Accelerator
-from transpiler.lowering.lowering import Lowering, published
+from transpiler.lowering.lowering import Block, Lowering, published
 
 
 def build_executable(
-    lowering: Lowering,
-    ops: Sequence[Op],
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    state: Sequence[str],
-    scope: Scope,
-    device: Accelerator,
+    lowering: Lowering, block: Block, scope: Scope, device: Accelerator
 ) -> Executable:
     """Whatever the ops overwrite, of `inputs` and `state`, has changed after each run."""
+    ops, inputs, outputs, state = block
     if device.name == "cpu":
-        program = lowering.lower(ops, inputs, outputs, state)
+        program = lowering.lower(block)
         return Executable(program, inputs, [*map(published, outputs)], state, scope, device.place)
     _refuse_lost_updates(lowering, ops, device.name)
     written = {name for op in ops for name in op.overwrites}
     overwritten = [name for name in (*inputs, *state) if name in written]
-    program = lowering.lower(ops, inputs, (*outputs, *overwritten), state)
+    program = lowering.lower(block._replace(outputs=(*outputs, *overwritten)))
     names = [published(name) for name in (*outputs, *overwritten)]
     return DeviceExecutable(program, inputs, names, state, scope, device.place, overwritten)
 

@@ -1,8 +1,9 @@
 """Turns a run of IR ops into a PIR program."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import NamedTuple
 
 import paddle
 
@@ -12,20 +13,23 @@ from transpiler.frontend.originals import Original
 from transpiler.lowering import builders, fast_kernels  # noqa: F401  (it adds builders)
 
 
+class Block(NamedTuple):
+    """Ops that read `inputs` and `state` from their scope, and leave `outputs` there."""
+
+    ops: Sequence[Op]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    state: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Lowering:
     originals: Sequence[Original]
     types: Mapping[str, Type]
     test_mode: bool = False
 
-    def lower(
-        self,
-        ops: Sequence[Op],
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        state: Collection[str],
-    ) -> pir.Program:
-        """The program reads `inputs` and `state` from its scope, and leaves `outputs` there."""
+    def lower(self, block: Block) -> pir.Program:
+        ops, inputs, outputs, state = block
         program = paddle.static.Program()
         with guards.unmarked(), paddle.static.program_guard(program, paddle.static.Program()):
             values = {name: pir.declare(name, self.types[name]) for name in inputs}

@@ -30,6 +30,7 @@ from transpiler.devices import accelerator
 from transpiler.frontend.program import ImportedProgram
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime.handshake import Batch
+from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.runner import Runner, Step
 from transpiler.runtime.startup import run_once
 
@@ -116,13 +117,13 @@ def _started(
 ) -> Iterator[Runner]:
     gc.collect()  # earlier runners, with their gradients, are in cycles with their closures
     program, scope, device = compiled.program, paddle.static.Scope(), cast(Any, _Waiting())
-    lowering = Lowering(imported.originals, program.types)
+    backend = Backend(Lowering(imported.originals, program.types), scope, groups, device)
     held = [name for name, holders in program.holders.items() if rank in holders]
     own = [op for op in program.startup if op.rank == rank and op.type not in COMMUNICATION + SYNCS]
-    run_once(needed_for(own, held), program, lowering, scope, groups, device)
+    run_once(needed_for(own, held), program, backend)
     _fill_missing(scope, {name: program.types[name] for name in held})
     try:
-        yield Runner(compiled, lowering, Axes(data=0, pipeline=rank), scope, groups, device)
+        yield Runner(compiled, Axes(data=0, pipeline=rank), backend)
     finally:
         for name in held:  # Paddle keeps every scope for good
             tensors.release(scope, name)

@@ -29,12 +29,8 @@ def read_feed(
             )
     if unknown := sorted(map(str, given.keys() - set(program.feeds))):
         warnings.warn(f"The program has no inputs named {unknown}.", TranspileWarning, stacklevel=2)
-    arrays = {}
-    for name in program.feeds:
-        if name in given:
-            arrays[name] = _as_array(name, given[name], program.types[name])
-            _check_shape(name, arrays[name].shape, program.types[name].shape, micro_batches)
-    return arrays
+    fed = (name for name in program.feeds if name in given)
+    return {name: _checked(name, given[name], program.types[name], micro_batches) for name in fed}
 
 
 def fingerprint(array: np.ndarray) -> int:
@@ -66,11 +62,8 @@ def _name_by_type(batch: Sequence[Any], program: Program, micro_batches: int) ->
     """Names the arrays of a list only if dtypes and shapes leave no choice: order could mislead."""
 
     def fits(array: np.ndarray, name: str) -> bool:
-        declared = program.types[name]
         try:
-            _check_shape(
-                name, _as_array(name, array, declared).shape, declared.shape, micro_batches
-            )
+            _checked(name, array, program.types[name], micro_batches)
         except FeedError:
             return False
         return True
@@ -117,9 +110,9 @@ def _as_array(name: str, value: Any, declared: Type) -> np.ndarray:
     return array
 
 
-def _check_shape(
-    name: str, shape: tuple[int, ...], declared: tuple[int, ...], micro_batches: int
-) -> None:
+def _checked(name: str, value: Any, type: Type, micro_batches: int) -> np.ndarray:
+    array = _as_array(name, value, type)
+    shape, declared = array.shape, type.shape
     fits = len(shape) == len(declared)
     if not (fits and all(want in (-1, got) for want, got in zip(declared[1:], shape[1:]))):
         raise FeedError(
@@ -131,3 +124,4 @@ def _check_shape(
             f"it takes {declared[0] * micro_batches} (or {declared[0]}, to go whole to each), but "
             f"was fed {shape[0]}. Declare its first dimension as -1 to allow any number."
         )
+    return array

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
 from transpiler.lowering.executables import build_executable
-from transpiler.lowering.lowering import Lowering
+from transpiler.lowering.lowering import Block, Lowering
 from transpiler.runtime.host_ops import Host, SectionSkipped
 from transpiler.runtime.units import Unit
 
@@ -50,19 +50,22 @@ class Instruction:
     run: Callable[[list[Tensor]], Sequence[Tensor] | None]
 
 
+class Backend(NamedTuple):
+    """What a rank's sections run on."""
+
+    lowering: Lowering
+    scope: Scope
+    groups: Mapping[int, Group]
+    device: Accelerator
+
+
 class Interpreter:
     def __init__(
-        self,
-        sections: Mapping[SectionKey, Sequence[Unit]],
-        state: Collection[str],
-        lowering: Lowering,
-        scope: Scope,
-        groups: Mapping[int, Group],
-        device: Accelerator,
+        self, sections: Mapping[SectionKey, list[Unit]], state: Collection[str], backend: Backend
     ) -> None:
+        lowering, self.scope, groups, self.device = backend
         self.sections, self.state, self.lowering = sections, state, lowering
-        self.scope, self.device = scope, device
-        self.host = Host(groups, device, lowering.types, self._zeros)
+        self.host = Host(groups, self.device, lowering.types, self._zeros)
         self.values: Values = {}  # of the whole step
         self.busy_seconds = 0.0
         self._readers: dict[str, list[Unit]] = defaultdict(list)
@@ -140,7 +143,8 @@ class Interpreter:
         inputs = tuple(name for name in unit.reads if name not in self.state)
         state = [name for name in unit.reads if name in self.state]
         names = tuple(output.name for output in outputs)
-        executable = self._executable((unit, names), self.lowering, unit.ops, inputs, names, state)
+        block = Block(unit.ops, inputs, names, state)
+        executable = self._executable((unit, names), self.lowering, block)
 
         def compute(given: list[Tensor]) -> list[Tensor]:
             start = time.perf_counter()
@@ -151,28 +155,18 @@ class Interpreter:
 
         return Instruction(unit, inputs, tuple(outputs), compute)
 
-    def _executable(
-        self,
-        key: object,
-        lowering: Lowering,
-        ops: Sequence[Op],
-        inputs: Sequence[str],
-        outputs: Iterable[str],
-        state: Sequence[str] = (),
-    ) -> Executable:
+    def _executable(self, key: object, lowering: Lowering, block: Block) -> Executable:
         if key not in self._executables:
-            for name in state:
+            for name in block.state:
                 self._held(name)
-            self._executables[key] = build_executable(
-                lowering, ops, inputs, tuple(outputs), state, self.scope, self.device
-            )
+            self._executables[key] = build_executable(lowering, block, self.scope, self.device)
         return self._executables[key]
 
     def _zeros(self, type: Type, tensor: Tensor | None) -> Tensor:
         lowering = Lowering((), {"bucket": type})
         if tensor is None:
-            make = [Op("fill_constant", (), ("bucket",), {"value": 0.0})]
-            return self._executable(("make", type), lowering, make, (), ["bucket"]).run([])[0]
+            make = Block([Op("fill_constant", (), ("bucket",), {"value": 0.0})], (), ["bucket"])
+            return self._executable(("make", type), lowering, make).run([])[0]
         clear = [Op("fill_", ("bucket",), ("bucket",), {"value": 0.0})]
-        self._executable(("clear", type), lowering, clear, ["bucket"], ()).run([tensor])
+        self._executable(("clear", type), lowering, Block(clear, ["bucket"], ())).run([tensor])
         return tensor

@@ -31,13 +31,8 @@ class Pipeline:
         self.evaluation: Any = None  # made by for_test
         self._variants: dict[tuple[Names, Names | None], Compiled] = {}
         self._variants[compiled.batch_inputs, None] = compiled
-
-    @staticmethod
-    def attach(main: pir.Program, imported: ImportedProgram, compiled: Compiled) -> Pipeline:
-        pipeline = Pipeline(main, imported, compiled)
-        setattr(main, _ATTRIBUTE, pipeline)
-        Pipeline.alive.add(pipeline)
-        return pipeline
+        setattr(main, _ATTRIBUTE, self)
+        Pipeline.alive.add(self)
 
     @staticmethod
     def detach(clone: pir.Program) -> None:

@@ -14,14 +14,11 @@ from passes.mesh import Axes
 from passes.schedules.timeline import Span
 from passes.sections import AFTER_TASKS, Section, SectionKey
 from transpiler.bindings import tensors
-from transpiler.bindings.executor import Scope, ops_in_order
+from transpiler.bindings.executor import ops_in_order
 from transpiler.bindings.tensors import Tensor
-from transpiler.comm.group import Group
-from transpiler.devices import Accelerator
-from transpiler.lowering.lowering import Lowering
 from transpiler.runtime.fetches import join
 from transpiler.runtime.handshake import Batch
-from transpiler.runtime.interpreter import Frame, Interpreter
+from transpiler.runtime.interpreter import Backend, Frame, Interpreter
 from transpiler.runtime.units import sections_of
 
 
@@ -33,31 +30,17 @@ class Step:
 
 
 class Runner:
-    def __init__(
-        self,
-        compiled: Compiled,
-        lowering: Lowering,
-        at: Axes,
-        scope: Scope,
-        groups: Mapping[int, Group],
-        device: Accelerator,
-    ) -> None:
-        self.compiled, self.program, self.device = compiled, compiled.program, device
+    def __init__(self, compiled: Compiled, at: Axes, backend: Backend) -> None:
+        self.compiled, self.program, self.device = compiled, compiled.program, backend.device
         ops = [op for op in self.program.ops if self.program.rank_of(op) == at.pipeline]
         ops = [op for op in ops if op.runs_on(at.data)]
-        self.interpreter = Interpreter(
-            sections_of(ops), self.program.state, lowering, scope, groups, device
-        )
+        self.interpreter = Interpreter(sections_of(ops), self.program.state, backend)
         self.interpreter.host.context.replica = at.data
         self.rank = compiled.plan.layout.mesh.rank_at(at)
         self.spans: list[Span] = []  # of the latest step, by `time.perf_counter`
         self._computed = producers(op for op in ops if op.type != "recv_v2").keys()
         self._order = [
-            (
-                task.section_key,
-                task.micro_batch,
-                f"{task.kind} of stage {task.stage}, micro-batch {task.micro_batch}",
-            )
+            (task.section_key, task.micro_batch, "{} of stage {}, micro-batch {}".format(*task))
             for task in self.program.orders[at.pipeline]
         ]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +13,10 @@ from passes.sections import Section, SectionKey, name_stages
 from transpiler.bindings import pir, tensors
 from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.cluster import session
-from transpiler.comm.group import Group
-from transpiler.devices import Accelerator, accelerator
+from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime.handshake import check_same_program
-from transpiler.runtime.interpreter import Interpreter
+from transpiler.runtime.interpreter import Backend, Interpreter
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.rings import aborting_on_error, open_rings
 from transpiler.runtime.units import units_of
@@ -61,17 +60,10 @@ class Startup:
                 tensors.release(scope, name)
 
 
-def run_once(
-    ops: Iterable[Op],
-    program: Program,
-    lowering: Lowering,
-    scope: Scope,
-    groups: Mapping[int, Group],
-    device: Accelerator,
-) -> None:
+def run_once(ops: Iterable[Op], program: Program, backend: Backend) -> None:
     """Runs ops of the startup program."""
     key = SectionKey(Section.STARTUP)
-    interpreter = Interpreter({key: units_of(ops)}, program.state, lowering, scope, groups, device)
+    interpreter = Interpreter({key: units_of(ops)}, program.state, backend)
     interpreter.host.context.task = "startup"
     with ops_in_order():
         interpreter.run(key, frozenset())
@@ -94,5 +86,5 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
     groups = open_rings(pipeline.compiled, here.world)
     lowering = Lowering(pipeline.imported.originals, program.types)
     with aborting_on_error():
-        run_once(ops, program, lowering, scope, groups, accelerator())
+        run_once(ops, program, Backend(lowering, scope, groups, accelerator()))
     here.scope, here.steps, here.last_runner, here.runners = scope, 0, None, {}

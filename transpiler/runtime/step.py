@@ -1,6 +1,5 @@
 """One step on this rank, of training or of evaluation."""
 
-import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime import handshake
 from transpiler.runtime.feeds import read_feed
+from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.pipeline import Names, Pipeline
 from transpiler.runtime.rings import aborting_on_error, open_rings
 from transpiler.runtime.runner import Runner, Step
@@ -26,8 +26,7 @@ def train(
     """`main` is the pipeline's main program, or a clone of it."""
     start, here = time.perf_counter(), pipeline.here
     here.started_scope("the main program")
-    names = functools.partial(_checked_fetches, pipeline, fetch_list, scope, main)
-    fetched = run_step(pipeline, feed, names)
+    fetched = run_step(pipeline, feed, lambda: _checked_fetches(pipeline, fetch_list, scope, main))
     here.steps, here.last_seconds = here.steps + 1, time.perf_counter() - start
     return fetched
 
@@ -84,9 +83,8 @@ def _runner(
         compiled = pipeline.variant(inputs, evaluated)
         groups, test_mode = open_rings(compiled, ranks), evaluated is not None
         lowering = Lowering(pipeline.imported.originals, compiled.program.types, test_mode)
-        here.runners[inputs, evaluated] = Runner(
-            compiled, lowering, here.at, here.scope, groups, accelerator()
-        )
+        backend = Backend(lowering, here.scope, groups, accelerator())
+        here.runners[inputs, evaluated] = Runner(compiled, here.at, backend)
     return here.runners[inputs, evaluated]
 
 

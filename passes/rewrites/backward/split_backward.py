@@ -60,9 +60,8 @@ def _parts(op: Op, late: list[bool], early: list[bool], program: Program) -> lis
         return [replace(op, section=Section.B)]
     if not any(early):
         return [replace(op, section=Section.W)]
-    if op.type not in DIVISIBLE or not (
-        Trait.AMP in op.traits or dtypes.issubset(_DIVISIBLE_DTYPES)
-    ):
+    has_kernels = Trait.AMP in op.traits or dtypes.issubset(_DIVISIBLE_DTYPES)
+    if op.type not in DIVISIBLE or not has_kernels:
         return [replace(op, section=Section.B)]
     return [_keeping(op, late, Section.W), _keeping(op, early, Section.B)]
 

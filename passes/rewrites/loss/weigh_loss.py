@@ -59,9 +59,7 @@ class WeighLoss:
                 scaling = self._by_count(out, where, batch, fact)
             else:
                 self._refuse_inexact(program, fact)
-                scaling = self._by_rows(
-                    out, where, batch.replica.names.get(program.loss, program.loss)
-                )
+                scaling = self._by_rows(out, where, batch.replica[program.loss])
             out.share(STEP_LOSS, program.rank_of(where), Section.REPORT)
             aliases[program.loss] = (STEP_LOSS,)
         out.ops += later
@@ -112,13 +110,11 @@ class WeighLoss:
         assert fact.cause is not None and out.program.loss is not None
         count, rank = self.analysis.denominator(fact.cause), out.program.rank_of(where)
         everyone, replica = batch.everyone, batch.replica
-        operands = ROW_FACTOR, everyone.names.get(count, count)
-        out.add(where, "weigh", operands, FACTOR, out.real)
-        operands = replica.share, replica.names.get(count, count)
+        out.add(where, "weigh", (ROW_FACTOR, everyone[count]), FACTOR, out.real)
+        operands = replica.share, replica[count]
         factor = out.add(where, "weigh", operands, f"{FACTOR}.replica", out.real)
         total = self._count_of_batch(out, where, count, replica, across=False)
-        loss = replica.names.get(out.program.loss, out.program.loss)
-        self._report_ratio(out, where, loss, factor, total)
+        self._report_ratio(out, where, replica[out.program.loss], factor, total)
         if out.program.gradients:
             if everyone is not replica:
                 total = self._count_of_batch(out, where, count, everyone, across=True)
@@ -135,9 +131,7 @@ class WeighLoss:
         for name in dict.fromkeys([count, *(name for op in steps for name in op.inputs)]):
             if name in sums:
                 share = None if facts[name].kind is Kind.PARTIAL_COUNT else view.share
-                total = out.total(
-                    where, view.names.get(name, name), f"{name}{view.suffix}.sum", share
-                )
+                total = out.total(where, view[name], f"{name}{view.suffix}.sum", share)
                 if across:
                     out.update(after, "all_reduce", total, ring_id=REPLICAS_RING)
                 names[name] = out.add(after, "convert", [total], f"{total}.cast", out.types[name])

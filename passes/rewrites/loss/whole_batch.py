@@ -18,6 +18,9 @@ class View:
     share: str
     names: dict[str, str] = field(default_factory=dict)
 
+    def __getitem__(self, name: str) -> str:
+        return self.names.get(name, name)
+
 
 class WholeBatch:
     """Rewrites sums and counts over rows, so that each micro-batch speaks for the whole batch.
@@ -36,12 +39,8 @@ class WholeBatch:
         self, out: Builder, analysis: BatchAnalysis, replicas: int, untouched: set[int]
     ) -> None:
         """`untouched` holds the ids of ops to leave as they are."""
-        self.out, self.program, self.analysis, self.untouched = (
-            out,
-            out.program,
-            analysis,
-            untouched,
-        )
+        self.out, self.program = out, out.program
+        self.analysis, self.untouched = analysis, untouched
         self.replica = View("@BATCH", REPLICA_SHARE)
         self.everyone = View("@GLOBAL", GLOBAL_SHARE) if replicas > 1 else self.replica
         self.forward = forward_ops(self.program)
@@ -121,13 +120,11 @@ class WholeBatch:
         name = op.outputs[0]
         total = self.out.total(where, names[name], name + view.suffix, view.share if mean else None)
         rank = self.program.rank_of(where)
+        once = at(rank, Section.TOTAL)
         if view is not self.replica:
-            self.out.update(at(rank, Section.TOTAL), "all_reduce", total, ring_id=REPLICAS_RING)
-        if self.out.types[total] != self.out.types[name]:
-            result = self.out.types[name]
-            total = self.out.add(
-                at(rank, Section.TOTAL), "convert", [total], f"{total}.cast", result
-            )
+            self.out.update(once, "all_reduce", total, ring_id=REPLICAS_RING)
+        if self.out.types[total] != (result := self.out.types[name]):
+            total = self.out.add(once, "convert", [total], f"{total}.cast", result)
         self._totals.append((total, rank))
         return total
 

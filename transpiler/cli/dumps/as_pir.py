@@ -9,7 +9,7 @@ from passes.ir import OPAQUE, Program
 from transpiler.cli.dumps.as_text import op_line
 from transpiler.cli.dumps.listing import Listing, RankListing
 from transpiler.frontend.program import ImportedProgram
-from transpiler.lowering.lowering import Lowering
+from transpiler.lowering.lowering import Block, Lowering
 from transpiler.runtime.units import units_of
 
 
@@ -43,5 +43,5 @@ def _sections(rank: RankListing, program: Program, lowering: Lowering) -> Iterat
             inputs = [name for name in unit.reads if name not in program.state]
             state = [name for name in unit.reads if name in program.state]
             outputs = [name for name in unit.defines if name in wanted]
-            yield str(lowering.lower(unit.ops, inputs, outputs, state)).rstrip()
+            yield str(lowering.lower(Block(unit.ops, inputs, outputs, state))).rstrip()
         yield ""
