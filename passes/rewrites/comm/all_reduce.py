@@ -1,8 +1,8 @@
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from passes.ir import Program
+from passes.ir import Program, Type
 from passes.mesh import RingTable
 from passes.rewrites.builder import Builder, at
 from passes.sections import Section
@@ -26,28 +26,24 @@ class AllReduce:
         groups: dict[tuple[tuple[int, ...], bool, str], list[str]] = defaultdict(list)
         for parameter, gradient in program.gradients.items():
             across = self.replicas > 1 and not program.state[parameter].distributed
-            groups[program.holders[parameter], across, program.types[gradient].dtype].append(
-                gradient
-            )
+            dtype = program.types[gradient].dtype
+            groups[program.holders[parameter], across, dtype].append(gradient)
 
         out, table = Builder(program, program.ops), RingTable(program.rings)
         # Shared weights come last, since they must wait for the slowest of their ranks.
         for (holders, across, dtype), names in sorted(groups.items(), key=lambda g: len(g[0][0])):
             ring_id = table.joining(holders, across)
             narrow = across and self.wire_dtype and dtype == "float32"
-            attrs = {"wire_dtype": self.wire_dtype} if narrow else {}
-            for bucket in buckets(names, program, self.bucket_bytes):
+            attrs = {"ring_id": ring_id} | ({"wire_dtype": self.wire_dtype} if narrow else {})
+            for bucket in buckets(names, out.types, self.bucket_bytes):
                 for rank in holders:
-                    begin = at(rank, Section.BEGIN)
+                    begin, end = at(rank, Section.BEGIN), at(rank, Section.REDUCE)
                     if len(bucket) > 1:
                         out.ops.append(begin.beside("zero_bucket", (), *bucket))
                     else:
                         out.zeros(begin, bucket[0], out.types[bucket[0]])
-                    where = at(rank, Section.REDUCE)
                     if ring_id is not None:
-                        out.ops.append(
-                            where.beside("all_reduce", bucket, *bucket, ring_id=ring_id, **attrs)
-                        )
+                        out.ops.append(end.beside("all_reduce", bucket, *bucket, **attrs))
         if program.scaling.divisor:
             for parameter, gradient in program.gradients.items():
                 for rank in program.holders[parameter]:
@@ -55,12 +51,12 @@ class AllReduce:
         return out.finish(rings=tuple(table.rings))
 
 
-def buckets(names: list[str], program: Program, limit: int) -> Iterator[list[str]]:
+def buckets(names: list[str], types: Mapping[str, Type], limit: int) -> Iterator[list[str]]:
     """Runs of tensors of at most `limit` bytes, or of one tensor."""
     bucket: list[str] = []
     used = 0
     for name in names:
-        size = program.types[name].size * program.types[name].item_bytes
+        size = types[name].size * types[name].item_bytes
         if bucket and used + size > limit:
             yield bucket
             bucket, used = [], 0

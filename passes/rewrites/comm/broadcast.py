@@ -28,6 +28,6 @@ class Broadcast:
             ring_id = table.joining(holders, across)
             if ring_id is not None:
                 attrs = {"ring_id": ring_id, "root": 0}
-                for bucket in map(tuple, buckets(names, program, self.bucket_bytes)):
+                for bucket in map(tuple, buckets(names, program.types, self.bucket_bytes)):
                     startup += [Op("broadcast", bucket, bucket, attrs, rank=r) for r in holders]
         return replace(program, startup=tuple(startup), rings=tuple(table.rings))

@@ -1,6 +1,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from passes.analysis.dataflow import producers
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, Op, Program
 from passes.mesh import FIRST_PAIR_RING, Ring
@@ -26,11 +27,9 @@ class SendRecv:
             role = FORWARD if source < target else BACKWARD
             ring_id = ring_ids[placement[source], placement[target]]
             sent, received = ({"ring_id": ring_id, "peer": peer} for peer in (1, 0))
-            send = Op(
-                "send_v2", tuple(names), (), sent, role, Section.SEND, source, peer_stage=target
-            )
+            send = Op("send_v2", tuple(names), (), sent, role, Section.SEND, source)
             recv = Op("recv_v2", (), tuple(names), received, role, Section.RECV, target)
-            ops += [send, replace(recv, peer_stage=source)]
+            ops += [replace(send, peer_stage=target), replace(recv, peer_stage=source)]
         rings = [Ring(ring_id, pair, pair=True) for pair, ring_id in ring_ids.items()]
         return program.with_ops(ops, rings=(*program.rings, *rings))
 
@@ -38,13 +37,7 @@ class SendRecv:
 def _messages(program: Program) -> dict[tuple[int, int], list[str]]:
     placement = program.placement
     local = {(program.rank_of(op), name) for op in program.ops for name in op.outputs}
-    made_by = {
-        name: op
-        for op in program.ops
-        if op.stage is not None
-        for name in op.outputs
-        if name not in op.inputs
-    }
+    made_by = producers(op for op in program.ops if op.stage is not None)
     # A rank gets a value once, for the first of its stages to run with it.
     targets: dict[tuple[str, int], int] = {}
     for op in program.ops:
@@ -54,9 +47,17 @@ def _messages(program: Program) -> dict[tuple[int, int], list[str]]:
             if maker is None or (rank, name) in local:
                 continue
             if op.section not in TASKS or op.stage is None or maker.stage is None:
-                raise _too_early(name, op)
+                raise TranspileError(
+                    f"`{op.type}` runs once a step, but reads `{name}` from another rank. "
+                    "Compute both on one stage.",
+                    op.source,
+                )
             if op.role == FORWARD and op.stage < maker.stage:
-                raise _too_late(name, op, maker)
+                raise TranspileError(
+                    f"stage {op.stage} needs `{name}` to weight its loss, but stage {maker.stage} "
+                    "computes it. Compute it on the loss's stage or an earlier one.",
+                    maker.source,
+                )
             known = targets.get((name, rank), op.stage)
             later = [stage for stage in (known, op.stage) if stage > maker.stage]
             targets[name, rank] = min(later) if later else max(known, op.stage)
@@ -66,19 +67,3 @@ def _messages(program: Program) -> dict[tuple[int, int], list[str]]:
         assert source is not None and placement[source] != placement[target]
         messages[source, target].append(name)
     return messages
-
-
-def _too_early(name: str, op: Op) -> TranspileError:
-    return TranspileError(
-        f"`{op.type}` runs once a step, but reads `{name}` from another rank. "
-        "Compute both on one stage.",
-        op.source,
-    )
-
-
-def _too_late(name: str, op: Op, maker: Op) -> TranspileError:
-    return TranspileError(
-        f"stage {op.stage} needs `{name}` to weight its loss, but stage {maker.stage} computes it. "
-        "Compute it on the loss's stage or an earlier one.",
-        maker.source,
-    )

@@ -1,5 +1,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 
 from passes.ir import Program
 from passes.mesh import REPLICAS_RING
@@ -36,15 +37,12 @@ class AverageParameters:
         for rank in range(program.ranks):
             where = at(rank, Section.UPDATE)
             own = [names for holders, names in groups.items() if rank in holders]
-            out.ops.append(
-                where.beside("skip_unless_due", (), period=self.period, begin=self.begin)
-            )
+            gate = where.beside("skip_unless_due", (), period=self.period, begin=self.begin)
+            out.ops.append(gate)
             for names in own:
-                for bucket in buckets(names, program, self.bucket_bytes):
-                    out.ops.append(
-                        where.beside("all_reduce", bucket, *bucket, ring_id=REPLICAS_RING)
-                    )
-            for names in own:
-                for name in names:
-                    out.update(where, "scale", name, scale=1 / self.replicas)
+                for bucket in buckets(names, out.types, self.bucket_bytes):
+                    reduce = where.beside("all_reduce", bucket, *bucket, ring_id=REPLICAS_RING)
+                    out.ops.append(reduce)
+            for name in chain.from_iterable(own):
+                out.update(where, "scale", name, scale=1 / self.replicas)
         return out.finish()

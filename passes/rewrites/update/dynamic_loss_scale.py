@@ -45,25 +45,22 @@ class DynamicLossScale:
         for parameter, gradient in program.gradients.items():
             for rank in program.holders[parameter]:
                 held[rank].append(gradient)
-        head: list[Op] = []
+        head = Builder(program)
         for rank, gradients in enumerate(held):
             out.zeros(at(rank, Section.BEGIN), FOUND_INF, _COUNT)
-            head += self._guard(at(rank, Section.UPDATE), gradients, program)
-        out.ops = at_head_of_update(out.ops, head)
-        return out.finish(
-            scaling=replace(program.scaling, loss_scale=LOSS_SCALE, found_inf=FOUND_INF)
-        )
+            self._guard(at(rank, Section.UPDATE), gradients, head)
+        out.ops = at_head_of_update(out.ops, head.ops)
+        scaling = replace(program.scaling, loss_scale=LOSS_SCALE, found_inf=FOUND_INF)
+        return out.finish(scaling=scaling)
 
-    def _guard(self, where: Op, gradients: list[str], program: Program) -> list[Op]:
-        ops = []
+    def _guard(self, where: Op, gradients: list[str], head: Builder) -> None:
+        ops = head.ops
         if gradients:
             changed = *gradients, FOUND_INF
             ops.append(where.beside("check_finite_and_unscale", (*changed, LOSS_SCALE), *changed))
-        if any(ring.id == WORLD_RING for ring in program.rings):
-            ops.append(
-                where.beside("all_reduce", [FOUND_INF], FOUND_INF, ring_id=WORLD_RING, reduce="max")
-            )
+        if any(ring.id == WORLD_RING for ring in head.program.rings):
+            head.update(where, "all_reduce", FOUND_INF, ring_id=WORLD_RING, reduce="max")
         if self.configs.use_dynamic_loss_scaling:
             state, rules = (LOSS_SCALE, GOOD_STEPS, BAD_STEPS), self.configs.update_rules
             ops.append(where.beside("update_loss_scaling", (*state, FOUND_INF), *state, **rules))
-        return [*ops, where.beside("skip_if", [FOUND_INF])]
+        ops.append(where.beside("skip_if", [FOUND_INF]))

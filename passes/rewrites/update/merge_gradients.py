@@ -40,9 +40,8 @@ class MergeGradients:
             if program.scaling.loss_scale:  # for a step that ends at the gate
                 head.update(where, "ratio", gradient, program.scaling.loss_scale)
         for rank in range(program.ranks):
-            head.ops.append(
-                at(rank, Section.UPDATE).beside("skip_unless_due", (), period=self.steps)
-            )
+            where = at(rank, Section.UPDATE)
+            head.ops.append(where.beside("skip_unless_due", (), period=self.steps))
         for where, gradient, window in held:
             head.update(where, "overwrite", gradient, window)
             if self.average:

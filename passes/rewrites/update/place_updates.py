@@ -57,9 +57,8 @@ class PlaceUpdates:
         for name in op.inputs:
             parameter = parameter_of.get(name)
             apart = parameter and program.state[parameter].distributed and self.replicas > 1
-            (own if apart else common)[program.holders[parameter][0] if parameter else 0].append(
-                name
-            )
+            first_holder = program.holders[parameter][0] if parameter else 0
+            (own if apart else common)[first_holder].append(name)
         for rank in range(program.ranks):
             where = at(rank, Section.UPDATE)
             if own[rank]:
@@ -86,11 +85,10 @@ class PlaceUpdates:
         shared.add(name)
         holders = program.holders[parameter]
         for rank in range(program.ranks):
+            where = at(rank, Section.UPDATE)
             if rank not in holders:
-                out.zeros(at(rank, Section.UPDATE), name, out.types[name])
-            out.update(
-                at(rank, Section.UPDATE), "broadcast", name, ring_id=PIPELINE_RING, root=holders[0]
-            )
+                out.zeros(where, name, out.types[name])
+            out.update(where, "broadcast", name, ring_id=PIPELINE_RING, root=holders[0])
 
 
 def _is_unplaced(op: Op) -> bool:
@@ -118,11 +116,8 @@ def _fold_sums(ops: list[Op], parameter_of: dict[str, str], program: Program) ->
         source = made_by.get(op.inputs[0]) if op.type == "sum" else op
         if source and source.type in (("stack", "concat") if op.type == "sum" else ("add_n",)):
             scalars = all(program.types[name].is_scalar for name in (*source.inputs, *op.outputs))
-            if (
-                scalars
-                and op.outputs[0] not in parameter_of
-                and parameter_of.keys() & source.inputs
-            ):
+            joins = op.outputs[0] not in parameter_of and parameter_of.keys() & source.inputs
+            if scalars and joins:
                 bypassed.update(source.outputs if source is not op else ())
                 op = op.beside("add_scalars", source.inputs, *op.outputs)
         folded.append(op)

@@ -9,6 +9,8 @@ from passes.rewrites.builder import Builder, at
 from passes.rewrites.comm.all_reduce import buckets
 from passes.sections import Section
 
+_Parts = tuple[UpdatePart, ...]
+
 
 @dataclass(frozen=True)
 class ShardUpdates:
@@ -32,7 +34,7 @@ class ShardUpdates:
         by_holders: dict[tuple[int, ...], list[Update]] = defaultdict(list)
         for update in updates:
             by_holders[program.holders[update.parameter]].append(update)
-        parts: dict[str, tuple[UpdatePart, ...]] = {}
+        parts: dict[str, _Parts] = {}
         for group in by_holders.values():
             parts.update(partition(group, self.replicas))
 
@@ -49,12 +51,11 @@ class ShardUpdates:
         for holders, group in by_holders.items():
             self._spread({each.parameter: parts[each.parameter] for each in group}, holders, out)
 
-        shards = {
-            name: tuple(Shard(_name_of(name, part), *part) for part in own)
-            for update in updates
-            for own in [parts[update.parameter]]
-            for name in (update.state if len(own) == 1 else update.row_state)
-        }
+        shards: dict[str, tuple[Shard, ...]] = {}
+        for update in updates:
+            own = parts[update.parameter]
+            for name in update.state if len(own) == 1 else update.row_state:
+                shards[name] = tuple(Shard(_name_of(name, part), *part) for part in own)
         wholes = {shard.name: name for name, each in shards.items() for shard in each}
         return out.finish(
             startup=tuple(_startup(program.startup, shards, out.types)),
@@ -63,26 +64,21 @@ class ShardUpdates:
             shards=shards,
         )
 
-    def _spread(
-        self, parts: Mapping[str, tuple[UpdatePart, ...]], holders: tuple[int, ...], out: Builder
-    ) -> None:
+    def _spread(self, parts: Mapping[str, _Parts], holders: tuple[int, ...], out: Builder) -> None:
         owned: dict[int, list[str]] = defaultdict(list)
         for parameter, own in parts.items():
             for part in own:
                 owned[part.replica].append(_name_of(parameter, part))
-        typed = replace(out.program, types=out.types)
         for rank in holders:
             where = at(rank, Section.UPDATE)
             for root, names in sorted(owned.items()):
-                for bucket in buckets(names, typed, self.bucket_bytes):
-                    out.ops.append(
-                        where.beside("broadcast", bucket, *bucket, ring_id=REPLICAS_RING, root=root)
-                    )
+                attrs = {"ring_id": REPLICAS_RING, "root": root}
+                for bucket in buckets(names, out.types, self.bucket_bytes):
+                    out.ops.append(where.beside("broadcast", bucket, *bucket, **attrs))
             for parameter, own in parts.items():
                 if len(own) > 1:
-                    out.update(
-                        where, "join_rows", parameter, *(_name_of(parameter, p) for p in own)
-                    )
+                    rows = [_name_of(parameter, part) for part in own]
+                    out.update(where, "join_rows", parameter, *rows)
 
 
 def _name_of(name: str, part: UpdatePart) -> str:
@@ -93,7 +89,7 @@ def _take_rows(where: Op, name: str, rows: str, part: UpdatePart | Shard) -> Op:
     return where.beside("take_rows", [name], rows, start=part.start, stop=part.stop)
 
 
-def _divide(op: Op, parameter: str, parts: tuple[UpdatePart, ...], out: Builder) -> None:
+def _divide(op: Op, parameter: str, parts: _Parts, out: Builder) -> None:
     """Each replica applies an elementwise update to its rows. All keep its scalar state."""
     shape = out.types[parameter].shape
     whole = [name for name in dict.fromkeys(op.inputs) if out.types[name].shape == shape]

@@ -25,7 +25,6 @@ def with_state(program: Program, added: Iterable[tuple[str, Type, float, str | N
         types[name] = type
         state[name] = State("optimizer", parameter is not None and state[parameter].distributed)
         holders[name] = holders[parameter] if parameter else tuple(range(program.ranks))
-        startup += [
-            Op("fill_constant", (), (name,), {"value": value}, rank=rank) for rank in holders[name]
-        ]
+        fill = Op("fill_constant", (), (name,), {"value": value})
+        startup += [replace(fill, rank=rank) for rank in holders[name]]
     return replace(program, types=types, state=state, holders=holders, startup=tuple(startup))
