@@ -67,13 +67,9 @@ def _recompute(planner: Planner, settings: Settings) -> Remedies:
 
 def _leaner_schedule(planner: Planner, settings: Settings) -> Remedies:
     if settings.schedule_mode != "auto":
-        chunks = planner.layout.stages // planner.layout.degree
-        changed = replace(settings, schedule_mode="auto", chunks=chunks if chunks > 1 else None)
-        yield (
-            'schedule_mode "auto", which keeps fewer micro-batches in flight',
-            changed,
-            planner.layout.mesh,
-        )
+        chunks = planner.chunks if planner.chunks > 1 else None
+        text = 'schedule_mode "auto", which keeps fewer micro-batches in flight'
+        yield text, replace(settings, schedule_mode="auto", chunks=chunks), planner.layout.mesh
 
 
 def _smaller_micro_batches(planner: Planner, settings: Settings) -> Remedies:
@@ -94,8 +90,5 @@ def _more_ranks(planner: Planner, settings: Settings) -> Remedies:
     for factor in (2, 4, 8):
         degree = planner.layout.degree * factor
         changed = replace(settings, pipeline=True, pipeline_degree=degree)
-        yield (
-            f"more ranks (pipeline_degree={degree})",
-            changed,
-            replace(planner.layout.mesh, pipeline=degree),
-        )
+        mesh = replace(planner.layout.mesh, pipeline=degree)
+        yield f"more ranks (pipeline_degree={degree})", changed, mesh

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from passes.planner.segments import Cuts
 from passes.planner.workload import Workload
@@ -22,18 +23,13 @@ class Balancer:
         self._chunks = self._stages / len(schedule.ranks)
         self._in_flight = _in_flight(schedule)
         self._batches = work.settings.accumulate_steps
-        self._total = [
-            forward + backward + weight + update / self._batches
-            for forward, backward, weight, update in zip(
-                work.forward, work.backward, work.weight, work.update.before
-            )
-        ]
+        updates = [seconds / self._batches for seconds in work.update.before]
+        self._total = [passes + update for passes, update in zip(work.passes, updates)]
         # What a cut adds to each of the two stages beside it.
+        crossing = zip(work.values.across, work.gradients.across, work.gradient_bytes.across)
         self._cut_cost = [
             (values + gradients + 4 * tied / self._batches) / work.rates.bytes_per_second / 2
-            for values, gradients, tied in zip(
-                work.values.across, work.gradients.across, work.gradient_bytes.across
-            )
+            for values, gradients, tied in crossing
         ]
 
     def by_time(self, skew: float, limit: float | None) -> Cuts | None:
@@ -44,14 +40,15 @@ class Balancer:
 
     def by_memory(self) -> Cuts:
         """The fullest stage is as small as can be."""
-        whole = self._memory(max(self._in_flight), 0, self._work.count) * self._chunks
+        whole = self._memory(max(self._in_flight), 0, self._work.count)
         cuts = _bisect(lambda limit: self._fill(math.inf, 0.0, limit), whole / self._stages, whole)
         return cuts or tuple(each[0] for each in self._ranges)
 
     def _memory(self, in_flight: int, start: int, end: int) -> float:
+        """The bytes on a rank whose stages are all like this one."""
         work = self._work
         fixed = work.state.within(start, end) + work.transient(start, end) / self._chunks
-        return fixed + in_flight * work.activations(start, end)
+        return (fixed + in_flight * work.activations(start, end)) * self._chunks
 
     def _fill(self, seconds: float, slope: float, limit: float | None) -> Cuts | None:
         total, cut_cost = self._total, self._cut_cost
@@ -59,11 +56,11 @@ class Balancer:
         for stage, allowed in enumerate(self._ranges[1:]):
             start = cuts[-1]
             reach = seconds + total[start] * (1 - slope) - cut_cost[start]
-            ends = range(
-                max(allowed.start, start + 1), min(allowed.stop, bisect_right(total, reach))
-            )
+            stop = min(allowed.stop, bisect_right(total, reach))
+            ends = range(max(allowed.start, start + 1), stop)
             if limit is not None:
-                ends = self._fitting(stage, start, ends, limit)
+                needed = partial(self._memory, self._in_flight[stage], start)
+                ends = ends[: bisect_right(ends, limit, key=needed)]
             best, progress = None, -math.inf
             for end in ends[: -_LOOK_BACK - 1 : -1]:
                 if total[end] <= progress:
@@ -74,12 +71,6 @@ class Balancer:
                 return None
             cuts.append(best)
         return tuple(cuts)
-
-    def _fitting(self, stage: int, start: int, ends: range, limit: float) -> range:
-        def needed(end: int) -> float:
-            return self._memory(self._in_flight[stage], start, end) * self._chunks
-
-        return ends[: bisect_right(ends, limit, key=needed)]
 
 
 def _bisect(attempt: Callable[[float], Cuts | None], guess: float, most: float) -> Cuts | None:

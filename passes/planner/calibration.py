@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from passes.ir import FORWARD, OPTIMIZE, Program
@@ -18,8 +17,7 @@ Measured = Mapping[str, float]
 
 def even_slices(work: Workload, count: int) -> Cuts:
     """About `count` runs of segments that take equal times. A slow segment runs alone."""
-    total = [sum(each) for each in zip(work.forward, work.backward, work.weight)]
-    cuts = [0]
+    total, cuts = work.passes, [0]
     for segment in range(1, work.count):
         if total[segment + 1] - total[cuts[-1]] > total[-1] / count:
             cuts.append(segment)
@@ -33,11 +31,8 @@ def calibrated(
     factors = [_factors(work, *run, each) for run, each in zip(pairwise(cuts), measured)]
     expected = estimate(work, cuts, range(len(measured)), split=False).update
     overhead = len(measured) * work.rates.task_seconds
-    parts = work.replicas if work.settings.sharding else 1  # it was measured without sharding
-    update = _ratio(
-        _net(sum(each[Section.UPDATE] for each in measured), overhead),
-        (sum(expected) - overhead) * parts,
-    )
+    took = _net(sum(each[Section.UPDATE] for each in measured), overhead)
+    update = _ratio(took, (sum(expected) - overhead) * work.shards)  # measured without sharding
     seconds, weight_seconds = list(timings.seconds), list(timings.weight_seconds)
     for index, op in enumerate(graph.ops):
         if op.role == OPTIMIZE:
@@ -46,9 +41,7 @@ def calibrated(
             forward, backward, weight = factors[bisect_right(cuts, work.located[index]) - 1]
             seconds[index] *= forward if op.role == FORWARD else backward
             weight_seconds[index] *= weight
-    return replace(
-        timings, seconds=tuple(seconds), weight_seconds=tuple(weight_seconds), measured=True
-    )
+    return Timings(tuple(seconds), tuple(weight_seconds), timings.rates, measured=True)
 
 
 def _factors(work: Workload, start: int, end: int, measured: Measured) -> tuple[float, ...]:

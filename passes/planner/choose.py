@@ -11,16 +11,15 @@ from passes.layout import Layout, resolve_layout
 from passes.mesh import Mesh
 from passes.planner.estimate import Estimate, estimate
 from passes.planner.saved import AGAIN, SavedPlan, fingerprint
-from passes.planner.search import best_cuts, some_cuts_fit, splits_backward
+from passes.planner.search import CutSearch, splits_backward
 from passes.planner.segments import Cuts, Segments, linearise
 from passes.planner.timings import Timings, byte_sizes, estimate_timings
 from passes.planner.workload import Workload
 from passes.rewrites.placement.place_stages import PlaceStages
 from passes.schedules import fixed, modes
 from passes.schedules.costs import with_tolerance
-from passes.schedules.fixed import Placement
 from passes.schedules.simulator import peak_memory, simulate
-from passes.schedules.tasks import Schedule, Task
+from passes.schedules.tasks import Placement, Schedule, Task
 from passes.sections import BW, F, W
 from passes.settings import Settings
 
@@ -49,9 +48,10 @@ class Planner:
     def __init__(
         self, graph: Program, settings: Settings, mesh: Mesh, timings: Timings | None = None
     ) -> None:
-        self.graph, self.settings = graph, settings
+        self.graph, self.settings, self.limit = graph, settings, settings.memory_limit
         self.layout = layout = resolve_layout(graph.marks, settings, mesh)
-        modes.check_size(layout.degree, layout.stages // layout.degree, settings.accumulate_steps)
+        self.chunks = layout.stages // layout.degree
+        modes.check_size(layout.degree, self.chunks, settings.accumulate_steps)
         # With marks, this also refuses a value that flows to an earlier stage.
         if graph.marks or not layout.planned:
             self._as_marked = PlaceStages(layout.stages)(graph)
@@ -88,11 +88,10 @@ class Planner:
             schedules = [self._one_at_a_time(placement) for placement in self._placements()]
         else:
             schedules = [self._fixed_schedule()]
-        return any(some_cuts_fit(self.work, each, self.settings.memory_limit) for each in schedules)
+        return any(CutSearch(self.work, each, self.limit).can_fit() for each in schedules)
 
     def fits(self, choice: Choice) -> bool:
-        limit = self.settings.memory_limit
-        return limit is None or choice.peak_bytes <= with_tolerance(limit)
+        return self.limit is None or choice.peak_bytes <= with_tolerance(self.limit)
 
     def placed(self, cuts: Cuts) -> Program:
         """The program with a stage for each forward and backward op."""
@@ -123,25 +122,17 @@ class Planner:
             return self.priced(self._saved.cuts, schedule)
         if not self.layout.planned:
             return self.priced(tuple(range(self.layout.stages + 1)), schedule)
-        return self.priced(
-            best_cuts(self.work, schedule, self.settings.memory_limit).cuts, schedule
-        )
+        return self.priced(CutSearch(self.work, schedule, self.limit).best().cuts, schedule)
 
     def _fixed_schedule(self) -> Schedule:
-        ranks, settings = self.layout.degree, self.settings
-        chunks = self.layout.stages // ranks
-        return modes.build_schedule(
-            settings.schedule_mode, ranks, settings.accumulate_steps, chunks
-        )
+        mode, batches = self.settings.schedule_mode, self.settings.accumulate_steps
+        return modes.build_schedule(mode, self.layout.degree, batches, self.chunks)
 
     def _placements(self) -> list[Placement]:
-        if self._saved:
-            return [self._saved.placement]
-        return self._allowed_placements()
+        return [self._saved.placement] if self._saved else self._allowed_placements()
 
     def _allowed_placements(self) -> list[Placement]:
-        ranks, settings = self.layout.degree, self.settings
-        chunks = self.layout.stages // ranks
+        ranks, chunks, settings = self.layout.degree, self.chunks, self.settings
         if settings.schedule_mode != "auto":
             return [modes.placement(settings.schedule_mode, ranks, chunks)]
         if settings.chunks or self.graph.marks or ranks == 1:
@@ -179,15 +170,14 @@ class Planner:
 
     def _searched(self, placement: Placement, draft: Choice) -> Choice:
         """Without a memory limit, the order may use as much as the draft does."""
-        ranks, settings = self.layout.degree, self.settings
+        ranks, batches = self.layout.degree, self.settings.accumulate_steps
         lean = self.priced(draft.cuts, fixed.one_at_a_time(placement, 1, split=True))
         split = splits_backward(draft.schedule) and self.fits(lean)
         if not split:
             lean = self.priced(draft.cuts, self._one_at_a_time(placement))
-        limit = settings.memory_limit or max(draft.peak_bytes, lean.peak_bytes)
-        schedule = modes.build_schedule(
-            "auto", ranks, settings.accumulate_steps, 1, lean.estimate.costs, limit, placement
-        )
+        limit = self.limit or max(draft.peak_bytes, lean.peak_bytes)
+        costs = lean.estimate.costs
+        schedule = modes.build_schedule("auto", ranks, batches, 1, costs, limit, placement)
         found = self.priced(draft.cuts, schedule if split else _unsplit(schedule))
         is_rival = draft.schedule.placement == placement
         return draft if is_rival and draft.seconds < found.seconds else found

@@ -52,14 +52,10 @@ class Estimate:
 def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) -> Estimate:
     """With `split`, weight gradients are tasks of their own."""
     runs, ranks, rates = list(pairwise(cuts)), max(placement) + 1, work.rates
-    forward, backward, weight = (
-        [total[end] - total[start] + overhead for start, end in runs]
-        for total, overhead in (
-            (work.forward, rates.task_seconds),
-            (work.backward, rates.task_seconds),
-            (work.weight, rates.task_seconds * split),
-        )
-    )
+    overhead = rates.task_seconds
+    forward = [work.forward[end] - work.forward[start] + overhead for start, end in runs]
+    backward = [work.backward[end] - work.backward[start] + overhead for start, end in runs]
+    weight = [work.weight[end] - work.weight[start] + overhead * split for start, end in runs]
     messages = _messages(work, cuts, placement)
     for (source, target), size in messages.items():
         tasks = forward if source < target else backward
@@ -109,7 +105,7 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
         tuple(work.state.within(*run) for run in runs),
         tuple(rates.all_reduce(size, copies) for size in gradients),
         tuple((who, rates.all_reduce(size, len(who) * copies)) for who, size in tied.items()),
-        tuple(seconds + rates.task_seconds for seconds in update),
+        tuple(seconds + overhead for seconds in update),
         work.updates_meet,
     )
 

@@ -38,14 +38,10 @@ def forecast(planner: Planner, choice: Choice) -> Forecast:
     timeline = simulate(schedule, costs, place_transfers(schedule, sorted(costs.transfer), costs))
     step_seconds = priced.step_seconds(timeline)
     busy = sum(timeline.busy) + sum(priced.update)
-    return Forecast(
-        schedule,
-        _stages(planner, choice),
-        [*timeline.spans(), *priced.ending(timeline)],
-        step_seconds,
-        max(0.0, 1 - busy / step_seconds / len(schedule.ranks)) if step_seconds else 0.0,
-        [round(peak) for peak in timeline.peak_memory],
-    )
+    idle_share = max(0.0, 1 - busy / step_seconds / len(schedule.ranks)) if step_seconds else 0.0
+    spans = [*timeline.spans(), *priced.ending(timeline)]
+    peak_bytes = [round(peak) for peak in timeline.peak_memory]
+    return Forecast(schedule, _stages(planner, choice), spans, step_seconds, idle_share, peak_bytes)
 
 
 def _stages(planner: Planner, choice: Choice) -> list[Stage]:
@@ -64,14 +60,8 @@ def _stages(planner: Planner, choice: Choice) -> list[Stage]:
     stages = []
     for stage, ops in enumerate(ops_of):
         first = next((op for op in ops if Trait.EVERYWHERE not in op.traits), None)
-        stages.append(
-            Stage(
-                held[stage],
-                costs.forward[stage] + costs.backward[stage] + costs.weight[stage],
-                round(choice.estimate.state_bytes[stage] + costs.memory[stage]),
-                round(sent[stage]),
-                len(ops),
-                " at ".join(filter(None, (first.type, first.source))) if first else "",
-            )
-        )
+        begins = " at ".join(filter(None, (first.type, first.source))) if first else ""
+        seconds = costs.forward[stage] + costs.backward[stage] + costs.weight[stage]
+        size = round(choice.estimate.state_bytes[stage] + costs.memory[stage])
+        stages.append(Stage(held[stage], seconds, size, round(sent[stage]), len(ops), begins))
     return stages

@@ -39,17 +39,7 @@ def splits_backward(schedule: Schedule) -> bool:
     return any(task.kind == W for task in schedule.ranks[0])
 
 
-def best_cuts(work: Workload, schedule: Schedule, limit: float | None) -> Found:
-    """If nothing fits the limit, the result is what comes closest."""
-    return _Search(work, schedule, limit).run()
-
-
-def some_cuts_fit(work: Workload, schedule: Schedule, limit: float | None) -> bool:
-    """A quick test. If it says yes, so will `best_cuts`."""
-    return _Search(work, schedule, limit).fits()
-
-
-class _Search:
+class CutSearch:
     def __init__(self, work: Workload, schedule: Schedule, limit: float | None) -> None:
         self.work, self.schedule, self.limit = work, schedule, limit
         self.stages, self.split = len(schedule.placement), splits_backward(schedule)
@@ -58,11 +48,11 @@ class _Search:
         self.trial = self.tasks + _STAGE_EFFORT * self.stages
         self.effort = max(_BASE_EFFORT + _SEGMENT_EFFORT * work.count, _LEAST_TRIALS * self.trial)
         self.seen: dict[Cuts, Found] = {}
-        passes = zip(work.forward, work.backward, work.weight)
-        self.totals = [work.settings.accumulate_steps * sum(each) for each in passes]
+        self.totals = [work.settings.accumulate_steps * seconds for seconds in work.passes]
         self.rng = random.Random(0)
 
-    def run(self) -> Found:
+    def best(self) -> Found:
+        """If nothing fits the limit, the result is what comes closest."""
         best = self._descend(self._best_start())
         if math.prod(map(len, self.ranges)) <= _FEW_WAYS:
             return self._try_all(best)
@@ -72,13 +62,18 @@ class _Search:
                 best = min(best, self._descend(self._score(cuts)))
         return best
 
-    def fits(self) -> bool:
+    def can_fit(self) -> bool:
+        """A quick test. If it says yes, `best` will fit too."""
         best = self._best_start()
         return not best.excess or not self._descend(best).excess
 
     def _best_start(self) -> Found:
+        balancer = Balancer(self.work, self.schedule)
+        guesses = [balancer.by_time(skew, None) for skew in _SKEWS]
+        if self.limit is not None:
+            guesses += [balancer.by_time(0.0, self.limit), balancer.by_memory()]
         best = Found(math.inf, math.inf, ())
-        for start in self._starts():
+        for start in list(filter(None, guesses)) or [tuple(each[0] for each in self.ranges)]:
             best = min(best, self._score(start, best))
         return best
 
@@ -100,15 +95,6 @@ class _Search:
             loads[rank] += self.totals[end] - self.totals[start]
         return max(loads.values())
 
-    def _starts(self) -> Iterator[Cuts]:
-        balancer = Balancer(self.work, self.schedule)
-        found = [balancer.by_time(skew, None) for skew in _SKEWS]
-        if self.limit is not None:
-            found += [balancer.by_time(0.0, self.limit), balancer.by_memory()]
-        yield from filter(None, found)
-        if not any(found):
-            yield tuple(each[0] for each in self.ranges)
-
     def _is_legal(self, cuts: Cuts) -> bool:
         ascending = all(start < end for start, end in pairwise(cuts))
         return ascending and all(cut in allowed for cut, allowed in zip(cuts, self.ranges))
@@ -124,9 +110,8 @@ class _Search:
             self.effort -= self.tasks // 4
             excess = max(0.0, max(peak_memory(self.schedule, costs)) - self.limit)
         busy, batches = list(priced.update), self.work.settings.accumulate_steps
-        for rank, *seconds in zip(
-            self.schedule.placement, costs.forward, costs.backward, costs.weight
-        ):
+        by_stage = zip(costs.forward, costs.backward, costs.weight)
+        for rank, seconds in zip(self.schedule.placement, by_stage):
             busy[rank] += batches * sum(seconds)
         if rival and (excess, max(busy)) > rival[:2]:
             return Found(excess, math.inf, cuts)
@@ -140,10 +125,8 @@ class _Search:
         step = max(1, min(self.work.count // self.stages // 4, 8))
         while step and self.effort > 0:
             before = best
-            for first, last, by in self._moves(step):
-                while self.effort > 0 and self._is_legal(
-                    cuts := _shift(best.cuts, first, last, by)
-                ):
+            for move in self._moves(step):
+                while self.effort > 0 and self._is_legal(cuts := _shift(best.cuts, *move)):
                     if (found := self._score(cuts, best))[:2] >= best[:2]:
                         break
                     best = found

@@ -13,7 +13,7 @@ from itertools import accumulate
 
 from passes.analysis.dataflow import fed_ops, forward_ops, needed_for
 from passes.errors import TranspileError
-from passes.ir import EVERYWHERE, FORWARD, OPAQUE, Op, Program, Trait
+from passes.ir import EVERYWHERE, FORWARD, OPAQUE, Program, Trait
 from passes.planner.timings import is_arithmetic
 
 Cuts = tuple[int, ...]  # the first segment of each stage, and then the number of segments
@@ -44,10 +44,8 @@ class Segments:
         low[stages], high[0] = self.count, 0
         for segment, mark in enumerate(self.marks):
             if mark is not None:
-                low[mark + 1], high[mark] = (
-                    max(low[mark + 1], segment + 1),
-                    min(high[mark], segment),
-                )
+                low[mark + 1] = max(low[mark + 1], segment + 1)
+                high[mark] = min(high[mark], segment)
         for cut in range(stages):
             low[cut + 1] = max(low[cut + 1], low[cut] + 1)
             high[stages - cut - 1] = min(high[stages - cut - 1], high[stages - cut] - 1)
@@ -69,7 +67,7 @@ class Segments:
     def marked(self, graph: Program, cuts: Cuts) -> Program:
         """The program with a mark on each forward op."""
         stage_of = [s for s in range(len(cuts) - 1) for _ in range(cuts[s], cuts[s + 1])]
-        marks = (EVERYWHERE if copy else stage_of[p] for p, copy in zip(self.segment, self.copied))
+        marks = (EVERYWHERE if copy else stage_of[s] for s, copy in zip(self.segment, self.copied))
         ops = [replace(op, stage=next(marks)) if op.role == FORWARD else op for op in graph.ops]
         # The guard that a layer was built under has had its say, and must not move a copied op.
         return graph.with_ops(ops, marks=frozenset())
@@ -164,15 +162,12 @@ class _Line:
         """Masks and their like are cheaper to compute again than to send."""
         copied: list[bool] = []
         for op, sources, on_line in zip(self.ops, self.sources, self.on_line):
-            plain = not (on_line or op.random or self._is_opaque(op))
-            plain = plain and self.changed.isdisjoint(op.inputs)
+            opaque = any(self.graph.types[name].dtype == OPAQUE for name in op.outputs if name)
+            plain = not (on_line or op.random or opaque) and self.changed.isdisjoint(op.inputs)
             trained = any(name in self.graph.gradients for name in op.inputs)
             cheap = not (trained or is_arithmetic(op)) and all(copied[each] for each in sources)
             copied.append(plain and (cheap or op.stage == EVERYWHERE))
         return copied
-
-    def _is_opaque(self, op: Op) -> bool:
-        return any(self.graph.types[name].dtype == OPAQUE for name in op.outputs if name)
 
     def _order(self) -> list[int]:
         """The order of the program, as far as the marks allow."""
@@ -225,9 +220,8 @@ class _Line:
         for op, sources, on_line in zip(self.ops, self.sources, self.on_line):
             inherited = [each for source in sources if (each := found[source]) is not None]
             weights = {name for name in op.inputs if name in self.graph.gradients}.union(*inherited)
-            alone = (
-                not on_line and self.fed.isdisjoint(op.inputs) and len(inherited) == len(sources)
-            )
+            sees_batch = on_line or not self.fed.isdisjoint(op.inputs)
+            alone = not sees_batch and len(inherited) == len(sources)
             found.append(weights if alone and len(weights) < 2 else None)
         return [min(weights or [""]) for weights in found]
 
@@ -245,9 +239,9 @@ class _Line:
                     yield [place[self.maker[name]], place[index]]
         yield from touching.values()
         # What changes state without the batch runs before the pipeline, and so receives nothing.
-        early = {id(op) for op in needed_for(self.ops, steady)} if steady else set()
+        hoisted = {id(op) for op in needed_for(self.ops, steady)} if steady else set()
         for index, op in enumerate(self.ops):
-            if id(op) in early:
+            if id(op) in hoisted:
                 yield [place[index], *(place[s] for s in self.sources[index] if not self.copied[s])]
         if (loss := self.maker.get(self.graph.loss or "")) is not None:
             yield [place[loss], end]

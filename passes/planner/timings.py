@@ -47,7 +47,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class Timings:
-    """By position in the imported program. An op takes `seconds` plus `weight_seconds`.
+    """By the op's index in the imported program. An op takes `seconds` plus `weight_seconds`.
 
     The latter can wait for a W task: weight gradients, and adding them to their accumulators.
     """
@@ -91,8 +91,10 @@ def estimate_timings(
     for op in program.ops:
         if op.role == FORWARD:
             arithmetic = flops[op.key] = _flops(op, shapes)
+        elif op.forward is not None and op.type.endswith("_grad"):
+            arithmetic = flops.get(op.forward, 0.0) * min(2, sum(map(bool, op.outputs)))
         else:
-            arithmetic = _gradient_flops(op, flops, shapes)
+            arithmetic = _flops(op, shapes)
         seconds = _OP_SECONDS + _traffic(op, sizes) / _BYTES_PER_SECOND
         seconds += arithmetic / _FLOPS_PER_SECOND
         share = adding = 0.0
@@ -140,14 +142,6 @@ def _flops(op: Op, shapes: Mapping[str, Shape]) -> float:
     if ("attention" in op.type or "flash_attn" in op.type) and len(second) > 1:
         return 4.0 * math.prod(first) * second[1]
     return 0.0
-
-
-def _gradient_flops(
-    op: Op, forward_flops: Mapping[int | None, float], shapes: Mapping[str, Shape]
-) -> float:
-    if op.forward is None or not op.type.endswith("_grad"):
-        return _flops(op, shapes)
-    return forward_flops.get(op.forward, 0.0) * min(2, sum(map(bool, op.outputs)))
 
 
 def is_arithmetic(op: Op) -> bool:

@@ -6,13 +6,13 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from passes.analysis.parameters import parameters_of
-from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
+from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Program
 from passes.planner.prefix_sums import PrefixSums
 from passes.planner.segments import Segments
 from passes.planner.timings import Timings, joins_gradients, weight_gradients
 from passes.settings import Settings
 
-Uses = dict[str, set[int]]
+Uses = defaultdict[str, set[int]]  # the segments that use each name
 
 
 class Held(NamedTuple):
@@ -37,15 +37,16 @@ class Workload:
     ) -> None:
         self.segments, self.rates, self.settings = segments, timings.rates, settings
         self.replicas, self.count = replicas, segments.count
+        self.shards = replicas if settings.sharding else 1  # of each update and its state
         late = weight_gradients(graph)
-        self.located = located = _locate(graph, segments, late)
-        self._add_up_seconds(graph, located, timings)
-        self._follow_values(graph, located, sizes, late)
+        self.located = _locate(graph, segments, late)
+        self._add_up_seconds(graph, timings)
+        self._follow_values(graph, sizes, late)
         self._hold_state(graph, sizes, timings)
 
-    def _add_up_seconds(self, graph: Program, located: dict[int, int], timings: Timings) -> None:
+    def _add_up_seconds(self, graph: Program, timings: Timings) -> None:
         forward, backward, weight = ([0.0] * self.count for _ in range(3))
-        for index, segment in located.items():
+        for index, segment in self.located.items():
             seconds = timings.seconds[index]
             is_forward = graph.ops[index].role == FORWARD
             forward[segment] += seconds if is_forward else 0.0
@@ -54,16 +55,15 @@ class Workload:
         self.forward, self.backward, self.weight = (
             list(accumulate(each, initial=0.0)) for each in (forward, backward, weight)
         )
+        self.passes = [sum(each) for each in zip(self.forward, self.backward, self.weight)]
 
-    def _follow_values(
-        self, graph: Program, located: dict[int, int], sizes: Mapping[str, int], late: set[str]
-    ) -> None:
-        values, gradients, kept, for_weights, self._state_uses = (_uses() for _ in range(5))
+    def _follow_values(self, graph: Program, sizes: Mapping[str, int], late: set[str]) -> None:
+        values, gradients, kept, for_weights, self._state_uses = (Uses(set) for _ in range(5))
         stands_for: dict[str, tuple[str, ...]] = {}  # what copies of a value are made from
         self.scratch = [0.0] * self.count  # the most that one op needs while it runs
         made = set(graph.feeds)
         copied = iter(self.segments.copied)
-        for index, segment in located.items():
+        for index, segment in self.located.items():
             op = graph.ops[index]
             reads = op.inputs
             if not stands_for.keys().isdisjoint(reads):
@@ -95,16 +95,14 @@ class Workload:
             PrefixSums(self.count, uses, sizes) for uses in (values, gradients, kept, for_weights)
         )
         if self.settings.recompute:
-            self._keep_checkpoints(graph, located, sizes, kept)
+            self._keep_checkpoints(graph, sizes, kept)
 
-    def _keep_checkpoints(
-        self, graph: Program, located: dict[int, int], sizes: Mapping[str, int], kept: Uses
-    ) -> None:
+    def _keep_checkpoints(self, graph: Program, sizes: Mapping[str, int], kept: Uses) -> None:
         """Between two checkpoints, all values exist again at once during the backward pass."""
         checkpoints, feeds = set(self.settings.checkpoints), set(graph.feeds)
-        saved, runs = _uses(), [0.0]
+        saved, runs = Uses(set), [0.0]
         runs_of: list[set[int]] = [set() for _ in range(self.count)]
-        for index, segment in located.items():
+        for index, segment in self.located.items():
             op = graph.ops[index]
             if op.role == FORWARD:
                 runs[-1] += sum(sizes[name] for name in op.outputs if name in kept)
@@ -131,13 +129,12 @@ class Workload:
             if state.kind == "optimizer":
                 optimizer_state[parameter_of.get(name)] += sizes[name]
         self.common = Held(optimizer_state[None], 0.0, seconds[None])
-        parts = self.replicas if self.settings.sharding else 1
         self.held: dict[str, Held] = {}
         for name, state in graph.state.items():
             if state.kind != "optimizer":
                 gradient = sizes[graph.gradients.get(name, "")]
-                size = sizes[name] + gradient + optimizer_state[name] / parts
-                self.held[name] = Held(size, gradient, seconds[name] / parts)
+                size = sizes[name] + gradient + optimizer_state[name] / self.shards
+                self.held[name] = Held(size, gradient, seconds[name] / self.shards)
         self.state_uses = uses = {name: self._state_uses.get(name, {0}) for name in self.held}
         self.state, self.gradient_bytes, self.update = (
             PrefixSums(self.count, uses, {name: each[field] for name, each in self.held.items()})
@@ -159,13 +156,9 @@ class Workload:
         return size
 
 
-def _uses() -> Uses:
-    return defaultdict(set)
-
-
 def _locate(graph: Program, segments: Segments, late: set[str]) -> dict[int, int]:
     """The segment of each forward and backward op, by its index, as `PlaceStages` will have it."""
-    ops = graph.ops
+    ops, last = graph.ops, segments.count - 1
     located = dict(zip((i for i, op in enumerate(ops) if op.role == FORWARD), segments.segment))
     by_key = {ops[index].key: segment for index, segment in located.items()}
     used_on: dict[str, int] = {}
@@ -173,15 +166,10 @@ def _locate(graph: Program, segments: Segments, late: set[str]) -> dict[int, int
     for index in reversed(range(len(ops))):
         op = ops[index]
         if op.role == BACKWARD and not joins_gradients(op, late):
-            segment = _segment_of(op, by_key, used_on, segments.count - 1)
+            users = (used_on[name] for name in op.outputs if name in used_on)
+            segment = max(users, default=last) if op.forward is None else by_key[op.forward]
             for name in op.inputs:
                 used_on[name] = max(segment, used_on.get(name, 0))
             backward.append((index, segment))
     located.update(reversed(backward))
     return located
-
-
-def _segment_of(op: Op, by_key: dict[int | None, int], used_on: dict[str, int], last: int) -> int:
-    if op.forward is not None:
-        return by_key[op.forward]
-    return max((used_on[name] for name in op.outputs if name in used_on), default=last)

@@ -14,7 +14,7 @@ import random
 from dataclasses import dataclass
 
 from passes.schedules.costs import Costs, with_tolerance
-from passes.schedules.tasks import Schedule, Task
+from passes.schedules.tasks import Placement, Schedule, Task
 from passes.sections import B, F, W
 
 _REACH = 5  # how many tasks a move may jump over
@@ -80,12 +80,12 @@ class _Annealer:
         """Replays the schedule, moving tasks if `temperature` is above zero, and mirrors it."""
         before, after, orders = self._before, self._after, self._orders
         ends = self._ends = [-1.0] * len(self.tasks)
-        position, clock, room = [0] * len(orders), [0.0] * len(orders), list(self._room)
+        cursor, clock, room = [0] * len(orders), [0.0] * len(orders), list(self._room)
         events: list[tuple[float, int]] = []
 
         def queue_next(rank: int) -> None:
-            if position[rank] < len(orders[rank]):
-                task = orders[rank][position[rank]]
+            if cursor[rank] < len(orders[rank]):
+                task = orders[rank][cursor[rank]]
                 source = before.remote[task]
                 if source < 0:
                     heapq.heappush(events, (clock[rank], rank))
@@ -97,7 +97,7 @@ class _Annealer:
             queue_next(rank)
         while events:
             start, rank = heapq.heappop(events)
-            order, index = orders[rank], position[rank]
+            order, index = orders[rank], cursor[rank]
             if temperature and not self._margin <= index < len(order) - self._margin:
                 jump = self._best_jump(order, index, clock[rank], start, room[rank], temperature)
                 if jump:
@@ -107,12 +107,12 @@ class _Annealer:
                 start = max(start, ends[before.remote[task]] + before.delay[task])
             clock[rank] = ends[task] = start + self.durations[task]
             room[rank] -= before.memory[task]
-            position[rank] += 1
+            cursor[rank] += 1
             queue_next(rank)
             target = after.remote[task]
             if target >= 0:
                 peer = self._rank_of[target]
-                if orders[peer][position[peer]] == target:
+                if orders[peer][cursor[peer]] == target:
                     queue_next(peer)
         self.makespan = max(clock)
         for order in orders:
@@ -169,9 +169,7 @@ class _Annealer:
             tail = tails[task] = tail + self.durations[task]
 
 
-def _links(
-    number: dict[Task, int], placement: tuple[int, ...], costs: Costs
-) -> tuple[_Links, _Links]:
+def _links(number: dict[Task, int], placement: Placement, costs: Costs) -> tuple[_Links, _Links]:
     """The dependencies of the schedule, and those of its mirror image."""
     changes, count, last = costs.memory_changes(), len(number), len(placement) - 1
     added = [changes[kind][stage] for kind, stage, _ in number]

@@ -13,10 +13,9 @@ from passes.errors import TranspileError
 from passes.schedules import fixed
 from passes.schedules.anneal import anneal
 from passes.schedules.costs import Costs, with_tolerance
-from passes.schedules.fixed import Placement
 from passes.schedules.greedy import ListScheduler, Phase, Policy
 from passes.schedules.simulator import chain_delays, peak_memory, simulate
-from passes.schedules.tasks import Schedule, Task
+from passes.schedules.tasks import Placement, Schedule, Task
 from passes.schedules.transfers import chain_edges, place_transfers
 from passes.sections import Section
 
@@ -91,10 +90,8 @@ def _memory_of_1f1b(ranks: int, micro_batches: int, costs: Costs) -> float:
     merged = [0.0] * ranks
     for stage, memory in enumerate(costs.memory):
         merged[stage * ranks // costs.stages] += memory
-    return max(
-        costs.resident(rank) + min(micro_batches, ranks - rank) * merged[rank]
-        for rank in range(ranks)
-    )
+    in_flight = [min(micro_batches, ranks - rank) for rank in range(ranks)]
+    return max(costs.resident(rank) + in_flight[rank] * merged[rank] for rank in range(ranks))
 
 
 def _published(where: Placement, micro_batches: int) -> Iterator[Schedule]:
@@ -140,12 +137,12 @@ def _tune(
 ) -> Schedule:
     """Tries known policies, then random ones, then changes to the best so far."""
     rng = random.Random(0)
-    openings = [(where, list(start)) for start in _STARTS for where in placements]
-    best_where, best_numbers = openings[0]
+    known = [(where, list(start)) for start in _STARTS for where in placements]
+    best_where, best_numbers = known[0]
     best, shortest = None, math.inf
     for trial in range(trials):
-        if trial < len(openings):
-            where, numbers = openings[trial]
+        if trial < len(known):
+            where, numbers = known[trial]
         elif trial < trials // 5 - 10:  # a short search does better to stay near the known ones
             where, numbers = rng.choice(placements), [rng.uniform(*each) for each in _RANGES]
         else:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from passes.errors import VerificationError
 from passes.schedules.costs import Costs
-from passes.schedules.tasks import Order, Schedule, Task, Transfer
+from passes.schedules.tasks import Schedule, Task, Transfer
 from passes.sections import F, Section, W
+
+Edges = Collection[tuple[int, int]]  # the source and target stages of messages
+_ByTask = list[list[list["Message"]]]
 
 
 @dataclass(slots=True, eq=False)
@@ -19,7 +22,7 @@ class Message:
     sender: int
     receiver: int
     duration: float
-    consumer: int  # the position of the task that needs it, on the receiver
+    consumer: int  # the index of the task that needs it, on the receiver
     arrival: float = math.inf  # at the earliest
     deadline: float = math.inf  # if it leaves after this, the step takes longer
 
@@ -30,16 +33,14 @@ class BlockingSimulation:
     A delivery writes both ends of a transfer at once, which is what makes the orders safe.
     """
 
-    def __init__(self, schedule: Schedule, edges: Collection[tuple[int, int]], costs: Costs):
+    def __init__(self, schedule: Schedule, edges: Edges, costs: Costs):
         self._tasks = schedule.ranks
         self._blocking = costs.blocking
         durations = costs.durations()
         self._durations = [[durations[kind][s] for kind, s, _ in tasks] for tasks in self._tasks]
-        # By rank and position. One more position stands for the end of the step.
-        self._inputs: list[list[list[Message]]] = [
-            [[] for _ in range(len(tasks) + 1)] for tasks in self._tasks
-        ]
-        self._outputs: list[list[list[Message]]] = [[[] for _ in tasks] for tasks in self._tasks]
+        # By rank and index of the task. One more index stands for the end of the step.
+        self._inputs: _ByTask = [[[] for _ in range(len(tasks) + 1)] for tasks in self._tasks]
+        self._outputs: _ByTask = [[[] for _ in tasks] for tasks in self._tasks]
         self._connect(schedule, edges, costs)
         self._latest = self._latest_starts(*self._ideal_run())
         self._next = [0] * len(self._tasks)
@@ -86,22 +87,17 @@ class BlockingSimulation:
         else:
             clock[receiver] = max(clock[receiver], clock[sender] + message.duration)
 
-    def result(self) -> tuple[Order, ...]:
-        return tuple(map(tuple, self.orders))
-
-    def _connect(
-        self, schedule: Schedule, edges: Collection[tuple[int, int]], costs: Costs
-    ) -> None:
-        position: dict[tuple[bool, int], dict[int, int]] = defaultdict(dict)
+    def _connect(self, schedule: Schedule, edges: Edges, costs: Costs) -> None:
+        index_of: dict[tuple[bool, int], dict[int, int]] = defaultdict(dict)
         for tasks in schedule.ranks:
             for index, (kind, stage, batch) in enumerate(tasks):
                 if kind != W:
-                    position[kind == F, stage][batch] = index
+                    index_of[kind == F, stage][batch] = index
         for source, target in sorted(set(edges)):
             sender, receiver = schedule.placement[source], schedule.placement[target]
             duration = costs.message(source, target)
-            consumers = position[source < target, target]
-            for batch, index in position[source < target, source].items():
+            consumers = index_of[source < target, target]
+            for batch, index in index_of[source < target, source].items():
                 consumer = consumers[batch]
                 message = Message(source, target, batch, sender, receiver, duration, consumer)
                 self._inputs[receiver][consumer].append(message)
@@ -130,9 +126,8 @@ class BlockingSimulation:
                     awake.add(message.receiver)
         for rank, tasks in enumerate(self._tasks):
             if done[rank] < len(tasks):
-                raise VerificationError(
-                    f"The schedule deadlocks: rank {rank} at {tasks[done[rank]]}."
-                )
+                stuck = tasks[done[rank]]
+                raise VerificationError(f"The schedule deadlocks: rank {rank} at {stuck}.")
         return sequence, max(clock)
 
     def _latest_starts(self, sequence: list[int], makespan: float) -> list[list[float]]:

@@ -64,15 +64,8 @@ class Costs:
     ) -> Costs:
         """Equal stages with these costs each. `weight_memory` defaults to half of `memory`."""
         kept = memory / 2 if weight_memory is None else weight_memory
-        return cls(
-            forward=(forward,) * stages,
-            backward=(backward,) * stages,
-            weight=(weight,) * stages,
-            memory=(memory,) * stages,
-            weight_memory=(kept,) * stages,
-            latency=latency,
-            blocking=blocking,
-        )
+        times = (forward,) * stages, (backward,) * stages, (weight,) * stages
+        return cls(*times, (memory,) * stages, (kept,) * stages, latency, blocking=blocking)
 
     @property
     def stages(self) -> int:

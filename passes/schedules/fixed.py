@@ -2,10 +2,8 @@
 
 from itertools import pairwise
 
-from passes.schedules.tasks import Schedule, Task
+from passes.schedules.tasks import Placement, Schedule, Task
 from passes.sections import BW, B, F, W
-
-Placement = tuple[int, ...]
 
 
 def looped(ranks: int, chunks: int) -> Placement:
@@ -44,10 +42,8 @@ def one_at_a_time(placement: Placement, micro_batches: int, split: bool) -> Sche
     for stages in stages_by_rank(placement):
         passes = [(F, stage) for stage in stages]
         passes += [(kind, stage) for stage in reversed(stages) for kind in kinds]
-        orders.append(
-            tuple(Task(*each, batch) for batch in range(micro_batches) for each in passes)
-        )
-    return Schedule(placement, tuple(orders))
+        orders.append([Task(*each, batch) for batch in range(micro_batches) for each in passes])
+    return Schedule(placement, tuple(map(tuple, orders)))
 
 
 def one_forward_one_backward(placement: Placement, micro_batches: int, split: bool) -> Schedule:
@@ -61,16 +57,13 @@ def one_forward_one_backward(placement: Placement, micro_batches: int, split: bo
     # Micro-batches go through a chunk in rounds. A round shorter than the ranks would leave them
     # idle, so a remainder is spread over the rounds.
     count = max(1, micro_batches // ranks)
-    rounds = [
-        range(*ends) for ends in pairwise(micro_batches * i // count for i in range(count + 1))
-    ]
-    backward = B if split else BW
+    starts = [micro_batches * index // count for index in range(count + 1)]
+    rounds = [range(*ends) for ends in pairwise(starts)]
+    kind = B if split else BW
     orders = []
     for rank, stages in enumerate(by_rank):
-        forwards = [Task(F, s, batch) for each in rounds for s in stages for batch in each]
-        backwards = [
-            Task(backward, s, batch) for each in rounds for s in reversed(stages) for batch in each
-        ]
+        forwards = [Task(F, s, batch) for run in rounds for s in stages for batch in run]
+        backwards = [Task(kind, s, batch) for run in rounds for s in stages[::-1] for batch in run]
         warm_up = ranks - 1 - rank
         if chunks > 1:
             warm_up = 2 * warm_up + (chunks - 1) * max(map(len, rounds))

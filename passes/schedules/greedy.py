@@ -10,9 +10,9 @@ from collections import deque
 from typing import NamedTuple
 
 from passes.schedules.costs import Costs, with_tolerance
-from passes.schedules.fixed import Placement, stages_by_rank
+from passes.schedules.fixed import stages_by_rank
 from passes.schedules.simulator import chain_delays
-from passes.schedules.tasks import Schedule, Task
+from passes.schedules.tasks import Placement, Schedule, Task
 from passes.sections import B, F, W
 
 
@@ -77,11 +77,8 @@ class ListScheduler:
 
     def _enter(self, phase: Phase) -> None:
         ranks, stages = len(self._stages), len(self._placement)
-        self._bias = [
-            ranks
-            * (phase.early_steps * step / (2 * stages) + phase.forward_steps * (step >= stages))
-            for step in range(2 * stages)
-        ]
+        early, forward, steps = phase.early_steps, phase.forward_steps, 2 * stages
+        self._bias = [ranks * (early * s / steps + forward * (s >= stages)) for s in range(steps)]
         self._cap = max(1, round(phase.in_flight * self._room))
         self._patience = phase.patience
 

@@ -7,7 +7,7 @@ from passes.schedules import fixed
 from passes.schedules.auto import search
 from passes.schedules.costs import Costs, check_cost, with_tolerance
 from passes.schedules.simulator import check_costs_match, peak_memory
-from passes.schedules.tasks import Schedule
+from passes.schedules.tasks import Placement, Schedule
 
 MODES = ("1F1B", "F-then-B", "VPP", "ZBH1", "ZBV", "auto")
 MAX_STAGES = 4096
@@ -38,7 +38,7 @@ def check_size(ranks: int, chunks: int, micro_batches: int = 1) -> None:
         )
 
 
-def placement(mode: str, ranks: int, chunks: int) -> tuple[int, ...]:
+def placement(mode: str, ranks: int, chunks: int) -> Placement:
     """The rank of each stage. For `auto`, the placement that usually suits it best."""
     return _own_placement(canonical_mode(mode), ranks, chunks)
 
@@ -82,7 +82,7 @@ def build_schedule(
     return schedule
 
 
-def _own_placement(mode: str, ranks: int, chunks: int) -> tuple[int, ...]:
+def _own_placement(mode: str, ranks: int, chunks: int) -> Placement:
     check_size(ranks, chunks)
     if mode == "ZBV" and ranks > 1 and chunks != 2:
         raise TranspileError(
@@ -91,7 +91,7 @@ def _own_placement(mode: str, ranks: int, chunks: int) -> tuple[int, ...]:
     return (fixed.wave if mode in ("ZBV", "auto") else fixed.looped)(ranks, chunks)
 
 
-def _fixed_schedule(mode: str, where: tuple[int, ...], micro_batches: int) -> Schedule:
+def _fixed_schedule(mode: str, where: Placement, micro_batches: int) -> Schedule:
     ranks = max(where) + 1
     split = mode in ("ZBH1", "ZBV")
     if mode == "F-then-B":

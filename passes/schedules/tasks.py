@@ -36,11 +36,12 @@ class Transfer(NamedTuple):
 
 
 Order = tuple[Task | Transfer, ...]
+Placement = tuple[int, ...]  # the rank of each stage
 
 
 @dataclass(frozen=True)
 class Schedule:
     """The rank of each stage, and each rank's tasks in the order that it runs them."""
 
-    placement: tuple[int, ...]
+    placement: Placement
     ranks: tuple[tuple[Task, ...], ...]

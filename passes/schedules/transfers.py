@@ -13,9 +13,9 @@ neither can any part of it.
 """
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from passes.schedules.blocking import BlockingSimulation, Message
+from passes.schedules.blocking import BlockingSimulation, Edges, Message
 from passes.schedules.costs import Costs
 from passes.schedules.tasks import Order, Schedule
 
@@ -23,7 +23,7 @@ _PATIENCE = (0.0, 0.25, 0.5)  # how much of its next task's time a rank waits fo
 
 
 def place_transfers(
-    schedule: Schedule, edges: Collection[tuple[int, int]], costs: Costs | None = None
+    schedule: Schedule, edges: Edges, costs: Costs | None = None
 ) -> tuple[Order, ...]:
     """Each rank's tasks and transfers, given the (source, target) stages of the messages."""
     if not edges:
@@ -33,7 +33,7 @@ def place_transfers(
     if costs.blocking:
         others = (_blocking(BlockingSimulation(schedule, edges, costs), each) for each in _PATIENCE)
         best = min(best, *others, key=lambda step: max(step.clock))
-    return best.result()
+    return tuple(map(tuple, best.orders))
 
 
 def chain_edges(placement: Sequence[int]) -> list[tuple[int, int]]:
@@ -99,13 +99,13 @@ def _blocking(step: BlockingSimulation, patience: float) -> BlockingSimulation:
         if now < step.clock[rank]:
             continue
         ready = step.can_run(rank)
-        offers = []
+        candidates = []
         for message in step.outbox[rank] + inbox[rank]:
             start = max(step.clock[message.sender], step.clock[message.receiver])
             if not ready or _worth_waiting(step, rank, message, start, patience):
-                offers.append((start, message.deadline, message))
-        if offers:
-            start, _, message = min(offers, key=lambda offer: offer[:2])
+                candidates.append((start, message.deadline, message))
+        if candidates:
+            start, _, message = min(candidates, key=lambda candidate: candidate[:2])
             if start > now and not ready:
                 continue  # the peer will call when it is free, unless another one does first
             step.deliver(message)
@@ -129,6 +129,5 @@ def _worth_waiting(
     now, duration = step.clock[rank], step.next_duration(rank)
     late_by_waiting = start + message.duration - step.deadline(rank)
     late_by_running = now + duration - message.deadline
-    return start - now <= patience * duration or (
-        start < now + duration and late_by_waiting <= late_by_running
-    )
+    is_soon = start - now <= patience * duration
+    return is_soon or (start < now + duration and late_by_waiting <= late_by_running)
