@@ -12,7 +12,7 @@ import click
 from passes.compile import compile_job
 from passes.errors import TranspileWarning
 from passes.layout import resolve_mesh
-from transpiler.cli.script import blocking_option, import_script, script_options, stdout_to_stderr
+from transpiler.cli import script
 
 _TEXT = """\
 Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}.
@@ -25,27 +25,20 @@ Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}.
 
 
 @click.command()
-@script_options
-@blocking_option
-@click.option("--format", "output", type=click.Choice(["text", "json"]), default="text")
-def check(
-    script: str,
-    arguments: tuple[str, ...],
-    world_size: int,
-    loss: str | None,
-    blocking: bool,
-    output: str,
-) -> None:
+@script.options
+@script.blocking_option
+@script.format_option()
+def check(world_size: int, output: str, **source: Any) -> None:
     """Verify the programs of all ranks together.
 
     SCRIPT runs up to its minimize, with no peers, devices or weights. Arguments after -- go to it.
     """
     with _collected_warnings() as warned:
-        imported = import_script(script, arguments, world_size, loss=loss, blocking=blocking)
+        imported = script.import_script(world_size, **source)
         from transpiler.optimizer import warn_of_mixed_rows
 
         graph, settings = imported.graph, imported.settings
-        with stdout_to_stderr():
+        with script.stdout_to_stderr():
             compiled = compile_job(graph, settings, resolve_mesh(graph.marks, settings, world_size))
         warn_of_mixed_rows(compiled)
     layout = compiled.plan.layout

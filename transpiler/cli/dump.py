@@ -1,6 +1,7 @@
 """`transpiler dump`: shows the programs that a script's ranks would run."""
 
 from collections import Counter
+from typing import Any
 
 import click
 
@@ -11,40 +12,29 @@ from passes.layout import resolve_mesh
 from passes.mesh import Mesh
 from passes.settings import Settings
 from passes.text import format_program
+from transpiler.cli import script
 from transpiler.cli.dumps import as_dot, as_json, as_text
 from transpiler.cli.dumps.listing import list_ranks
-from transpiler.cli.script import blocking_option, import_script, script_options, stdout_to_stderr
 
 _IMPORT = "import"  # stands for the graph before the first pass
 
 
 @click.command()
-@script_options
+@script.options
 @click.option("--rank", type=int, metavar="R", help="Show only this rank.")
 @click.option("--after", metavar="PASS", help="Stop after this pass. A wrong name lists them all.")
-@blocking_option
-@click.option(
-    "--format", "output", type=click.Choice(["text", "json", "pir", "dot", "ir"]), default="text"
-)
-def dump(
-    script: str,
-    arguments: tuple[str, ...],
-    world_size: int,
-    loss: str | None,
-    rank: int | None,
-    after: str | None,
-    blocking: bool,
-    output: str,
-) -> None:
+@script.blocking_option
+@script.format_option("pir", "dot", "ir")
+def dump(world_size: int, rank: int | None, after: str | None, output: str, **source: Any) -> None:
     """Show the transformed programs, as they would run.
 
     SCRIPT runs up to its minimize, with no peers, devices or weights. Arguments after -- go to it.
     """
     if output == "ir" and rank is not None:
         raise TranspileError("--format ir prints the one program of all ranks. Leave --rank out.")
-    imported = import_script(script, arguments, world_size, rank or 0, loss, blocking)
+    imported = script.import_script(world_size, rank=rank or 0, **source)
     graph, settings = imported.graph, imported.settings
-    with stdout_to_stderr():
+    with script.stdout_to_stderr():
         if after == _IMPORT:  # it can be seen even if the world does not fit
             program, mesh = graph, Mesh(data=world_size)
         else:
@@ -61,14 +51,8 @@ def dump(
     click.echo(shown)
 
 
-class _Reached(BaseException):
-    """Ends the compilation early, so that a program which a later pass refuses can be seen."""
-
-    def __init__(self, program: Program) -> None:
-        self.program = program
-
-
 def _program_after(wanted: str | None, graph: Program, settings: Settings, mesh: Mesh) -> Program:
+    """Ends the compilation early, so that a program which a later pass refuses can be seen."""
     names = [_IMPORT]
     runs: Counter[str] = Counter()
 
@@ -76,12 +60,12 @@ def _program_after(wanted: str | None, graph: Program, settings: Settings, mesh:
         runs[name] += 1
         names.append(name if runs[name] == 1 else f"{name}-{runs[name]}")
         if names[-1] == wanted:
-            raise _Reached(program)
+            raise script.Reached(program)
 
     try:
         compiled = compile_job(graph, settings, mesh, observe)
-    except _Reached as reached:
-        return reached.program
+    except script.Reached as reached:
+        return reached.args[0]
     if wanted is not None:
         raise TranspileError(
             f"No pass named {wanted!r} runs on this program. These do: {', '.join(names)}."

@@ -29,16 +29,11 @@ class _Commands(click.Group):
             raise _Refusal(str(error)) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[check, demo, dump, export, plan, run, schedule],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="paddle-pipeline-transpiler")
 def main() -> None:
     """Pipeline parallelism for PaddlePaddle static graphs."""
-
-
-main.add_command(check)
-main.add_command(demo)
-main.add_command(dump)
-main.add_command(export)
-main.add_command(plan)
-main.add_command(run)
-main.add_command(schedule)

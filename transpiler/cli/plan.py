@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.console import Console
@@ -18,7 +19,7 @@ from passes.planner.choose import Choice, Planner
 from passes.planner.forecast import Forecast, forecast
 from passes.planner.plan import fitting_choice, plan_of
 from passes.planner.saved import FORMAT
-from transpiler.cli.script import blocking_option, import_script, script_options, stdout_to_stderr
+from transpiler.cli import script
 from transpiler.cluster.resources import thread_settings
 from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
 
@@ -26,11 +27,9 @@ _DEFAULT_FILE = "plan.json"
 
 
 @click.command()
-@script_options
-@blocking_option
-@click.option(
-    "--format", "output", type=click.Choice(["text", "json", "svg", "trace"]), default="text"
-)
+@script.options
+@script.blocking_option
+@script.format_option("svg", "trace")
 @click.option("--profile", is_flag=True, help="Measure the costs here, and save the plan.")
 @click.option(
     "--save",
@@ -38,16 +37,7 @@ _DEFAULT_FILE = "plan.json"
     show_default=f"{_DEFAULT_FILE} with --profile",
     help="Write the plan to a file, for the option plan= of distributed_optimizer.",
 )
-def plan(
-    script: str,
-    arguments: tuple[str, ...],
-    world_size: int,
-    loss: str | None,
-    blocking: bool,
-    output: str,
-    profile: bool,
-    save: Path | None,
-) -> None:
+def plan(world_size: int, output: str, profile: bool, save: Path | None, **source: Any) -> None:
     """Show the cuts and the schedule, with predicted time and memory.
 
     SCRIPT runs up to its minimize, with no peers. Arguments after -- go to it.
@@ -58,10 +48,10 @@ def plan(
         raise TranspileError(f"There is no folder {save.parent} to save the plan in.")
     if profile and world_size > 0:  # as `run` would set them, and before Paddle is imported
         os.environ.update(thread_settings(world_size))
-    imported = import_script(script, arguments, world_size, loss=loss, blocking=blocking)
+    imported = script.import_script(world_size, **source)
     graph, settings = imported.graph, imported.settings
     mesh = resolve_mesh(graph.marks, settings, world_size)
-    with stdout_to_stderr():
+    with script.stdout_to_stderr():
         if profile:
             from transpiler.profiling import profiler
 
@@ -69,16 +59,11 @@ def plan(
         else:
             planner = Planner(graph, replace(settings, plan=None) if save else settings, mesh)
             choice = fitting_choice(planner)
-        expected = _checked(planner, choice)
+        compile_training(plan_of(planner, choice))  # what `minimize` would refuse has no forecast
+        expected = forecast(planner, choice)
     _show(planner, expected, output)
     if save:
         _save(planner, choice, save)
-
-
-def _checked(planner: Planner, choice: Choice) -> Forecast:
-    """A program that `minimize` would refuse has no forecast."""
-    compile_training(plan_of(planner, choice))
-    return forecast(planner, choice)
 
 
 def _default_file() -> Path:

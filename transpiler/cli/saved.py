@@ -1,6 +1,5 @@
 """Stands in for the training script of a saved program."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,10 @@ from transpiler.frontend.program import ImportedProgram, import_program
 _MOST_LISTED = 20
 
 
-def import_saved(path: Path, loss_name: str | None, options: Mapping[str, Any]) -> ImportedProgram:
-    """`options` are those of PipelineOptimizer, and the name of the `optimizer` to wrap."""
+def import_saved(
+    path: Path, loss: str | None = None, optimizer: str = "AdamW", **keywords: Any
+) -> ImportedProgram:
+    """`loss` and `optimizer` are names. The `keywords` are those of PipelineOptimizer."""
     paddle.enable_static()
     is_json = path.suffix.lower() == ".json"
     try:
@@ -28,12 +29,11 @@ def import_saved(path: Path, loss_name: str | None, options: Mapping[str, Any]) 
             f"Paddle cannot load {path} as a program: {str(error).strip()}\n"
             "Give the .json or .pdmodel file that paddle.static.save writes."
         ) from None
-    loss = _find_loss(path, named, loss_name)
-    saved_programs.end_at(main, loss)
-    keywords = dict(options)
-    inner = getattr(paddle.optimizer, keywords.pop("optimizer", "AdamW"))(learning_rate=1e-3)
+    value = _find_loss(path, named, loss)
+    saved_programs.end_at(main, value)
+    inner = getattr(paddle.optimizer, optimizer)(learning_rate=1e-3)
     settings = Settings.from_keywords(keywords)
-    imported = import_program(inner, loss, saved_programs.zero_startup(main), settings)
+    imported = import_program(inner, value, saved_programs.zero_startup(main), settings)
     graph = imported.graph  # its source lines would be ours, not the user's
     ops, startup = ([replace(op, source=None) for op in ops] for ops in (graph.ops, graph.startup))
     return replace(imported, graph=graph.with_ops(ops, startup=tuple(startup)))

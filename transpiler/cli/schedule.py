@@ -11,6 +11,7 @@ from passes.schedules.simulator import simulate
 from passes.schedules.tasks import Schedule
 from passes.schedules.timeline import Timeline
 from passes.schedules.transfers import chain_edges, place_transfers
+from transpiler.cli.script import format_option
 from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
 
 
@@ -33,9 +34,7 @@ from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
     help="Micro-batches whose activations fit on a rank.",
 )
 @click.option("--blocking", is_flag=True, help="Let each transfer hold up both of its ranks.")
-@click.option(
-    "--format", "output", type=click.Choice(["text", "json", "svg", "trace"]), default="text"
-)
+@format_option("svg", "trace")
 def schedule(
     ranks: int,
     micro_batches: int,

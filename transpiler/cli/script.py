@@ -34,15 +34,17 @@ blocking_option = click.option(
 )
 
 
-def script_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the parameters `script`, `arguments`, `world_size` and `loss`.
+def format_option(*others: str) -> Any:
+    formats = click.Choice(["text", "json", *others])
+    return click.option("--format", "output", type=formats, default="text")
 
-    The other options for saved programs go to `import_script` through click's context.
-    """
+
+def options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the keywords of `import_script`, but for `blocking` and `rank`."""
     count = {"type": click.IntRange(min=1), "metavar": "N"}
     optimizers = click.Choice(["SGD", "Momentum", "Adam", "AdamW"], case_sensitive=False)
     decorators = [
-        click.argument("script"),
+        click.argument("path", metavar="SCRIPT"),
         click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]"),
         click.option(
             "--world-size", type=int, required=True, metavar="N", help="Ranks in the whole job."
@@ -62,25 +64,17 @@ def script_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _saved_option(flag: str, keyword: str, help: str, **settings: Any) -> Any:
-    def remember(context: click.Context, _: click.Parameter, value: Any) -> None:
-        if value is not None and value is not False:
-            context.meta.setdefault(__name__, {})[keyword] = value
-
-    help = f"Saved program: {help}."
-    return click.option(flag, expose_value=False, callback=remember, help=help, **settings)
+    return click.option(flag, keyword, help=f"Saved program: {help}.", **settings)
 
 
 def import_script(
-    path: str | Path,
-    arguments: Sequence[str],
-    world_size: int,
-    rank: int = 0,
-    loss: str | None = None,
-    blocking: bool = False,
+    world_size: int, path: str, arguments: Sequence[str], blocking: bool, rank: int = 0, **rest: Any
 ) -> ImportedProgram:
-    """What the script gives to `minimize`, when it runs as this rank of a job with no peers."""
-    context = click.get_current_context(silent=True)
-    options = context.meta.get(__name__, {}) if context else {}
+    """What the script gives to `minimize`, when it runs as this rank of a job with no peers.
+
+    The `rest` are the options for a saved program.
+    """
+    given = {name: value for name, value in rest.items() if value not in (None, False)}
     is_saved = Path(path).suffix.lower() in (".json", ".pdmodel")
     if not Path(path).is_file():
         raise TranspileError(f"There is no file {path}. Give a training script or a saved program.")
@@ -88,7 +82,7 @@ def import_script(
         raise TranspileError(f"--world-size is {world_size}, but a job has at least 1 rank.")
     if is_saved and arguments:
         raise TranspileError(f"{path} is a saved program, and takes no arguments after `--`.")
-    if not is_saved and (options or loss is not None):
+    if not is_saved and given:
         raise TranspileError(
             "--loss, --micro-batches and the like are for a saved program (.json or .pdmodel). "
             "A script has its own settings; give its arguments after `--`."
@@ -102,9 +96,9 @@ def import_script(
             with session.pretend(rank, world_size) as job:
                 job.connect()
                 if is_saved:
-                    imported = import_saved(Path(path), loss, options)
+                    imported = import_saved(Path(path), **given)
                 else:
-                    imported = _run_to_minimize(str(path), arguments, job)
+                    imported = _run_to_minimize(path, arguments, job)
         finally:
             atexit.register(_give_up_stdout)  # runs before the script's own exit handlers
     return replace(imported, settings=imported.settings.on_device(not blocking, blocking))
@@ -137,8 +131,11 @@ def _flush() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
-class _Stop(BaseException):
-    """Ends the script. Not an Exception, so that it passes through the script's own handlers."""
+class Reached(BaseException):
+    """Ends a script or a compilation early, with the wanted program as its argument.
+
+    Not an Exception, so that it passes through the script's own handlers.
+    """
 
 
 def _run_to_minimize(path: str, arguments: Sequence[str], job: Session) -> ImportedProgram:
@@ -147,18 +144,16 @@ def _run_to_minimize(path: str, arguments: Sequence[str], job: Session) -> Impor
     from transpiler.compat.plain_training import PlainTraining
 
     def stop(imported: ImportedProgram) -> None:
-        found.append(imported)
-        raise _Stop
+        raise Reached(imported)
 
-    found: list[ImportedProgram] = []
     plain_calls: list[str] = []
     job.on_minimize = stop
     patches.install()  # first, so that undoing the others leaves these in place
     with _as_main(path, arguments), applied(patches.UNDER_THE_CLI, plain_calls):
         try:
             runpy.run_path(path, run_name="__main__")
-        except _Stop:
-            return found[-1]
+        except Reached as reached:
+            return reached.args[0]
         except PlainTraining:
             pass
         except TranspileError as error:

@@ -8,7 +8,7 @@ import click
 
 from passes.ir import Op, Program
 from passes.mesh import PIPELINE_RING, REPLICAS_RING, WORLD_RING, Ring
-from passes.ops.inserted import COMMUNICATION
+from passes.ops.inserted import COMMUNICATION, TRANSFERS
 from passes.sections import Section
 from passes.text import format_call
 from transpiler.cli.dumps.listing import Issued, Listing, RankListing
@@ -80,9 +80,7 @@ def _rings(listing: Listing) -> Iterator[str]:
     carried: dict[int, set[str]] = defaultdict(set)
     for op in (*program.startup, *program.ops):
         if op.type in COMMUNICATION:
-            carried[op.attrs["ring_id"]].add(
-                op.role if op.type in ("send_v2", "recv_v2") else op.type
-            )
+            carried[op.attrs["ring_id"]].add(op.role if op.type in TRANSFERS else op.type)
     groups: dict[int, list[str]] = defaultdict(list)
     meanings = {}
     for ring, group in listing.rings:

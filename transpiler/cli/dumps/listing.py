@@ -9,18 +9,9 @@ from passes.ir import Op, Program
 from passes.mesh import Mesh, Ring
 from passes.ops.inserted import TRANSFERS
 from passes.schedules.tasks import Transfer
-from passes.sections import (
-    AFTER_TASKS,
-    BEFORE_TASKS,
-    BW,
-    TASKS,
-    B,
-    F,
-    Section,
-    SectionKey,
-    W,
-    name_stages,
-)
+from passes.sections import AFTER_TASKS, BEFORE_TASKS, TASKS, Section, SectionKey, name_stages
+
+_BACKWARDS = (Section.RECV, Section.B, Section.BW, Section.SEND, Section.W)
 
 
 class ListedSection(NamedTuple):
@@ -76,9 +67,8 @@ class Listing:
 def list_ranks(program: Program, mesh: Mesh, ranks: Iterable[int]) -> Listing:
     """Works between any two passes: an op that has no rank yet is on all of them."""
     is_cut = program.schedule is not None
-    startup, main = (
-        _by_pipeline_rank(ops, program, mesh) for ops in (program.startup, program.ops)
-    )
+    startup = _by_pipeline_rank(program.startup, program, mesh)
+    main = _by_pipeline_rank(program.ops, program, mesh)
     differ = any(op.replica is not None for op in (*program.startup, *program.ops))
     first: dict[tuple[int, int], RankListing] = {}
     listed = []
@@ -123,10 +113,10 @@ def _turn(key: SectionKey) -> tuple[int, ...]:
     section, stage, peer = key.section, key.stage or 0, key.peer_stage or 0
     if section in BEFORE_TASKS:
         return 0, BEFORE_TASKS.index(section)
-    if section in (F, Section.RECV if peer < stage else Section.SEND):
+    if section in (Section.F, Section.RECV if peer < stage else Section.SEND):
         return 1, stage, TASKS.index(section), peer
     if section in TASKS:
-        return 2, -stage, (Section.RECV, B, BW, Section.SEND, W).index(section), -peer
+        return 2, -stage, _BACKWARDS.index(section), -peer
     return (3, AFTER_TASKS.index(section)) if section in AFTER_TASKS else (4,)
 
 
@@ -134,14 +124,10 @@ def _order(
     program: Program, mesh: Mesh, rank: int, sections: Sequence[ListedSection]
 ) -> tuple[Issued, ...]:
     assert program.schedule is not None
-    ring_ids = {
-        section.key: op.attrs["ring_id"]
-        for section in sections
-        for op in section.ops
-        if op.type in TRANSFERS
-    }
+    ops = (op for section in sections for op in section.ops)
+    ring_ids = {op.section_key: op.attrs["ring_id"] for op in ops if op.type in TRANSFERS}
     order, pipeline = [], mesh.along(rank, "pipeline")
-    for task in (program.orders or program.schedule.ranks)[pipeline.index(rank)]:
+    for task in (program.orders or program.schedule.ranks)[mesh.coordinates(rank).pipeline]:
         if isinstance(task, Transfer):
             ring_id, peer = ring_ids.get(task.section_key), program.placement[task.peer_stage]
             order.append(Issued(task.kind, task.stage, task.micro_batch, ring_id, pipeline[peer]))
