@@ -101,8 +101,7 @@ def fresh_optimizer(optimizer: Any) -> Any:
 
 def own_parameters(optimizer: Any) -> list[Any] | None:
     """The `parameters` that the optimizer was made with."""
-    parameters: list[Any] | None = getattr(optimizer, "_parameter_list", None)
-    return parameters
+    return getattr(optimizer, "_parameter_list", None)
 
 
 def updates_lazily(optimizer: Any) -> bool:

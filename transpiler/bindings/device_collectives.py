@@ -6,12 +6,12 @@ import paddle
 from paddle.base import core
 
 from passes.errors import TranspileError
+from transpiler.bindings.tensors import Tensor
 
-Tensor = Any
 Work = Any  # `is_completed()` asks the device; `wait()` holds up the compute stream, not the host
 
 _CLASSES = {"nccl": "ProcessGroupNCCL", "bkcl": "ProcessGroupBKCL", "xccl": "ProcessGroupCustom"}
-_OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}
+REDUCE_OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}
 
 
 class Collectives:
@@ -43,7 +43,7 @@ class Collectives:
         return self._enqueue(self._group.recv, tensor, source)
 
     def all_reduce(self, tensor: Tensor, op: str) -> Work:
-        return self._enqueue(self._group.all_reduce, tensor, _OPS[op])
+        return self._enqueue(self._group.all_reduce, tensor, REDUCE_OPS[op])
 
     def broadcast(self, tensor: Tensor, root: int) -> Work:
         return self._enqueue(self._group.broadcast, tensor, root)

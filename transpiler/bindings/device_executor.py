@@ -15,7 +15,7 @@ import paddle
 from paddle.base import core
 
 from transpiler.bindings import device_memory, pir, tensors
-from transpiler.bindings.executor import Executable, Scope
+from transpiler.bindings.executor import Executable, Scope, flags_set
 from transpiler.bindings.tensors import Tensor
 
 # When off, memory is freed only once an event shows that its last reader has run.
@@ -40,7 +40,7 @@ class DeviceExecutable(Executable):
     ) -> None:
         super().__init__(program, inputs, outputs, persistent, scope, place)
         positions = {name: index for index, name in enumerate(inputs)}
-        self._is_plug_in = isinstance(place, paddle.CustomPlace)
+        self._flags = {_FREE_EARLY: False} if isinstance(place, paddle.CustomPlace) else {}
         self._targets = [positions.get(name, name) for name in overwritten]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -48,13 +48,8 @@ class DeviceExecutable(Executable):
             inputs[target] if isinstance(target, int) else tensors.find(self._scope, target)
             for target in self._targets
         ]
-        flags = core.globals()
-        frees_early = flags[_FREE_EARLY]
-        flags[_FREE_EARLY] = frees_early and not self._is_plug_in
-        try:
+        with flags_set(self._flags):
             results = super().run(inputs)
-        finally:
-            flags[_FREE_EARLY] = frees_early
         for target in reversed(targets):
             result = results.pop()
             if target._numel() and result._ptr() != target._ptr():

@@ -8,18 +8,12 @@ import paddle
 from paddle.base import core
 
 from transpiler.bindings.devices import kind_and_index
-from transpiler.bindings.tensors import to_array
+from transpiler.bindings.tensors import DTYPE_NAMES, Tensor, to_array
 
-Tensor = Any
 Signature = tuple[int, Sequence[int]]  # Paddle's number for the dtype, and the shape
 
 _VarType = core.VarDesc.VarType
-_FLOATS = {
-    "float16": _VarType.FP16,
-    "bfloat16": _VarType.BF16,
-    "float32": _VarType.FP32,
-    "float64": _VarType.FP64,
-}
+_FLOATS = {dtype: name for dtype, name in DTYPE_NAMES.items() if "float" in name}
 
 
 def signature(tensor: Tensor) -> Signature:
@@ -33,7 +27,7 @@ def byte_count(of: Signature) -> int:
 
 def float_type(tensor: Tensor) -> str | None:
     """The name of a tensor's dtype, if it is a real floating-point one."""
-    return next((name for name, dtype in _FLOATS.items() if tensor._dtype() == dtype), None)
+    return _FLOATS.get(tensor._dtype())
 
 
 def empty(of: Signature, place: Any) -> Tensor:

@@ -26,7 +26,7 @@ _MOST_RUNS_PER_BATCH = 8
 
 
 @contextlib.contextmanager
-def _flags_set(settings: Mapping[str, object]) -> Iterator[None]:
+def flags_set(settings: Mapping[str, object]) -> Iterator[None]:
     flags = core.globals()
     before = {name: flags[name] for name in settings}
     for name, value in settings.items():
@@ -39,7 +39,7 @@ def _flags_set(settings: Mapping[str, object]) -> Iterator[None]:
 
 
 def ops_in_order() -> contextlib.AbstractContextManager[None]:
-    return _flags_set(dict.fromkeys(_IN_ORDER, True))
+    return flags_set(dict.fromkeys(_IN_ORDER, True))
 
 
 def _add_ballast(program: pir.Program, size: int) -> None:
@@ -71,14 +71,12 @@ class Executable:
         where.set_place(place)
         garbage = min(program.num_ops() * _GARBAGE_PER_OP, _MOST_GARBAGE)
         # A branch or a loop collects its own garbage, which no ballast reaches.
-        in_batches = where.is_cpu_place() and not any(
-            op.num_regions() for op in program.global_block().ops
-        )
+        has_blocks = any(op.num_regions() for op in program.global_block().ops)
+        in_batches = where.is_cpu_place() and not has_blocks
         if in_batches:
             _add_ballast(program, garbage // _MOST_RUNS_PER_BATCH)
-        self._executor = core.StandaloneExecutor(
-            where, core.Plan([job], {"default": program}), self._scope
-        )
+        plan = core.Plan([job], {"default": program})
+        self._executor = core.StandaloneExecutor(where, plan, self._scope)
         self._first_flags = {_GARBAGE_BATCH: garbage / 2**30} if in_batches else {}
         self._output_names = outputs
         self._outputs: list[Tensor] | None = None
@@ -90,7 +88,7 @@ class Executable:
         tensor = None
         inputs.clear()
         if self._outputs is None:
-            with _flags_set(self._first_flags):
+            with flags_set(self._first_flags):
                 self._executor.run([], False)
         else:
             self._executor.run([], False)

@@ -7,33 +7,17 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from transpiler.bindings.arrays import array_dtype
+from transpiler.bindings.device_collectives import REDUCE_OPS
 from transpiler.bindings.device_memory import place_of
 from transpiler.bindings.store import Store
-
-Tensor = Any
+from transpiler.bindings.tensors import DTYPE_NAMES, Tensor
 
 TIMEOUT_SECONDS = 30  # after which Gloo gives up on any wait and closes the group; not settable
 HOST = paddle.CPUPlace()
 
-_OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}
 _Memory: Any = ctypes.c_char * (1 << 46)
-_NUMPY_TYPES = {
-    getattr(core.VarDesc.VarType, paddle_name): np.dtype(numpy_name)
-    for paddle_name, numpy_name in {
-        "BOOL": "bool",
-        "INT8": "int8",
-        "UINT8": "uint8",
-        "INT16": "int16",
-        "INT32": "int32",
-        "INT64": "int64",
-        "BF16": "uint16",
-        "FP16": "float16",
-        "FP32": "float32",
-        "FP64": "float64",
-        "COMPLEX64": "complex64",
-        "COMPLEX128": "complex128",
-    }.items()
-}
+_NUMPY_TYPES = {dtype: array_dtype(name) for dtype, name in DTYPE_NAMES.items()}
 
 # What Paddle's bindings turn Gloo's and the store's failures into.
 ERRORS = (RuntimeError, ValueError, OSError)
@@ -80,7 +64,7 @@ class Gloo:
 
     def all_reduce(self, values: np.ndarray, op: str) -> None:
         """For float32, float64, int32 and int64."""
-        self._group.all_reduce(self._lend(values), _OPS[op], True)
+        self._group.all_reduce(self._lend(values), REDUCE_OPS[op], True)
         self._release()
 
     def broadcast(self, data: np.ndarray, root: int) -> None:

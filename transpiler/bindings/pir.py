@@ -16,8 +16,8 @@ Mapping = Any
 
 _EVERYTHING = pir.CloneOptions(True, True, True)
 _NAMES = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
-_DTYPES = {getattr(core.DataType, name.upper()): name for name in _NAMES.split()}
-_DATA_TYPES = {name: dtype for dtype, name in _DTYPES.items()}
+DTYPES = {getattr(core.DataType, name.upper()): name for name in _NAMES.split()}
+_DATA_TYPES = {name: dtype for dtype, name in DTYPES.items()}
 # Paddle keeps these beside a parameter, where a clone does not find them.
 _PARAMETER_PROPERTIES = ("optimize_attr", "regularizer", "do_model_average")
 
@@ -44,7 +44,7 @@ def data_type(dtype: str) -> Any:
 
 
 def dtype_name(dtype: Any) -> str:
-    return _DTYPES.get(dtype, str(dtype))
+    return DTYPES.get(dtype, str(dtype))
 
 
 def is_data_type(thing: object) -> bool:

@@ -13,7 +13,7 @@ def is_collective(role_maker: Any) -> bool:
     return bool(getattr(role_maker, "_is_collective", False))
 
 
-def stated_position(role_maker: Any) -> tuple[int | None, int | None]:
+def stated_rank_and_size(role_maker: Any) -> tuple[int | None, int | None]:
     """The rank and the world size that the script gave it, where it gave them."""
     given = getattr(role_maker, "_kwargs", {})
     return given.get("current_id"), len(given.get("worker_endpoints") or ()) or None

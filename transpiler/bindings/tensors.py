@@ -4,8 +4,14 @@ from typing import Any
 
 import numpy as np
 from paddle.base import core
+from paddle.base.framework import paddle_type_to_proto_type
+
+from transpiler.bindings.pir import DTYPES
 
 Tensor = Any
+
+# By the older numbers, which tensors still use.
+DTYPE_NAMES = {paddle_type_to_proto_type[dtype]: name for dtype, name in DTYPES.items()}
 
 
 def from_array(array: np.ndarray, place: Any) -> Tensor:

@@ -65,12 +65,12 @@ def detect(environ: Environment = os.environ) -> Membership:
     launchers = _launchers_in_charge(environ)
     if not launchers:
         return Membership()
-    rank, size = _agreed_position(launchers, environ)
+    rank, size = _agreed_rank_and_size(launchers, environ)
     name = environ.get("TRANSPILER_LAUNCHER", "paddle") if _PADDLE in launchers else None
     name = name or launchers[0].name
     if size == 1:
         return Membership(launcher=name)
-    local_rank, local_size = _local_position(launchers, environ, rank, size)
+    local_rank, local_size = _local_rank_and_size(launchers, environ, rank, size)
     address, port = _master(launchers, environ, on_one_host=local_size == size)
     is_guess = local_rank is None or local_size is None
     if local_rank is None:
@@ -99,24 +99,24 @@ def _launchers_in_charge(environ: Environment) -> list[_Launcher]:
     return found[:1]
 
 
-def _agreed_position(launchers: list[_Launcher], environ: Environment) -> tuple[int, int]:
-    positions = {}
+def _agreed_rank_and_size(launchers: list[_Launcher], environ: Environment) -> tuple[int, int]:
+    claims = {}
     for each in launchers:
         for given, missing in ((each.rank, each.size), (each.size, each.rank)):
             if missing not in environ:
                 raise TranspileError(f"{given} is set but {missing} is not. Set both, or neither.")
         size = _integer(environ, each.size, 1)
         rank = _integer(environ, each.rank, 0, size - 1, f", as {each.size} is {size}")
-        positions[f"{each.rank}={rank}, {each.size}={size}"] = (rank, size)
-    if len(set(positions.values())) > 1:
+        claims[f"{each.rank}={rank}, {each.size}={size}"] = (rank, size)
+    if len(set(claims.values())) > 1:
         raise TranspileError(
-            f"The launchers' variables conflict: {' against '.join(positions)}. "
+            f"The launchers' variables conflict: {' against '.join(claims)}. "
             "Unset those that do not describe this job."
         )
     return rank, size
 
 
-def _local_position(
+def _local_rank_and_size(
     launchers: list[_Launcher], environ: Environment, rank: int, size: int
 ) -> tuple[int | None, int | None]:
     local_rank = local_size = None
@@ -135,7 +135,8 @@ def _local_position(
 
 def _master(launchers: list[_Launcher], environ: Environment, on_one_host: bool) -> tuple[str, int]:
     paddle_master = _paddle_master(environ) if _PADDLE in launchers else None
-    address = paddle_master[0] if paddle_master else _master_address(environ, on_one_host)
+    implied = LOOPBACK if on_one_host else slurm.first_node(environ)
+    address = paddle_master[0] if paddle_master else environ.get("MASTER_ADDR", implied)
     if address is None:
         names = "PADDLE_TRAINER_ENDPOINTS or MASTER_ADDR" if _PADDLE in launchers else "MASTER_ADDR"
         size = launchers[0].size
@@ -163,12 +164,6 @@ def _job_names(launchers: list[_Launcher]) -> tuple[str, ...]:
     if _SLURM in launchers:
         return ("SLURM_JOB_ID", "SLURM_STEP_ID")
     return ("SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
-
-
-def _master_address(environ: Environment, on_one_host: bool) -> str | None:
-    if "MASTER_ADDR" in environ:
-        return environ["MASTER_ADDR"]
-    return LOOPBACK if on_one_host else slurm.first_node(environ)
 
 
 def _paddle_master(environ: Environment) -> tuple[str, int] | None:

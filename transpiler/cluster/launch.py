@@ -22,14 +22,8 @@ MOST_RANKS = 256
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.02
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_INHERITED = RANK_VARIABLES | {
-    EXPORTED,
-    VICTIM_FILE,
-    "TRANSPILER_PORT",
-    "PADDLE_MASTER",
-    "PADDLE_TRAINER_ENDPOINTS",
-    "PADDLE_CURRENT_ENDPOINT",
-}
+_ENDPOINT_VARIABLES = {"PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_CURRENT_ENDPOINT"}
+_INHERITED = RANK_VARIABLES | _ENDPOINT_VARIABLES | {EXPORTED, VICTIM_FILE, "TRANSPILER_PORT"}
 # Collects process groups until its input closes, as it does however the launcher dies.
 _GUARDIAN = 'while read -r id; do groups="$groups -$id"; done; kill -s KILL -- $groups'
 
@@ -101,12 +95,9 @@ class _Rank:
             )
         except OSError as error:
             raise TranspileError(f"Cannot start {command[0]}: {error.strerror}.") from None
-        streams = ((self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr))
-        self.relays = [
-            threading.Thread(target=self._relay, args=pair, daemon=True)
-            for pair in streams
-            if index
-        ]
+        streams = [(self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr)]
+        piped = streams if index else []
+        self.relays = [threading.Thread(target=self._relay, args=p, daemon=True) for p in piped]
         for relay in self.relays:
             relay.start()
 

@@ -89,11 +89,9 @@ class Session:
         hosts = [host for host, _ in peers.links.addresses]
         own = hosts[member.rank]
         if member.local_is_guess:
+            local_rank, local_size = hosts[: member.rank].count(own), hosts.count(own)
             self.membership = dataclasses.replace(
-                member,
-                local_rank=hosts[: member.rank].count(own),
-                local_size=hosts.count(own),
-                local_is_guess=False,
+                member, local_rank=local_rank, local_size=local_size, local_is_guess=False
             )
         if interface := interface_of(own):
             self._set_default("GLOO_SOCKET_IFNAME", interface)

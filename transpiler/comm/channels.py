@@ -12,7 +12,9 @@ import numpy as np
 
 from passes.errors import TranspileError
 from transpiler.bindings import gloo
+from transpiler.bindings.device_collectives import Collectives
 from transpiler.bindings.store import disconnect_clients
+from transpiler.comm.device_group import DeviceGroup
 from transpiler.comm.exchange import exchange
 from transpiler.comm.gloo_pair import PairEnd, Receiver, Sender
 from transpiler.comm.gloo_ring import GlooRing
@@ -22,10 +24,11 @@ from transpiler.comm.peers import DEFAULT_TIMEOUT, Fault, Peers
 from transpiler.comm.stores import share_store
 
 RingSpec = tuple[int, tuple[int, ...], bool]  # id, global ranks, and whether it is a directed pair
+_RingKey = tuple[tuple[int, ...], bool]  # the same without the id
 Arrays = dict[str, np.ndarray]
 
 _INLINE_BYTES = 8 << 10  # host data up to this size rides in the exchange itself
-_OPENING = "opening the rings"
+_CONNECTING = "opening the rings"
 
 
 class Channels:
@@ -39,7 +42,7 @@ class Channels:
         self._rank, self._size = rank, size
         self._peers, self._device = peers, device
         self._timeout = peers.timeout if peers else DEFAULT_TIMEOUT
-        self._groups: dict[tuple[tuple[int, ...], bool], Group] = {}
+        self._groups: dict[_RingKey, Group] = {}
         self._host_rings: dict[tuple[int, ...], GlooRing] = {}
 
     @property
@@ -75,9 +78,8 @@ class Channels:
                 if not set(key[0]) <= set(members):
                     raise ValueError(f"ring {key[0]} reaches outside {tuple(members)}")
                 self._groups[key] = self._connect(*key)
-        return {
-            ring[0]: self._groups[key] for ring, key in zip(rings, keys) if self._rank in key[0]
-        }
+        own = {ring[0]: key for ring, key in zip(rings, keys) if self._rank in key[0]}
+        return {ring_id: self._groups[key] for ring_id, key in own.items()}
 
     def exchange(self, ranks: Sequence[int], tag: str, payload: Any, task: str) -> list[Any]:
         """Gathers small JSON values, in the order of `ranks`. All raise if their tags differ."""
@@ -87,26 +89,21 @@ class Channels:
         return exchange(self._peers, ranks, tag, payload, task)
 
     def gather_arrays(
-        self, ranks: Sequence[int], tag: str, arrays: Mapping[str, np.ndarray], task: str
+        self, ranks: Sequence[int], tag: str, arrays: Arrays, task: str
     ) -> list[Arrays]:
         """Gathers host data of any size, in the order of `ranks`. The caller owns the results."""
         return [arrays for _, arrays in self.gather(ranks, tag, None, arrays, task)]
 
     def gather(
-        self,
-        ranks: Sequence[int],
-        tag: str,
-        payload: Any,
-        arrays: Mapping[str, np.ndarray],
-        task: str,
+        self, ranks: Sequence[int], tag: str, payload: Any, arrays: Arrays, task: str
     ) -> list[tuple[Any, Arrays]]:
         """`exchange` and `gather_arrays` in one round."""
         own = pack([np.asarray(array) for array in arrays.values()])
         is_alone = self._peers is None or len(ranks) == 1
         inline = base64.b64encode(own.data).decode() if own.size <= _INLINE_BYTES else None
-        offers = self.exchange(ranks, tag, [payload, list(arrays), own.size, inline], task)
+        gathered = self.exchange(ranks, tag, [payload, list(arrays), own.size, inline], task)
         results = []
-        for root, (payload, names, size, inline) in enumerate(offers):
+        for root, (payload, names, size, inline) in enumerate(gathered):
             if inline is not None:
                 message = np.frombuffer(bytearray(base64.b64decode(inline)), np.uint8)
             elif is_alone:
@@ -147,27 +144,26 @@ class Channels:
         if not is_pair:
             return self._host_ring(ranks)
         if self._rank == ranks[0]:
-            return Sender(peers, ranks, _OPENING)
-        return Receiver(peers, ranks, _OPENING, self._device.place if self._device else gloo.HOST)
+            return Sender(peers, ranks, _CONNECTING)
+        return Receiver(
+            peers, ranks, _CONNECTING, self._device.place if self._device else gloo.HOST
+        )
 
     def _connect_device(self, peers: Peers, ranks: tuple[int, ...]) -> Group:
-        from transpiler.comm.device_group import open_device_group
-
         def meet(task: str) -> None:
             exchange(peers, ranks, f"a call on ring {ranks[0]}-{ranks[-1]}", None, task)
 
-        store, group_id = share_store(peers, ranks, _OPENING)
-        position = ranks.index(self._rank)
-        return open_device_group(store, position, len(ranks), group_id, self._device, meet)
+        store, group_id = share_store(peers, ranks, _CONNECTING)
+        device, rank_in_group = self._device, ranks.index(self._rank)
+        end = Collectives(device.backend, device.place, store, rank_in_group, len(ranks), group_id)
+        return DeviceGroup(end, device, meet)
 
     def _host_ring(self, ranks: tuple[int, ...]) -> GlooRing:
         assert self._peers is not None
         return self._host_rings.setdefault(ranks, GlooRing(self._peers, ranks))
 
 
-def _in_rounds(
-    keys: Sequence[tuple[tuple[int, ...], bool]],
-) -> list[tuple[tuple[int, ...], bool]]:
+def _in_rounds(keys: Sequence[_RingKey]) -> list[_RingKey]:
     """One order for all ranks, in which rings that share no rank connect at the same time."""
     busy: dict[int, set[int]] = defaultdict(set)
     rounds = {}

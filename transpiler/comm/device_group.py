@@ -18,7 +18,7 @@ from passes.errors import PeerError
 from transpiler.bindings import device_memory as memory
 from transpiler.bindings.device_collectives import Collectives, Work
 from transpiler.bindings.tensors import from_array, to_array
-from transpiler.comm.group import Group, Tensor
+from transpiler.comm.group import Tensor
 from transpiler.devices import Accelerator
 
 _PACK_UP_TO_BYTES = 64 << 10  # a larger tensor is worth a transfer of its own, with no copy
@@ -26,19 +26,6 @@ _ALIGNMENT = 256  # as Paddle's allocators give, and some kernels assume
 _SPIN_SECONDS = 2e-4
 _POLL_SECONDS = 5e-5
 _SENDER, _RECEIVER = 0, 1
-
-
-def open_device_group(
-    store: Any,
-    rank_in_group: int,
-    size: int,
-    group_id: int,
-    accelerator: Accelerator,
-    meet: Callable[[str], None],
-) -> Group:
-    """Joins a ring. `meet(task)` returns once all members have called it, or raises."""
-    end = Collectives(accelerator.backend, accelerator.place, store, rank_in_group, size, group_id)
-    return DeviceGroup(end, accelerator, meet)
 
 
 class _Layout:
@@ -73,13 +60,12 @@ class DeviceGroup:
 
     A message opens with a notice of 8 bytes: the length of a header with its dtypes and shapes,
     or 0 if those are the previous message's. Data travels as bytes, which every library carries.
+    `meet(task)` returns once all members have called it, or raises.
     """
 
-    def __init__(
-        self, end: Collectives, accelerator: Accelerator, meet: Callable[[str], None]
-    ) -> None:
-        self._end, self._device, self._meet = end, accelerator, meet
-        self._place = accelerator.place
+    def __init__(self, end: Collectives, device: Accelerator, meet: Callable[[str], None]) -> None:
+        self._end, self._device, self._meet = end, device, meet
+        self._place = device.place
         self._patience = paddle.distributed.ParallelEnv().pg_timeout / 1000
         self._layout = _Layout([])
         self._no_header = self._notice(0)

@@ -28,7 +28,7 @@ class PairEnd:
 
     def __init__(self, peers: Peers, ranks: tuple[int, ...], task: str) -> None:
         self._peers = peers
-        self._peer = ranks[0] + ranks[1] - peers.rank
+        self._peer = ranks[1] if peers.rank == ranks[0] else ranks[0]
         self._blocking = os.environ.get("TRANSPILER_BLOCKING_SENDS", "0") not in ("", "0")
         self._queue: SimpleQueue[Any] = SimpleQueue()
         self._taken_topic, self._hang_up_topic = (f"{ranks} {what}" for what in ("taken", "end"))

@@ -101,9 +101,7 @@ class GlooRing:
             total = values.astype(np.int32)
             end.all_reduce(total, op)
             return total.astype(values.dtype)
-        wire = values
-        if wire_dtype is not None:
-            wire = converted(_widen(values), wire_dtype)
+        wire = values if wire_dtype is None else converted(_widen(values), wire_dtype)
         if wire.itemsize == 2 and len(self._ranks) <= _GATHER_UP_TO:
             gathered = np.empty((len(self._ranks), wire.size), wire.dtype)
             end.all_gather(gathered.reshape(-1).view(np.uint8), wire.view(np.uint8))
@@ -118,14 +116,10 @@ class GlooRing:
 def _on_host(tensors: Sequence[Tensor]) -> Iterator[list[np.ndarray]]:
     """The tensors as flat arrays, whose changes reach the tensors."""
     views = [gloo.flat_view(tensor) for tensor in tensors]
-    arrays = [
-        to_array(tensor).reshape(-1) if view is None else view
-        for tensor, view in zip(tensors, views)
-    ]
-    yield arrays
-    for tensor, view, array in zip(tensors, views, arrays):
-        if view is None:
-            gloo.overwrite(tensor, array)
+    copies = {i: to_array(tensors[i]).reshape(-1) for i, view in enumerate(views) if view is None}
+    yield [copies[index] if view is None else view for index, view in enumerate(views)]
+    for index, copy in copies.items():
+        gloo.overwrite(tensors[index], copy)
 
 
 def _chunks(values: np.ndarray) -> list[np.ndarray]:

@@ -101,7 +101,8 @@ class Peers:
         """Raises if the job has failed."""
         if self.fault is not None:
             self.fault_was_raised |= task is not None
-            where = f" (Rank {self.rank} was at {task}.)" if task and self._blames_other() else ""
+            blames_other = self.fault.rank not in (None, self.rank)
+            where = f" (Rank {self.rank} was at {task}.)" if task and blames_other else ""
             raise PeerError(self.describe_fault() + where)
 
     def describe_fault(self) -> str:
@@ -149,9 +150,6 @@ class Peers:
         """In a forked child: lets go of the links, which would otherwise hide this rank's death."""
         self.links.abandon()
         self.fault = Fault(None, "A forked process cannot talk to other ranks.", False)
-
-    def _blames_other(self) -> bool:
-        return self.fault is not None and self.fault.rank not in (None, self.rank)
 
     def _take_slowly(self, queue: SimpleQueue[Any], wait: Wait) -> Any:
         probed = 0.0

@@ -23,12 +23,12 @@ def share_store(
     """
     tag = f"connect {ranks[0]}"
     exchange(peers, ranks, tag, None, task, topic)
-    host, store, offer = peers.links.addresses[ranks[0]][0], None, None
+    host, store, own = peers.links.addresses[ranks[0]][0], None, None
     if peers.rank == ranks[0]:
         port = free_port()
         store = open_store(host, port, is_host=True)
-        offer = [port, _FIRST_ID + next(_hosted) * peers.size + peers.rank]
-    port, group_id = exchange(peers, ranks, tag, offer, task, topic)[0]
+        own = [port, _FIRST_ID + next(_hosted) * peers.size + peers.rank]
+    port, group_id = exchange(peers, ranks, tag, own, task, topic)[0]
     return store or open_store(host, port, is_host=False), group_id
 
 

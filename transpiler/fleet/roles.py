@@ -33,7 +33,7 @@ def _check_role_maker(role_maker: Any) -> None:
         raise _not_collective(f"A {kind} without is_collective=True")
     job = session.current()
     actual = job.membership.rank, job.membership.size
-    stated = role_makers.stated_position(role_maker)
+    stated = role_makers.stated_rank_and_size(role_maker)
     if not job.offline and any(said not in (None, real) for said, real in zip(stated, actual)):
         raise TranspileError(
             f"The {kind} says rank {stated[0]} of {stated[1]}, but this process was started as "
