@@ -29,10 +29,6 @@ class StatePlacement:
     by_replica: bool  # replicas may have different values
     parts: tuple[LocalTensor, ...]
 
-    @property
-    def is_weight(self) -> bool:
-        return self.kind != "optimizer"
-
     def parts_on(self, rank: int) -> list[LocalTensor]:
         return [part for part in self.parts if rank in part.ranks]
 
@@ -42,7 +38,10 @@ class StatePlacement:
         return Type(self.type.dtype, (part.rows[1] - part.rows[0], *self.type.shape[1:]))
 
 
-def holdings(pipeline: Pipeline) -> dict[str, StatePlacement]:
+Holdings = dict[str, StatePlacement]  # by key
+
+
+def holdings(pipeline: Pipeline) -> Holdings:
     """All the state of the job, in the same order on every rank."""
     program, mesh = pipeline.program, pipeline.mesh
     pieces = {s.name for name, shards in program.shards.items() for s in shards if s.name != name}

@@ -15,10 +15,11 @@ from passes.rewrites.update.merge_gradients import window_of
 from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint import rank_state
 from transpiler.checkpoint.folder import as_path
-from transpiler.checkpoint.holdings import StatePlacement, holdings
+from transpiler.checkpoint.holdings import Holdings, holdings
 from transpiler.checkpoint.manifest import Manifest, no_checkpoint, read_manifest
 from transpiler.checkpoint.reader import Reader
 from transpiler.checkpoint.refusals import collective, some
+from transpiler.comm.channels import Arrays
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.reports import Report
 
@@ -82,9 +83,7 @@ def _is_strategy_state(key: str) -> bool:
     return key.startswith("@") or key.endswith(_WINDOW)
 
 
-def _check_fit(
-    path: Path, manifest: Manifest, state: dict[str, StatePlacement], pipeline: Pipeline
-) -> None:
+def _check_fit(path: Path, manifest: Manifest, state: Holdings, pipeline: Pipeline) -> None:
     for what, is_optimizer, way_out in [
         ("model", False, "Build the same model. Names follow the order in which layers are made."),
         ("optimizer", True, f"Use the same optimizer and parameters, or {_WEIGHTS_ONLY}"),
@@ -121,7 +120,7 @@ def _check_fit(
 
 
 def _share(
-    reader: Reader, manifest: Manifest, state: dict[str, StatePlacement], pipeline: Pipeline
+    reader: Reader, manifest: Manifest, state: Holdings, pipeline: Pipeline
 ) -> Iterator[tuple[str, np.ndarray]]:
     """The new value of each of this rank's tensors."""
     settings = pipeline.settings
@@ -142,17 +141,12 @@ def _share(
                 is_stale = key.endswith(_WINDOW) and new != old
                 yield part.name, np.asarray(array * (new / old), array.dtype) if is_stale else array
             elif key.endswith(_WINDOW):
-                yield (
-                    part.name,
-                    np.zeros(holding.type_of(part).shape, array_dtype(holding.type.dtype)),
-                )
+                type = holding.type_of(part)
+                yield part.name, np.zeros(type.shape, array_dtype(type.dtype))
 
 
 def _surprises(
-    manifest: Manifest,
-    state: dict[str, StatePlacement],
-    arrays: dict[str, np.ndarray],
-    pipeline: Pipeline,
+    manifest: Manifest, state: Holdings, arrays: Arrays, pipeline: Pipeline
 ) -> Iterator[str]:
     before, now = manifest.merge_steps, pipeline.settings.gradient_merge_configs.k_steps
     if before != now and (manifest.step % before or manifest.step % now):

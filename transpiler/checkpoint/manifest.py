@@ -139,7 +139,5 @@ def _parse(content: dict[str, Any]) -> Manifest:
     for name, bound in least.items():
         if not isinstance(content[name], int) or content[name] < bound:
             raise ValueError(f"{name} is {content[name]}")
-    counts = {name: content[name] for name in least}
-    return Manifest(
-        **counts, extra=content["extra"], folder=content["folder"], files=files, tensors=tensors
-    )
+    plain = {name: content[name] for name in (*least, "extra", "folder")}
+    return Manifest(**plain, files=files, tensors=tensors)

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from passes.errors import CheckpointError
+from passes.mesh import Mesh
 from transpiler.checkpoint import folder, rank_state
-from transpiler.checkpoint.holdings import LocalTensor, StatePlacement, holdings
+from transpiler.checkpoint.holdings import Holdings, LocalTensor, StatePlacement, holdings
 from transpiler.checkpoint.manifest import Entry, File, Manifest, Piece, file_name
 from transpiler.checkpoint.reader import RANK_STATE
 from transpiler.checkpoint.refusals import collective
 from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.state import RankState
 
 FILE_BYTES = 256 * 2**20  # a rank copies one file's tensors to the host at a time
 
@@ -44,7 +46,7 @@ def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = N
         with collective(_CALL, advice=_ADVICE) as written:
             entries, shares = _divide(holdings(pipeline), pipeline)
             target = path / begun.all[0]
-            written.own = _write(target, pipeline, shares[pipeline.here.rank], own_state)
+            written.own = _write(target, pipeline.here, shares[pipeline.here.rank], own_state)
         with collective(_CALL, advice=_ADVICE):
             if is_first:
                 files = {name: File(*f) for each in written.all for name, f in each.items()}
@@ -90,9 +92,7 @@ def _check_keys(value: Any) -> None:
             _check_keys(item)
 
 
-def _divide(
-    state: dict[str, StatePlacement], pipeline: Pipeline
-) -> tuple[dict[str, Entry], list[Files]]:
+def _divide(state: Holdings, pipeline: Pipeline) -> tuple[dict[str, Entry], list[Files]]:
     """Gives each piece to the least busy of the ranks that hold it. All ranks find the same."""
     shares: list[Files] = [[{}] for _ in pipeline.here.world]
     total, in_last_file = [0] * len(shares), [0] * len(shares)
@@ -102,7 +102,7 @@ def _divide(
         for part in holding.parts:
             type = holding.type_of(part)
             size = type.size * type.item_bytes
-            for replica, ranks in _copies(holding, part, pipeline).items():
+            for replica, ranks in _copies(holding, part, pipeline.mesh).items():
                 rank = min(ranks, key=total.__getitem__)
                 files = shares[rank]
                 if key in files[-1] or (files[-1] and in_last_file[rank] + size > FILE_BYTES):
@@ -112,25 +112,21 @@ def _divide(
                 total[rank] += size
                 in_last_file[rank] += size
                 pieces.append(Piece(file_name(rank, len(files) - 1), replica, part.rows))
-        type = holding.type
-        entries[key] = Entry(
-            holding.kind, type.dtype, type.shape, holding.distributed, tuple(pieces)
-        )
+        dtype, shape = holding.type.dtype, holding.type.shape
+        entries[key] = Entry(holding.kind, dtype, shape, holding.distributed, tuple(pieces))
     return entries, shares
 
 
-def _copies(
-    holding: StatePlacement, part: LocalTensor, pipeline: Pipeline
-) -> dict[int | None, list[int]]:
+def _copies(holding: StatePlacement, part: LocalTensor, mesh: Mesh) -> dict[int | None, list[int]]:
     """The ranks that have the same value: all that hold the part, or those of each replica."""
-    is_own = holding.by_replica and pipeline.mesh.data > 1
+    is_own = holding.by_replica and mesh.data > 1
     copies: dict[int | None, list[int]] = defaultdict(list)
     for rank in part.ranks:
-        copies[pipeline.mesh.coordinates(rank).data if is_own else None].append(rank)
+        copies[mesh.coordinates(rank).data if is_own else None].append(rank)
     return copies
 
 
-def _write(target: Path, pipeline: Pipeline, files: Files, own_state: str) -> dict[str, Any]:
+def _write(target: Path, here: RankState, files: Files, own_state: str) -> dict[str, Any]:
     if not target.is_dir():
         raise CheckpointError(
             f"{target.parent} is not the folder that the first rank saves to. Give every rank the "
@@ -138,11 +134,9 @@ def _write(target: Path, pipeline: Pipeline, files: Files, own_state: str) -> di
         )
     written = {}
     for number, names in enumerate(files):
-        path = target / file_name(pipeline.here.rank, number)
+        path = target / file_name(here.rank, number)
         metadata = None if number else {RANK_STATE: own_state}
-        folder.write_tensors(
-            path, {key: pipeline.here.read(n) for key, n in names.items()}, metadata
-        )
+        folder.write_tensors(path, {key: here.read(n) for key, n in names.items()}, metadata)
         written[path.name] = astuple(folder.describe(path))
     folder.flush(target)
     return written

@@ -14,12 +14,11 @@ from passes.ir import Type
 from passes.mesh import Mesh
 from transpiler.bindings import pir
 from transpiler.bindings.arrays import converted, widened
-from transpiler.checkpoint.holdings import MASTER, StatePlacement, holdings, statistics
+from transpiler.checkpoint.holdings import MASTER, Holdings, holdings, statistics
 from transpiler.checkpoint.refusals import collective, some
 from transpiler.cluster import session
+from transpiler.comm.channels import Arrays
 from transpiler.runtime.pipeline import Pipeline
-
-Arrays = dict[str, np.ndarray]
 
 
 def state_dict(main: Any, layer: Any = None) -> Arrays:
@@ -28,16 +27,15 @@ def state_dict(main: Any, layer: Any = None) -> Arrays:
     As everywhere in Paddle, bfloat16 comes as uint16.
     """
     pipeline = Pipeline.of(main, "state_dict")
-    holders, ranks = pipeline.program.holders, pipeline.here.own_replica
+    here = pipeline.here
+    holders, ranks = pipeline.program.holders, here.own_replica
     with collective("state_dict", ranks) as asked:
-        pipeline.here.started_scope("state_dict")
+        here.started_scope("state_dict")
         names = _names_by_key(pipeline, layer)
         asked.own = list(names.values())
     with collective("state_dict", ranks):
         wanted = sorted({name for each in asked.all for name in each})
-        own = {
-            n: pipeline.here.read(n) for n in wanted if holders[n][0] == pipeline.here.at.pipeline
-        }
+        own = {name: here.read(name) for name in wanted if holders[name][0] == here.at.pipeline}
     shares = session.current().channels.gather_arrays(ranks, "the weights", own, "state_dict")
     return {key: shares[holders[name][0]][name] for key, name in names.items()}
 
@@ -79,14 +77,12 @@ def sync_buffers(main: Any, reduce: bool = False) -> None:
     """
     with collective(f"sync_buffers(reduce={bool(reduce)})"):
         pipeline = Pipeline.of(main, "sync_buffers")
-        pipeline.here.started_scope("sync_buffers")
-        program = pipeline.program
+        program, here = pipeline.program, pipeline.here
+        here.started_scope("sync_buffers")
         names = sorted(n for n in statistics(pipeline) if not program.state[n].distributed)
-        gives = reduce or pipeline.here.at.data == 0
-        own = {
-            name: pipeline.here.read(name) for name in names if gives and pipeline.here.holds(name)
-        }
-    ranks = pipeline.mesh.along(pipeline.here.rank, "data")
+        gives = reduce or here.at.data == 0
+        own = {name: here.read(name) for name in names if gives and here.holds(name)}
+    ranks = pipeline.mesh.along(here.rank, "data")
     shares = session.current().channels.gather_arrays(ranks, "the buffers", own, "sync_buffers")
     result = shares[0]
     for name in result:
@@ -94,7 +90,7 @@ def sync_buffers(main: Any, reduce: bool = False) -> None:
             copies = np.stack([widened(share[name]) for share in shares])
             mean = copies.mean(axis=0, dtype=np.result_type(copies, np.float64))
             result[name] = converted(np.asarray(mean), type.dtype)
-    pipeline.here.write(result)
+    here.write(result)
 
 
 def checked_array(key: str, value: Any, type: Type) -> np.ndarray:
@@ -117,7 +113,7 @@ def checked_array(key: str, value: Any, type: Type) -> np.ndarray:
     return array
 
 
-def share_of(arrays: Arrays, state: dict[str, StatePlacement], rank: int) -> Arrays:
+def share_of(arrays: Arrays, state: Holdings, rank: int) -> Arrays:
     """A rank's tensors, by their names in the scope, for whole arrays by key."""
     # The optimizer would overwrite a new 16-bit weight from its old float32 copy.
     masters = {key + MASTER: array for key, array in arrays.items() if key + MASTER in state}
@@ -146,9 +142,7 @@ def _names_by_key(pipeline: Pipeline, layer: Any) -> dict[str, str]:
     return by_key
 
 
-def _take(
-    weights: Mapping[str, Any], names: dict[str, str], state: dict[str, StatePlacement]
-) -> Arrays:
+def _take(weights: Mapping[str, Any], names: dict[str, str], state: Holdings) -> Arrays:
     """The given arrays by name. A tied weight has several keys, of which one is enough."""
     keys: dict[str, list[str]] = defaultdict(list)
     for key, name in names.items():
@@ -172,9 +166,7 @@ def _take(
     return arrays
 
 
-def _check_copies_agree(
-    sums: list[dict[str, int]], state: dict[str, StatePlacement], mesh: Mesh
-) -> None:
+def _check_copies_agree(sums: list[dict[str, int]], state: Holdings, mesh: Mesh) -> None:
     first: dict[tuple[str, int], int] = {}
     for rank, own in enumerate(sums):
         for name, checksum in own.items():

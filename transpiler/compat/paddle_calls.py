@@ -88,12 +88,8 @@ def _pipelines(scope: Any = None) -> list[Pipeline]:
     scope = paddle.static.global_scope() if scope is None else scope
     if not isinstance(scope, type(paddle.static.global_scope())):
         return []  # Paddle says what is wrong
-    address = scope.raw_address()
-    return [
-        p
-        for p in Pipeline.alive
-        if p.here.scope is not None and p.here.scope.raw_address() == address
-    ]
+    started = ((pipeline, pipeline.here.scope) for pipeline in Pipeline.alive)
+    return [p for p, own in started if own is not None and own.raw_address() == scope.raw_address()]
 
 
 def _pipelines_of(program: Any, scope: Any = None) -> list[Pipeline]:
@@ -145,9 +141,8 @@ def _assign(program: Any, values: Mapping[str, Any]) -> list[str]:
         state = holdings(pipeline)
         known = {name: name for name in own if name in values and name in state}
         if pipeline.main is program:
-            known |= {
-                n: key for n, key in keys.items() if key in state and not state[key].is_weight
-            }
+            optimizers = {key for key, holding in state.items() if holding.kind == "optimizer"}
+            known |= {name: key for name, key in keys.items() if key in optimizers}
         arrays = {key: checked_array(n, values[n], state[key].type) for n, key in known.items()}
         shares.append((pipeline, share_of(arrays, state, pipeline.here.rank)))
         used.update(known)

@@ -43,11 +43,8 @@ class Chart:
 
     def legend(self) -> list[tuple[str, str]]:
         """The colour and the meaning of each kind that occurs."""
-        known = [
-            (shades[0], meaning)
-            for kind, (meaning, shades) in _KINDS.items()
-            if kind in self._kinds
-        ]
+        occurring = (_KINDS[kind] for kind in _KINDS if kind in self._kinds)
+        known = [(shades[0], meaning) for meaning, shades in occurring]
         others = sorted(self._kinds - _KINDS.keys())
         return [*known, (_OTHER_SHADES[0], ", ".join(others))] if others else known
 

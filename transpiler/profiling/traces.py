@@ -28,11 +28,8 @@ def save_trace(main: Any, path: str | os.PathLike[str]) -> None:
         raise TranspileError(
             f"{_CALL} got {path!r}. Give a path that ends in .json, for a Chrome trace, or .svg."
         )
-    ahead = _clock_ahead(pipeline)
-    own = [
-        span._replace(start=span.start - ahead, end=span.end - ahead)
-        for span in pipeline.here.last_runner.spans
-    ]
+    ahead, recorded = _clock_ahead(pipeline), pipeline.here.last_runner.spans
+    own = [span._replace(start=span.start - ahead, end=span.end - ahead) for span in recorded]
     spans = [Span(*span) for each in _exchange(pipeline, own) for span in each]
     with all_gather(_CALL):
         if pipeline.here.rank == 0:
