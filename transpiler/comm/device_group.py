@@ -18,7 +18,7 @@ from passes.errors import PeerError
 from transpiler.bindings import device_memory as memory
 from transpiler.bindings.device_collectives import Collectives, Work
 from transpiler.bindings.tensors import from_array, to_array
-from transpiler.comm.group import Tensor
+from transpiler.comm.group import Group, Tensor
 from transpiler.devices import Accelerator
 
 _PACK_UP_TO_BYTES = 64 << 10  # a larger tensor is worth a transfer of its own, with no copy
@@ -55,7 +55,7 @@ class _Transfer(NamedTuple):
     tensor: Tensor  # held, so that its memory is not reused while the transfer runs
 
 
-class DeviceGroup:
+class DeviceGroup(Group):
     """A `Group` whose calls return once the members have met, before the data has moved.
 
     A message opens with a notice of 8 bytes: the length of a header with its dtypes and shapes,

@@ -12,7 +12,7 @@ from passes.errors import PeerError
 from transpiler.bindings import gloo
 from transpiler.bindings.tensors import from_array, to_array
 from transpiler.comm.gloo_wire import Wire
-from transpiler.comm.group import Tensor
+from transpiler.comm.group import Group, Tensor
 from transpiler.comm.packing import PREFIX, pack, unpack
 from transpiler.comm.peers import Fault, Peers
 
@@ -23,7 +23,7 @@ _KEEP_ALIVE_SECONDS = gloo.TIMEOUT_SECONDS / 6
 _KEEP_ALIVE, _LAST = (np.frombuffer(bytearray(PREFIX.pack(size, 0)), np.uint8) for size in (0, -1))
 
 
-class PairEnd:
+class PairEnd(Group):
     """What a pair ring's two ends share: a wire, and a thread that carries frames over it."""
 
     def __init__(self, peers: Peers, ranks: tuple[int, ...], task: str) -> None:
@@ -37,20 +37,6 @@ class PairEnd:
         peers.handlers[self._hang_up_topic] = lambda *_: self._queue.put(None)
         self._wire = Wire(peers, ranks, task)
         self.thread = threading.Thread(target=self._run, name=self._wire.topic, daemon=True)
-
-    def send(self, tensors: Sequence[Tensor], task: str) -> None:
-        raise TypeError("only a pair ring's first rank sends")
-
-    def recv(self, task: str) -> list[Tensor]:
-        raise TypeError("only a pair ring's second rank receives")
-
-    def all_reduce(
-        self, tensor: Tensor, task: str, op: str = "sum", wire_dtype: str | None = None
-    ) -> None:
-        raise TypeError("a pair ring has no collectives")
-
-    def broadcast(self, tensors: Sequence[Tensor], root: int, task: str) -> None:
-        raise TypeError("a pair ring has no collectives")
 
     def wait(self, task: str) -> None:
         """Nothing to wait for: both `send` and `recv` copy."""

@@ -10,7 +10,7 @@ from transpiler.bindings import gloo
 from transpiler.bindings.arrays import converted, widened
 from transpiler.bindings.tensors import to_array
 from transpiler.comm.exchange import exchange
-from transpiler.comm.group import Tensor
+from transpiler.comm.group import Group, Tensor
 from transpiler.comm.peers import Peers
 from transpiler.comm.stores import connect_gloo
 
@@ -22,18 +22,12 @@ _JOIN_BELOW_BYTES = 64 << 10
 _GATHER_UP_TO = 3
 
 
-class GlooRing:
+class GlooRing(Group):
     """The members meet before each call, so Gloo's deadline never runs while one is late."""
 
     def __init__(self, peers: Peers, ranks: tuple[int, ...]) -> None:
         self._peers, self._ranks = peers, ranks
         self._gloo: gloo.Gloo | None = None  # connected on first use
-
-    def send(self, tensors: Sequence[Tensor], task: str) -> None:
-        raise TypeError("only a pair ring sends")
-
-    def recv(self, task: str) -> list[Tensor]:
-        raise TypeError("only a pair ring receives")
 
     def all_reduce(
         self, tensor: Tensor, task: str, op: str = "sum", wire_dtype: str | None = None
