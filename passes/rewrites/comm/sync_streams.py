@@ -20,11 +20,10 @@ class SyncStreams:
 
     def __call__(self, program: Program) -> Program:
         sends = [op for op in program.ops if op.type == "send_v2"]
+        used = {(program.rank_of(op), op.attrs["ring_id"]) for op in sends}
         drained = [
             at(rank, Section.REDUCE).beside("c_sync_comm_stream", (), ring_id=ring_id)
-            for rank, ring_id in sorted(
-                {(program.rank_of(op), op.attrs["ring_id"]) for op in sends}
-            )
+            for rank, ring_id in sorted(used)
         ]
         ops = [*drained, *_with_syncs(program.ops, program)]
         return program.with_ops(ops, startup=tuple(_with_syncs(program.startup, program)))

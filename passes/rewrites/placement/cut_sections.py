@@ -20,8 +20,5 @@ class CutSections:
     mesh: Mesh
 
     def __call__(self, program: Program) -> Program:
-        return program.with_ops(
-            (replace(op, section=_SECTION_OF_ROLE[op.role]) for op in program.ops),
-            schedule=self.schedule,
-            rings=self.mesh.standard_rings(),
-        )
+        ops = (replace(op, section=_SECTION_OF_ROLE[op.role]) for op in program.ops)
+        return program.with_ops(ops, schedule=self.schedule, rings=self.mesh.standard_rings())
