@@ -70,10 +70,13 @@ def is_on(tensor: Tensor, place: Any) -> bool:
 
 def on_place(tensor: Tensor, place: Any) -> Tensor:
     """An alias of a tensor or, if it is elsewhere, a copy on `place`."""
-    if is_on(tensor, place):
-        return alias(tensor)
+    return alias(tensor) if is_on(tensor, place) else copy_of(tensor, place)
+
+
+def copy_of(tensor: Tensor, place: Any = None) -> Tensor:
+    """A copy on `place`, or beside the tensor."""
     copy = core.DenseTensor()
-    copy._copy_from(tensor, place)
+    copy._copy_from(tensor, tensor._place() if place is None else place)
     return copy
 
 

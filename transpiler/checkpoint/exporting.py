@@ -10,8 +10,9 @@ from safetensors import SafetensorError
 
 from passes.errors import CheckpointError
 from transpiler.checkpoint import folder
-from transpiler.checkpoint.manifest import no_checkpoint, read_manifest
+from transpiler.checkpoint.manifest import Manifest, no_checkpoint
 from transpiler.checkpoint.reader import Reader
+from transpiler.checkpoint.signs import sign_of_checkpoint
 
 
 def export_weights(directory: Path, file: Path, replica: int = 0) -> tuple[int, int]:
@@ -20,9 +21,15 @@ def export_weights(directory: Path, file: Path, replica: int = 0) -> tuple[int, 
         raise CheckpointError(
             f"Cannot tell the format of {file}. End it in .pdparams or .safetensors."
         )
-    manifest = read_manifest(directory)
-    if manifest is None:
-        raise no_checkpoint(directory, "Give the folder that save_checkpoint wrote.")
+    path = folder.as_path(directory)
+    with folder.pinned(path) as manifest:
+        if manifest is None:
+            sign = sign_of_checkpoint(path, directory)
+            raise no_checkpoint(path, sign or "Give the folder that save_checkpoint wrote.")
+        return manifest.step, _export(path, manifest, folder.as_path(file), replica)
+
+
+def _export(directory: Path, manifest: Manifest, file: Path, replica: int) -> int:
     if not 0 <= replica < manifest.replicas:
         raise CheckpointError(
             f"The checkpoint has no replica {replica}. Give one from 0 to {manifest.replicas - 1}."
@@ -45,7 +52,7 @@ def export_weights(directory: Path, file: Path, replica: int = 0) -> tuple[int, 
         raise CheckpointError(
             f"Cannot export to {file}: {error}. Check the path, free space and permissions."
         ) from error
-    return manifest.step, len(weights)
+    return len(weights)
 
 
 def _write_pdparams(path: Path, weights: dict[str, np.ndarray]) -> None:

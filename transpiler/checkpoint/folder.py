@@ -2,15 +2,20 @@
 
 Each save goes to a new subfolder. Renaming its manifest into place, once all is on disk, is the one
 step that makes it the checkpoint.
+
+That manifest is there from the start, and marks the save as unfinished. `tidy` cancels a save by
+renaming it, so of a commit and a deletion only one can happen. Shared locks, where the file system
+has them, keep `tidy` away from saves and loads that are still running.
 """
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -24,29 +29,54 @@ from transpiler.checkpoint.manifest import (
     TENSOR_FILE,
     File,
     Manifest,
+    file_name,
     read_manifest,
 )
 
 _UNFINISHED = re.compile(r"\.tmp[0-9A-Za-z]{6}")  # safetensors writes this, and then renames it
+_CANCELLED = "cancelled"
+_LOCKED_BY_LOADS = file_name(0, 0)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
 def as_path(directory: object) -> Path:
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise CheckpointError(f"Expected the path of a checkpoint's folder, not {directory!r}.")
-    return Path(directory)
+    return Path(os.path.expanduser(directory))
 
 
-def begin(directory: Path) -> str:
-    """Makes the subfolder of a new save, and returns its name."""
+@contextlib.contextmanager
+def new_save(directory: Path) -> Iterator[str]:
+    """Makes the subfolder of a save, and gives its name. It is safe from `tidy` until the end."""
     _refuse_foreign_manifest(directory)
     created = [path for path in (directory, *directory.parents) if not path.exists()]
     directory.mkdir(parents=True, exist_ok=True)
     tidy(directory)
-    name = f"save-{secrets.token_hex(8)}"
-    (directory / name).mkdir()
-    for path in (directory, *(each.parent for each in created)):
-        flush(path)
-    return name
+    with contextlib.ExitStack() as held:
+        while True:  # a rival's `tidy` can take the subfolder until it is locked
+            pending = directory / f"save-{secrets.token_hex(8)}" / NAME
+            pending.parent.mkdir()
+            with contextlib.suppress(FileNotFoundError):
+                held.enter_context(_locked(pending, "x+b", fcntl.LOCK_SH))
+            if pending.exists():
+                break
+        for path in (pending.parent, directory, *(each.parent for each in created)):
+            flush(path)
+        yield pending.parent.name
+
+
+@contextlib.contextmanager
+def pinned(directory: Path) -> Iterator[Manifest | None]:
+    """The folder's checkpoint, whose files stay until the end even if a save replaces it."""
+    with contextlib.ExitStack() as held:
+        locked = None
+        while (manifest := read_manifest(directory)) and manifest.folder != locked:
+            held.close()
+            locked = manifest.folder
+            with contextlib.suppress(OSError):  # the reader says what is wrong with the file
+                file = directory / locked / _LOCKED_BY_LOADS
+                held.enter_context(_locked(file, "rb", fcntl.LOCK_SH))
+        yield manifest
 
 
 def write_tensors(
@@ -76,20 +106,28 @@ def commit(directory: Path, manifest: Manifest) -> None:
                 f"{folder / name} was written, but the first rank does not see it whole. Save to "
                 "a folder that all ranks share, and that no other job saves to."
             )
-    (folder / NAME).write_text(manifest.text(), encoding="ascii")
+    with (folder / NAME).open("r+", encoding="ascii") as pending:  # gone if it was cancelled
+        pending.write(manifest.text())
     flush(folder / NAME)
     flush(folder)
     os.replace(folder / NAME, directory / NAME)
     flush(directory)
+    tidy(directory)
 
 
 def tidy(directory: Path) -> None:
-    """Deletes replaced and unfinished saves. What it cannot delete is left for the next time."""
+    """Deletes replaced and abandoned saves. What it cannot delete is left for the next time."""
     with contextlib.suppress(CheckpointError, OSError):
         manifest = read_manifest(directory)
         for folder in _saves(directory):
             if manifest is None or folder.name != manifest.folder:
-                _delete_save(folder)
+                with contextlib.suppress(OSError):
+                    _delete_unless_needed(folder)
+
+
+def finished_saves(directory: Path) -> list[Path]:
+    """The subfolders that are, or once were, the checkpoint."""
+    return [folder for folder in _saves(directory) if _is_finished(folder)]
 
 
 def flush(path: Path) -> None:
@@ -109,13 +147,45 @@ def _saves(directory: Path) -> list[Path]:
     return [path for path in named if path.is_dir() and not path.is_symlink()]
 
 
-def _delete_save(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        for path in folder.iterdir():
-            name = path.name
-            if name == NAME or TENSOR_FILE.fullmatch(name) or _UNFINISHED.fullmatch(name):
-                path.unlink()
-        folder.rmdir()  # fails if someone put a file of their own there
+def _is_finished(folder: Path) -> bool:
+    has_tensors = any(folder.glob("rank-*.safetensors"))
+    return has_tensors and not (folder / NAME).exists() and not (folder / _CANCELLED).exists()
+
+
+def _delete_unless_needed(folder: Path) -> None:
+    """Each look comes after the one that a rival could have outdated."""
+    files = [
+        path
+        for path in folder.iterdir()
+        if TENSOR_FILE.fullmatch(path.name) or _UNFINISHED.fullmatch(path.name)
+    ]
+    with contextlib.ExitStack() as held:
+        exclusive = fcntl.LOCK_EX | fcntl.LOCK_NB
+        with contextlib.suppress(FileNotFoundError):
+            held.enter_context(_locked(folder / NAME, "r+b", exclusive))
+            os.replace(folder / NAME, folder / _CANCELLED)
+        with contextlib.suppress(FileNotFoundError):
+            held.enter_context(_locked(folder / _LOCKED_BY_LOADS, "r+b", exclusive))
+        manifest = read_manifest(folder.parent)
+        # If the manifest is lost, the files stay until there is a new checkpoint.
+        if manifest.folder == folder.name if manifest else _is_finished(folder):
+            return
+        for path in files:
+            path.unlink()
+    if os.listdir(folder) == [_CANCELLED]:  # its other ranks may still be writing
+        (folder / _CANCELLED).unlink()
+    folder.rmdir()  # fails if someone put a file of their own there
+
+
+@contextlib.contextmanager
+def _locked(path: Path, mode: str, operation: int) -> Iterator[None]:
+    with path.open(mode) as file:
+        try:
+            fcntl.flock(file, operation)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        yield
 
 
 def _refuse_foreign_manifest(directory: Path) -> None:

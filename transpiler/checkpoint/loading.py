@@ -1,5 +1,6 @@
 """`load_checkpoint`: every rank checks and reads its share, and only then does any take it."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -14,14 +15,16 @@ from passes.rewrites.update.dynamic_loss_scale import LOSS_SCALE
 from passes.rewrites.update.merge_gradients import window_of
 from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint import rank_state
-from transpiler.checkpoint.folder import as_path
+from transpiler.checkpoint.folder import as_path, pinned
 from transpiler.checkpoint.holdings import Holdings, holdings
-from transpiler.checkpoint.manifest import Manifest, no_checkpoint, read_manifest
+from transpiler.checkpoint.manifest import Manifest, no_checkpoint
 from transpiler.checkpoint.reader import Reader
 from transpiler.checkpoint.refusals import collective, some
+from transpiler.checkpoint.signs import sign_of_checkpoint
 from transpiler.comm.channels import Arrays
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.reports import Report
+from transpiler.runtime.whole_steps import between_steps
 
 _CALL = "load_checkpoint"
 _WEIGHTS_ONLY = "take only the weights, with `transpiler export` and set_state_dict."
@@ -42,24 +45,46 @@ def load_checkpoint(
 ) -> Resumed:
     """Restores what `save_checkpoint` saved, under any layout. Every rank calls it.
 
-    With `missing_ok`, a folder without a checkpoint changes nothing, and gives step 0.
+    With `missing_ok`, a place with no sign of a checkpoint changes nothing, and gives step 0.
     """
-    with collective(_CALL) as found:
-        path, pipeline = as_path(directory), Pipeline.of(main, _CALL)
-        pipeline.here.started_scope(_CALL)
-        manifest = read_manifest(path)
-        found.own = manifest and manifest.folder
-    for rank, save in enumerate(found.all):
-        if save != found.all[0]:
-            raise CheckpointError(
-                f"Ranks 0 and {rank} do not see the same checkpoint. Give every rank the same "
-                "folder, on a file system that they share."
-            )
-    if manifest is None:
-        if missing_ok:
-            return Resumed(0, None)
-        raise no_checkpoint(path, "Check the path, or pass missing_ok=True to start afresh.")
+    with between_steps(_CALL), contextlib.ExitStack() as held:
+        path, pipeline, manifest = _find(directory, main, held)
+        if manifest is not None:
+            return _load(path, manifest, pipeline)
+    if missing_ok:
+        return Resumed(0, None)
+    raise no_checkpoint(path, "Check the path, or pass missing_ok=True to start afresh.")
 
+
+def _find(
+    directory: str | os.PathLike[str], main: Any, held: contextlib.ExitStack
+) -> tuple[Path, Pipeline, Manifest | None]:
+    """Pins one save on all ranks. Another job may commit as they look, so they look twice."""
+    before = None
+    while True:
+        with collective(_CALL) as found:
+            path, pipeline = as_path(directory), Pipeline.of(main, _CALL)
+            pipeline.here.started_scope(_CALL)
+            held.close()
+            manifest = held.enter_context(pinned(path))
+            sign = None if manifest else sign_of_checkpoint(path, Path(directory))
+            found.own = manifest and manifest.folder, sign
+        saves, signs = zip(*found.all)
+        other = next((rank for rank, save in enumerate(saves) if save != saves[0]), None)
+        if other is None and not any(signs):
+            return path, pipeline, manifest
+        if found.all == before:
+            break
+        before = found.all
+    if other is None:
+        raise no_checkpoint(path, next(filter(None, signs)))
+    raise CheckpointError(
+        f"Ranks 0 and {other} do not see the same checkpoint. Give every rank the same folder, "
+        "on a file system that they share."
+    )
+
+
+def _load(path: Path, manifest: Manifest, pipeline: Pipeline) -> Resumed:
     with collective(_CALL):
         state, reader = holdings(pipeline), Reader(path, manifest)
         _check_fit(path, manifest, state, pipeline)
@@ -71,10 +96,13 @@ def load_checkpoint(
             saved["schedulers"] = reader.rank_state(0)["schedulers"]
         restore = rank_state.restorer(pipeline, saved)
         for message in _surprises(manifest, state, arrays, pipeline):
-            warnings.warn(message, TranspileWarning, stacklevel=2)
-    pipeline.here.write(arrays)
+            warnings.warn(message, TranspileWarning, stacklevel=3)
+    here = pipeline.here
+    here.tear()
+    here.write(arrays)
     restore()
-    pipeline.here.steps, pipeline.here.last_runner = manifest.step, None
+    here.reach(manifest.step)
+    here.last_runner = None
     return Resumed(manifest.step, manifest.extra)
 
 

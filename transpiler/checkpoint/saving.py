@@ -1,26 +1,33 @@
 """`save_checkpoint`: every rank writes its share, and then the first one commits them all."""
 
+import contextlib
 import json
 import os
+import warnings
 from collections import defaultdict
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from passes.errors import CheckpointError
+from passes.errors import CheckpointError, TranspileWarning
 from passes.mesh import Mesh
 from transpiler.checkpoint import folder, rank_state
 from transpiler.checkpoint.holdings import Holdings, LocalTensor, StatePlacement, holdings
-from transpiler.checkpoint.manifest import Entry, File, Manifest, Piece, file_name
+from transpiler.checkpoint.manifest import NAME, Entry, File, Manifest, Piece, file_name
+from transpiler.checkpoint.non_finite import spoilt
 from transpiler.checkpoint.reader import RANK_STATE
-from transpiler.checkpoint.refusals import collective
+from transpiler.checkpoint.refusals import collective, some
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.state import RankState
+from transpiler.runtime.whole_steps import USE_STOP_REQUESTED, between_steps
 
 FILE_BYTES = 256 * 2**20  # a rank copies one file's tensors to the host at a time
 
 _CALL = "save_checkpoint"
-_ADVICE = "Any earlier checkpoint is still whole. Check the folder's free space and permissions."
+_ADVICE = (
+    "Any earlier checkpoint is still whole. Check the folder's free space and permissions, and "
+    "that no other job saves to it."
+)
 
 Files = list[dict[str, str]]  # for each of a rank's files, the scope's names by key
 
@@ -31,42 +38,83 @@ def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = N
     Every rank calls it. `extra` is JSON; the first rank's is kept. An earlier checkpoint in the
     folder is replaced atomically.
     """
-    with collective(_CALL) as programs:
-        extra = _as_json(extra)
-        path, pipeline = folder.as_path(directory), Pipeline.of(main, _CALL)
-        pipeline.here.started_scope(_CALL)
-        own_state = json.dumps(rank_state.capture(pipeline))
-        programs.own = pipeline.id
-    if len(set(programs.all)) > 1:
-        raise CheckpointError(f"The ranks gave {_CALL} different programs. Give all the same.")
-    is_first = pipeline.here.rank == 0
-    with collective(_CALL, advice=_ADVICE) as begun:
-        begun.own = folder.begin(path) if is_first else None
-    try:
-        with collective(_CALL, advice=_ADVICE) as written:
-            entries, shares = _divide(holdings(pipeline), pipeline)
-            target = path / begun.all[0]
-            written.own = _write(target, pipeline.here, shares[pipeline.here.rank], own_state)
-        with collective(_CALL, advice=_ADVICE):
-            if is_first:
-                files = {name: File(*f) for each in written.all for name, f in each.items()}
-                manifest = Manifest(
-                    pipeline.here.steps,
-                    extra,
-                    pipeline.mesh.pipeline,
-                    pipeline.mesh.data,
-                    pipeline.settings.gradient_merge_configs.k_steps,
-                    target.name,
-                    files,
-                    entries,
-                )
-                folder.commit(path, manifest)
-                folder.tidy(path)
-    except CheckpointError:
-        with collective(_CALL):
-            if is_first:
-                folder.tidy(path)
-        raise
+    with between_steps(_CALL), contextlib.ExitStack() as held:
+        with collective(_CALL) as ranks:
+            extra = _as_json(extra)
+            path, pipeline = folder.as_path(directory), Pipeline.of(main, _CALL)
+            here, scheduler = pipeline.here, pipeline.imported.scheduler
+            here.started_scope(_CALL)
+            _refuse_torn(here)
+            own_state = json.dumps(rank_state.capture(pipeline))
+            ranks.own = pipeline.id, f"step {here.steps}" + _epoch_of(scheduler)
+        _check_ranks_agree(ranks.all)
+        with collective(_CALL, advice=_ADVICE) as begun:
+            begun.own = held.enter_context(folder.new_save(path)) if here.rank == 0 else None
+        try:
+            diverged = _save(path / begun.all[0], pipeline, own_state, extra)
+        except CheckpointError:
+            with collective(_CALL):  # so that no rank returns before the files are gone
+                held.close()
+                if here.rank == 0:
+                    folder.tidy(path)
+            raise
+    if diverged:
+        message = f"Training has made {some(diverged)} NaN. {path} is no checkpoint to resume from."
+        warnings.warn(message, TranspileWarning, stacklevel=2)
+
+
+def _save(target: Path, pipeline: Pipeline, own_state: str, extra: Any) -> list[str]:
+    """Returns the keys of the NaN tensors that it saved, having no checkpoint to protect."""
+    here, state, path = pipeline.here, holdings(pipeline), target.parent
+    with collective(_CALL, advice=_ADVICE) as written:
+        entries, shares = _divide(state, pipeline)
+        written.own = _write(target, pipeline, state, shares[here.rank], own_state)
+    bad = [pair for _, pairs in written.all for pair in pairs]
+    with collective(_CALL, advice=_ADVICE) as first:
+        first.own = bool(bad) and (path / NAME).exists()
+        if here.rank == 0 and not first.own:
+            manifest = Manifest(
+                here.steps,
+                extra,
+                pipeline.mesh.pipeline,
+                pipeline.mesh.data,
+                pipeline.settings.gradient_merge_configs.k_steps,
+                target.name,
+                {name: File(*file) for files, _ in written.all for name, file in files.items()},
+                entries,
+            )
+            folder.commit(path, manifest)
+    if first.all[0]:
+        names = sorted({key for key, _ in bad}, key=lambda k: (state[k].kind == "optimizer", k))
+        raise CheckpointError(
+            f"Training has made {some(names)} NaN or infinite, so the checkpoint in {path} was "
+            "not replaced. Resume from it, or save to a new folder to examine this state."
+        )
+    return sorted({key for key, has_nan in bad if has_nan})
+
+
+def _refuse_torn(here: RankState) -> None:
+    if here.is_torn:
+        raise CheckpointError(
+            "A step or a load was cut short after it had changed some of the state, so this is "
+            f"not the state of step {here.steps}, and nothing was saved. {USE_STOP_REQUESTED} "
+            "state_dict still gives the weights as they are."
+        )
+
+
+def _epoch_of(scheduler: Any) -> str:
+    return "" if scheduler is None else f" with its scheduler at {scheduler.last_epoch}"
+
+
+def _check_ranks_agree(found: list[tuple[str, str]]) -> None:
+    for rank, (program, step) in enumerate(found):
+        if program != found[0][0]:
+            raise CheckpointError(f"The ranks gave {_CALL} different programs. Give all the same.")
+        if step != found[0][1]:
+            raise CheckpointError(
+                f"Rank 0 is at {found[0][1]}, but rank {rank} at {step}. Save at the same point "
+                f"of the loop on all ranks. {USE_STOP_REQUESTED}"
+            )
 
 
 def _as_json(extra: Any) -> Any:
@@ -126,17 +174,24 @@ def _copies(holding: StatePlacement, part: LocalTensor, mesh: Mesh) -> dict[int 
     return copies
 
 
-def _write(target: Path, here: RankState, files: Files, own_state: str) -> dict[str, Any]:
+def _write(
+    target: Path, pipeline: Pipeline, state: Holdings, files: Files, own_state: str
+) -> tuple[dict[str, Any], list[tuple[str, bool]]]:
+    """Returns the files' sizes and checksums, and the tensors that are `spoilt`."""
     if not target.is_dir():
         raise CheckpointError(
             f"{target.parent} is not the folder that the first rank saves to. Give every rank the "
             "same folder, on a file system that they share."
         )
-    written = {}
+    here, written = pipeline.here, {}
+    bad: list[tuple[str, bool]] = []
     for number, names in enumerate(files):
         path = target / file_name(here.rank, number)
         metadata = None if number else {RANK_STATE: own_state}
-        folder.write_tensors(path, {key: here.read(n) for key, n in names.items()}, metadata)
+        arrays = {key: here.read(name) for key, name in names.items()}
+        bad.extend(spoilt(arrays, state, pipeline, target.parent))
+        folder.write_tensors(path, arrays, metadata)
+        del arrays  # before the next file's are read
         written[path.name] = astuple(folder.describe(path))
     folder.flush(target)
-    return written
+    return written, bad

@@ -19,8 +19,10 @@ from transpiler.checkpoint.refusals import collective, some
 from transpiler.cluster import session
 from transpiler.comm.channels import Arrays
 from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.whole_steps import between_steps
 
 
+@between_steps("state_dict")
 def state_dict(main: Any, layer: Any = None) -> Arrays:
     """This replica's weights and buffers, by name or by the keys of `layer`. Every rank calls it.
 

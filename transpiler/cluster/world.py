@@ -9,6 +9,7 @@ from passes.errors import TranspileError
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.cluster.codec import decode, encode
+from transpiler.cluster.signals import stop_requests
 
 
 class World:
@@ -28,6 +29,15 @@ class World:
     def barrier(self) -> None:
         """Returns once every rank has called it."""
         self._channels.exchange(range(self.size), "barrier", None, "world().barrier()")
+
+    def stop_requested(self) -> bool:
+        """Whether any rank has had SIGTERM or SIGUSR1 since the first call, which takes them over.
+
+        All ranks get the same answer. Call it between steps, and save and exit when it is true.
+        """
+        with all_gather("stop_requested()", task="world().stop_requested()") as requested:
+            requested.own = bool(stop_requests())
+        return any(requested.all)
 
     def reduce_sum(self, x: Any) -> Any:
         """The sum over ranks: a number for a number, and an array for an array or a tensor."""

@@ -13,6 +13,7 @@ from transpiler.runtime.handshake import check_same_program
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.rings import aborting_on_error
 from transpiler.runtime.step import run_step
+from transpiler.runtime.whole_steps import running
 
 _TASK = "an evaluation"
 
@@ -25,6 +26,7 @@ class Evaluation:
         computed = (name for op in forward_ops(graph) for name in op.outputs)
         self._available = {*computed, *graph.feeds, *graph.state}
 
+    @running(_TASK)
     def _run(self, feed: Any, fetch_list: Sequence[Any]) -> list[np.ndarray | None]:
         """The ranks of a replica may fetch different values, so each computes for all."""
         pipeline, ranks = self._pipeline, self._pipeline.here.own_replica

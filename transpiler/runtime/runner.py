@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from transpiler.runtime.fetches import join
 from transpiler.runtime.handshake import Batch
 from transpiler.runtime.interpreter import Backend, Frame, Interpreter
 from transpiler.runtime.units import sections_of
+from transpiler.runtime.whole_steps import undone_on_overflow
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Runner:
         self.rank = compiled.plan.layout.mesh.rank_at(at)
         self.spans: list[Span] = []  # of the latest step, by `time.perf_counter`
         self._computed = producers(op for op in ops if op.type != "recv_v2").keys()
+        self.before_writing: Callable[[], None] = lambda: None  # to the state
+        writes = [(op, name) for op in ops for name in op.outputs if name in self.program.state]
+        self._writers = {op.section_key for op, _ in writes}
+        self._statistics = {name for op, name in writes if op.section not in AFTER_TASKS}
         self._order = [
             (task.section_key, task.micro_batch, "{} of stage {}, micro-batch {}".format(*task))
             for task in self.program.orders[at.pipeline]
@@ -57,8 +62,13 @@ class Runner:
         context.seed, context.step = self.device.initial_seed(), step.number
         self.spans, self.interpreter.busy_seconds = [], 0.0
         self.interpreter.values.clear()
+        found_inf = self.program.scaling.found_inf
+        updates = (
+            step.number + 1
+        ) % self.compiled.plan.settings.gradient_merge_configs.k_steps == 0
+        undo = undone_on_overflow(self.interpreter, self._statistics, found_inf, updates)
         try:
-            with ops_in_order():
+            with ops_in_order(), undo:
                 self._run_sections(frames, keep)
         finally:
             self.device.set_rng_state(generator)
@@ -89,6 +99,8 @@ class Runner:
         micro_batch: int | None = None,
         frame: Frame | None = None,
     ) -> None:
+        if key in self._writers:
+            self.before_writing()
         if key in self.interpreter.sections:
             context, start = self.interpreter.host.context, time.perf_counter()
             context.task, context.micro_batch = task, micro_batch or 0

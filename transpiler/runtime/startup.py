@@ -87,4 +87,5 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
     lowering = Lowering(pipeline.imported.originals, program.types)
     with aborting_on_error():
         run_once(ops, program, Backend(lowering, scope, groups, accelerator()))
-    here.scope, here.steps, here.last_runner, here.runners = scope, 0, None, {}
+    here.scope, here.last_runner, here.runners = scope, None, {}
+    here.reach(0)

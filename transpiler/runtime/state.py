@@ -23,6 +23,7 @@ class RankState:
         self.own_replica = self.replicas[self.at.data]
         self.scope: Scope | None = None  # where the startup program ran
         self.steps = self.evaluations = 0  # taken so far
+        self.is_torn = False  # some of the state has changed since step `steps`, and some not yet
         self.runners: dict[Any, Runner] = {}  # bound to the scope's variables
         self.last_runner: Runner | None = None  # of the latest training step
         self.last_seconds = 0.0
@@ -34,6 +35,14 @@ class RankState:
         """Whether this rank's scope has a tensor of that name."""
         holders = self._program.holders.get(name, ())
         return self.at.pipeline in holders and name not in self._on_other_replicas
+
+    def tear(self) -> None:
+        self.is_torn = True
+
+    def reach(self, steps: int) -> None:
+        """The state is now that of a whole number of steps."""
+        self.steps = steps
+        self.is_torn = False
 
     def started_scope(self, call: str) -> Scope:
         if self.scope is None:
@@ -61,6 +70,8 @@ class RankState:
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Overwrites tensors in place, so that views of their memory stay valid."""
         scope, place = self.started_scope("loading weights"), accelerator().place
+        was_torn, self.is_torn = self.is_torn, True
         for name, array in arrays.items():
             if array.size:
                 scope.var(name).get_tensor().set(np.asarray(array, order="C"), place)
+        self.is_torn = was_torn

@@ -18,8 +18,10 @@ from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.pipeline import Names, Pipeline
 from transpiler.runtime.rings import aborting_on_error, open_rings
 from transpiler.runtime.runner import Runner, Step
+from transpiler.runtime.whole_steps import running
 
 
+@running("a training step")
 def train(
     pipeline: Pipeline, feed: Any, fetch_list: Sequence[Any], scope: Scope, main: pir.Program
 ) -> list[np.ndarray | None]:
@@ -27,7 +29,8 @@ def train(
     start, here = time.perf_counter(), pipeline.here
     here.started_scope("the main program")
     fetched = run_step(pipeline, feed, lambda: _checked_fetches(pipeline, fetch_list, scope, main))
-    here.steps, here.last_seconds = here.steps + 1, time.perf_counter() - start
+    here.reach(here.steps + 1)
+    here.last_seconds = time.perf_counter() - start
     return fetched
 
 
@@ -63,7 +66,7 @@ def run_step(
     # The feed settles which inputs have rows. A wrong guess means compiling again.
     runner = _runner(pipeline, (guess - batch.whole) | batch.split, evaluated, ranks)
     if trains:
-        here.last_runner = runner
+        here.last_runner, runner.before_writing = runner, here.tear
     else:
         here.evaluations += 1
     with aborting_on_error():

@@ -1,5 +1,7 @@
 """The ranks' side of test_checkpoints.py: `python checkpoint_checks.py FOLDER CHECK...`."""
 
+import contextlib
+import multiprocessing
 import os
 import resource
 import signal
@@ -7,6 +9,7 @@ import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -27,6 +30,8 @@ from tests.support.checkpointing import (
 )
 from transpiler import fleet, load_checkpoint, save_checkpoint, set_state_dict, state_dict
 from transpiler.checkpoint import folder as files
+from transpiler.checkpoint import loading
+from transpiler.checkpoint.manifest import read_manifest
 
 SHARDING = {"sharding": True, "sharding_configs": {"stage": 1}}
 LOCAL_SGD = {"localsgd": True, "localsgd_configs": {"k_steps": 4}}
@@ -135,6 +140,66 @@ def refusals_reach_all_ranks(folder):
     with running(laid_out(2, with_expert)) as run:
         before = scope_of()
         refused("is_distributed", load_checkpoint, folder, run.main)
+
+
+def a_stop_request_on_one_rank_reaches_all(folder):
+    here = transpiler.world()
+    assert not here.stop_requested()
+    if on_last_rank(True, False):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGUSR1)
+    assert here.stop_requested() and here.stop_requested()
+    worker = multiprocessing.get_context("fork").Process(
+        target=signal.raise_signal, args=[signal.SIGTERM]
+    )
+    worker.start()
+    worker.join()
+    assert worker.exitcode == -signal.SIGTERM
+
+
+def only_whole_and_finite_steps_are_saved(folder):
+    for strategy in (SHARDING, AMP):
+        with running(laid_out(2, noisy, strategy=strategy), 1) as run:
+            save_checkpoint(folder, run.main)
+            before, feed = run.weights(), run.case.feed(1, run.replica)
+            feed["x"][0, 0] = np.nan
+            run.executor.run(run.main, feed)
+            if strategy is AMP:
+                assert_equal(run.weights(), before)
+            else:
+                with pytest.raises(CheckpointError, match=r"made `batch_norm.* NaN or infinite"):
+                    save_checkpoint(folder, run.main)
+            assert load_checkpoint(folder, run.main).step == 1
+            if on_last_rank(True, False):
+                run.scheduler.step()
+            with pytest.raises(CheckpointError, match=r"scheduler at 1, but rank . at .* at 2"):
+                save_checkpoint(folder, run.main)
+
+
+def loads_agree_beside_a_rival_save(folder):
+    """A rival commits after the first rank has looked, and before the last one does."""
+    with running(laid_out(2)) as run:
+        save_checkpoint(folder, run.main)
+        run.step(0)
+        save_checkpoint(folder / "rival", run.main)
+        expected, pinned, looks = run.weights(), loading.pinned, []
+        run.step(1)
+
+        @contextlib.contextmanager
+        def overtaken(path):
+            looks.append(path)
+            with pinned(path) as manifest:
+                if len(looks) == 1:
+                    transpiler.world().barrier()
+                    if on_last_rank(True, False):
+                        for each in sorted((folder / "rival").iterdir(), reverse=True):
+                            each.replace(folder / each.name)
+                        manifest = read_manifest(path)
+                yield manifest
+
+        with mock.patch.object(loading, "pinned", overtaken):
+            assert load_checkpoint(folder, run.main).step == 1
+        assert_equal(run.weights(), expected)
 
 
 def weights_and_norm_are_those_of_one_process(folder):
