@@ -78,6 +78,7 @@ class Trait(StrEnum):
     LINEAR = "linear"  # a branch whose two sides are linear
     ONLY_STATISTICS = "overwrites_only_statistics"  # control flow that may run again
     AMP = "amp"  # it works in 16 bits
+    MAY_BE_EMPTY = "may_be_empty"  # the data decides an operand's size, which may be 0
     EVERYWHERE = "everywhere"  # each stage that uses it is to get a copy
 
 

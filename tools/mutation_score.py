@@ -30,7 +30,8 @@ COLUMNS = {
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)), metavar="[PROGRAM ...]")
 @click.option("--verbose", is_flag=True, help="List the harmless mutants that are refused.")
-def main(names: tuple[str, ...], verbose: bool) -> None:
+@click.option("--kind", "kinds", multiple=True, help="Only this kind of mutation.")
+def main(names: tuple[str, ...], verbose: bool, kinds: tuple[str, ...]) -> None:
     logging.disable(logging.INFO)
     counts: dict[str, Counter[tuple[bool, bool]]] = defaultdict(Counter)
     for name in names or CASES:
@@ -39,6 +40,8 @@ def main(names: tuple[str, ...], verbose: bool) -> None:
         if expected is None:
             raise click.ClickException(f"{name} does not run even without a mutation.")
         for mutant in mutants_of(correct):
+            if kinds and mutant.kind not in kinds:
+                continue
             program = mutant.build()
             harmful, caught = outcome(program, correct) != expected, is_caught(program, correct)
             counts[mutant.kind][harmful, caught] += 1

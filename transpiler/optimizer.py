@@ -16,7 +16,7 @@ from transpiler.compat import patches
 from transpiler.compat.idioms import MissingAttribute
 from transpiler.compat.lost_marks import check_marks_were_seen
 from transpiler.devices import accelerator
-from transpiler.frontend import amp
+from transpiler.frontend import amp, optimizers
 from transpiler.frontend.program import import_program, without_cycle_collection
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.startup import Startup
@@ -27,25 +27,29 @@ patches.install()
 class PipelineOptimizer:
     """Wraps a Paddle optimizer, so that `minimize` makes the program a pipeline.
 
+    A list of optimizers with disjoint `parameters` shares one backward pass.
+
     The keyword arguments are those of `fleet.distributed_optimizer`, and the strategy's fields
     under their own names: `accumulate_steps`, `schedule_mode`, `recompute` and so on.
     """
 
     def __init__(self, optimizer: Any, **options: Any) -> None:
-        if not isinstance(optimizer, paddle.optimizer.Optimizer):
-            raise TranspileError(
-                f"Expected one of Paddle's optimizers, not a {type(optimizer).__name__}. "
-                "Wrap the optimizer once, and ask for mixed precision through the strategy."
-            )
-        self._optimizer, self._settings = optimizer, Settings.from_keywords(options)
+        self._optimizers, self._settings = (
+            optimizers.listed(optimizer),
+            Settings.from_keywords(options),
+        )
         self._is_used = False
 
     def __getattr__(self, name: str) -> Any:
         if name in ("backward", "apply_gradients", "apply_optimize", "step"):
             raise MissingAttribute(f"`{name}` would bypass the pipeline. Call minimize(loss).")
-        if name.startswith("__") or name == "_optimizer":
+        if name.startswith("__") or name == "_optimizers":
             raise AttributeError(name)
-        return getattr(self._optimizer, name)
+        if len(self._optimizers) > 1:
+            raise MissingAttribute(
+                f"Each optimizer of the list has its own `{name}`. Ask that one."
+            )
+        return getattr(self._optimizers[0], name)
 
     def minimize(
         self,
@@ -70,15 +74,15 @@ class PipelineOptimizer:
             settings = settings.on_device(device.name == "cpu", device.backend != "gloo")
         with without_cycle_collection():
             imported = import_program(
-                self._optimizer, loss, startup, settings, parameter_list or parameters, no_grad_set
+                self._optimizers, loss, startup, settings, parameter_list or parameters, no_grad_set
             )
             job.on_minimize(imported)
             mesh = resolve_mesh(imported.graph.marks, settings, job.membership.size)
             compiled = compile_job(imported.graph, imported.settings, mesh)
         warn_of_mixed_rows(compiled)
         Startup.register(startup, Pipeline(main, imported, compiled))
-        if imported.scheduler is not None:
-            main.lr_scheduler = imported.scheduler
+        if imported.schedulers:
+            main.lr_scheduler = next(iter(imported.schedulers.values()))
         self._is_used = True
         return imported.optimize_ops, imported.params_grads
 

@@ -69,6 +69,7 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
     for rank in ranks:
         for section in rank.sections.values():
             structure.check_section(section, program, operators.originals)
+    structure.check_precisions(program, graph, ranks)
     if graph.gradients:  # an evaluation borrows the state of its training program
         structure.check_holders(program, ranks, added_state(graph, settings))
     held = holdings_of(program, ranks, replicas)

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from passes.analysis.batch import analyse_batch
 from passes.analysis.batch_facts import STATISTICS, Kind, Statistic
-from passes.analysis.dataflow import forward_ops, needed_for
-from passes.ir import BACKWARD, GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR, Op
+from passes.analysis.dataflow import downstream, forward_ops, needed_for
+from passes.ir import BACKWARD, GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR, Op, Program
 from passes.settings import Settings
 from passes.verifier.operators import Operators
 from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, VARYING, Term, Terms
@@ -37,6 +37,21 @@ class BatchView:
         return self.total(self.terms.times(term, self.share))
 
 
+def _alike_on_all_replicas(graph: Program, changing: set[str]) -> set[str]:
+    """The trained parameters that the forward pass writes from other ones, as weight_norm does."""
+    written, forward = changing & graph.gradients.keys(), forward_ops(graph)
+    if not written:
+        return written
+    own = {*graph.feeds, *(n for n, state in graph.state.items() if state.distributed)}
+    own |= (changing - written) | {name for op in forward if op.random for name in op.outputs}
+    for _ in written:  # a write reaches the next step's ops, and through them other parameters
+        count = len(own)
+        own.update(name for op in downstream(forward, own) for name in op.outputs)
+        if len(own) == count:
+            break
+    return written - own
+
+
 class Reference:
     def __init__(
         self, operators: Operators, settings: Settings, replicas: int, inputs: Collection[str]
@@ -46,6 +61,7 @@ class Reference:
         self.operators, self.graph, self.terms, self.settings = operators, graph, terms, settings
         self.forward, self.analysis = forward_ops(graph), analyse_batch(graph, inputs)
         self.changing = {name for op in self.forward for name in op.overwrites}
+        self._drifting = self.changing - _alike_on_all_replicas(graph, self.changing)
         self.own = BatchView(terms, False)
         self.everyone = BatchView(terms, True) if replicas > 1 else self.own
         slots = settings.accumulate_steps * replicas
@@ -68,7 +84,7 @@ class Reference:
 
     def initial_value(self, name: str) -> Term:
         state = self.graph.state.get(name)
-        apart = name in self.changing or self.settings.localsgd or (state and state.distributed)
+        apart = name in self._drifting or self.settings.localsgd or (state and state.distributed)
         return self.terms.apply(("state", name), (), REPLICA if apart else 0)
 
     def run(self, ops: Iterable[Op], values: dict[str, Term]) -> None:

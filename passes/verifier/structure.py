@@ -6,6 +6,7 @@ from passes.errors import VerificationError
 from passes.ir import OPAQUE, OPTIMIZE, Op, Program
 from passes.ops import inserted
 from passes.sections import Section
+from passes.verifier.precision import check_precision
 from passes.verifier.sections import Rank, RankSection
 
 
@@ -35,6 +36,16 @@ def check_holders(program: Program, ranks: list[Rank], added: Iterable[str]) -> 
                     raise section.refusal(
                         _user(section, name), f"uses `{name}`, which this rank does not hold."
                     )
+
+
+def check_precisions(program: Program, graph: Program, ranks: list[Rank]) -> None:
+    usual = {type.dtype for type in graph.types.values()}
+    for section in (section for rank in ranks for section in rank.sections.values()):
+        for op in filter(inserted.is_declared, section.ops):
+            try:
+                check_precision(op, program.types, usual)
+            except TypeError as error:
+                raise section.refusal(op, f"does not fit its operands: {error}.") from None
 
 
 def check_section(section: RankSection, program: Program, originals: Mapping[int, Op]) -> None:

@@ -229,9 +229,10 @@ CASES += [
 @case()
 def assignment_in_place():
     with on(0):
-        h = dense(features())
+        # In this form plain Paddle's gradient is right. frontend/test_traps.py has the others.
+        h = dense(features()) + 1
         kept = h * 2
-        h = paddle.static.setitem(h, (slice(None), 0), 0.5)
+        h = paddle.static.setitem(h, (slice(None), 0), paddle.full([], 0.5))
         parts = paddle.unbind(h.reshape([-1, 2, WIDTH // 2]), axis=1)
     with on(1):
         return classify(paddle.concat([parts[1], parts[1]], axis=-1) + kept)

@@ -99,3 +99,15 @@ def adamw_recipe():
         weight_decay=0.1,
         grad_clip=nn.ClipGradByGlobalNorm(0.05),
     )
+
+
+def two_optimizers(parameters=None):
+    """One for the matrices and one for the biases, each with its own scheduler and clipping."""
+    parameters = parameters or paddle.static.default_main_program().global_block().all_parameters()
+    matrices, biases = ([p for p in parameters if len(p.shape) == rank] for rank in (2, 1))
+    rates = [paddle.optimizer.lr.ExponentialDecay(*each) for each in ((0.2, 0.5), (0.02, 0.9))]
+    clips = [nn.ClipGradByGlobalNorm(norm) for norm in (0.3, 0.05)]
+    return [
+        paddle.optimizer.Momentum(rates[0], parameters=matrices, grad_clip=clips[0]),
+        paddle.optimizer.Adam(rates[1], epsilon=1e-2, parameters=biases, grad_clip=clips[1]),
+    ]

@@ -8,7 +8,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from passes.errors import VerificationError
-from passes.ops.inserted import COLLECTIVES, SYNCS
+from passes.ir import Type
+from passes.ops.inserted import COLLECTIVES, SYNCS, is_declared
 from passes.verifier import verify
 
 NUMBERS = "scale value stream period begin start stop incr_ratio decr_every_n_nan_or_inf".split()
@@ -43,6 +44,12 @@ def mutants_of(compiled):
             op = ops[min(edits)]
             where = f"{op.type}{op.inputs} in {op.section or field} on rank {program.rank_of(op)}"
             yield Mutant(kind, f"{kind} {where}", partial(_edited, program, field, edits))
+        for index in inserted:
+            op = ops[index]
+            where = f"{op.type}{op.inputs} in {op.section or field} on rank {program.rank_of(op)}"
+            for kind, how, new, types in _of_types(program, graph, op):
+                build = partial(_edited, program, field, {index: new}, types)
+                yield Mutant(kind, f"{kind} ({how}) {where}", build)
     for rank, order in enumerate(program.orders):
         for index, task in enumerate(order):
             changes = [("drop", {index: []}), ("double", {index: [task, task]})]
@@ -95,6 +102,41 @@ def _edits(program, ops, inserted):
             yield "swap", {first: [ops[second]], second: [ops[first]]}
 
 
+def _of_types(program, graph, op):
+    """Changes of an op's types and signature: the kind, how, the ops for its place, new types."""
+    if not is_declared(op) or op.type in SYNCS:
+        return
+    name = next(iter(op.outputs), "")
+    type = program.types.get(name)
+    if type and name not in graph.types:
+        yield "re-type", "shape", [op], {name: Type(type.dtype, (2, *type.shape))}
+    for dtype in ("int32", "float16") if type and type.dtype == "float32" else ():
+        narrow = Type(dtype, type.shape)
+        if name not in graph.types:
+            yield "re-type", dtype, [op], {name: narrow}
+        # An explicit conversion between floats is allowed: a pass may compress what it sends.
+        if "ring_id" not in op.attrs and dtype == "int32":
+            down, back = op.beside("convert", [name], "@narrow"), "@back"
+            trip = (
+                down,
+                op.beside("convert", ["@narrow"], back),
+                op.beside("overwrite", [name, back], name),
+            )
+            trip = [replace(each, replica=op.replica) for each in trip]
+            yield "round", dtype, [op, *trip], {"@narrow": narrow, back: type}
+    changes = {
+        "an operand less": {"inputs": op.inputs[:-1]},
+        "an operand more": {"inputs": op.inputs + op.inputs[-1:]},
+        "a result less": {"outputs": op.outputs[:-1]},
+        "a result more": {"outputs": (*op.outputs, "@more")},
+        "an attribute less": {"attrs": dict(list(op.attrs.items())[:-1])},
+        "an attribute more": {"attrs": {**op.attrs, "more": 1}},
+    }
+    for how, fields in changes.items():
+        if (changed := replace(op, **fields)) != op:
+            yield "signature", how, [changed], {"@more": type or Type("float32")}
+
+
 def _wait_for(ops, index, following):
     """The sync that follows a call. Changing both makes a mutant harder to catch."""
     after = following.get(index)
@@ -114,8 +156,9 @@ def _spliced(items, edits):
     return tuple(new for index, old in enumerate(items) for new in edits.get(index, [old]))
 
 
-def _edited(program, field, edits):
-    return replace(program, **{field: _spliced(getattr(program, field), edits)})
+def _edited(program, field, edits, types=None):
+    ops = _spliced(getattr(program, field), edits)
+    return replace(program, types={**program.types, **(types or {})}, **{field: ops})
 
 
 def _reordered(program, rank, edits):

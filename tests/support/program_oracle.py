@@ -3,17 +3,21 @@
 Every rank of every replica runs every micro-batch, with its own seed and its own number of rows. A
 tensor is an integer modulo a large prime: sums and products are exact, gradient ops are linear, and
 any other op is a hash of its operands. Transfers block, and using a tensor that a stream still
-works on is a fault.
+works on is a fault. So is a call that does not fit its op's signature. A value that is kept in
+another type than in the correct program becomes a hash of itself.
 """
 
+import functools
+import inspect
 from collections import ChainMap, defaultdict
 from fractions import Fraction
 from hashlib import blake2s
 
 from passes.ir import GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR
-from passes.ops.inserted import GATES, Implementations
+from passes.ops.inserted import DECLARED, GATES, Implementations, is_declared
 
 PRIME = 2**61 - 1
+signature = functools.cache(inspect.signature)
 
 
 class Fault(Exception):
@@ -63,7 +67,12 @@ def outcome(program, compiled):
             )
             for rank, result in zip(group, exchange([calls[rank][2:] for rank in group])):
                 calls[rank] = scripts[rank].send(result)
-    except (Fault, KeyError, StopIteration):  # also a read of nothing, and a deadlock
+    except (
+        Fault,
+        LookupError,
+        TypeError,
+        StopIteration,
+    ):  # a read of nothing, a bad call, a deadlock
         return None
     return [rank.seen for rank in ranks]
 
@@ -89,6 +98,7 @@ class Rank:
         at = self.plan.layout.mesh.coordinates(rank)
         self.replica, self.pipeline_rank = at.data, at.pipeline
         self.generator, self.step, self.seen = digest("seed", rank), None, []
+        self.correct_types = compiled.program.types
         self.computing, self.in_flight = set(), defaultdict(set)
         held = (name for name, holders in program.holders.items() if self.pipeline_rank in holders)
         self.scope = {name: digest("unset", name) for name in held}
@@ -144,6 +154,8 @@ class Rank:
         for op in ops:
             if self.program.rank_of(op) != self.pipeline_rank or not op.runs_on(self.replica):
                 continue
+            if is_declared(op):
+                signature(DECLARED[op.type]).bind(None, *op.inputs, **op.attrs)
             if op.type == "c_sync_calc_stream":
                 self.computing.clear()
             elif op.type == "c_sync_comm_stream":
@@ -171,7 +183,19 @@ class Rank:
                     raise Fault
                 for name, result in zip(op.outputs, results):
                     home = next((m for m in values.maps if name in m), values.maps[0])
-                    home[name] = result % PRIME
+                    home[name] = self.stored(name, op, result % PRIME)
+
+    def stored(self, name, op, value):
+        type = self.program.types.get(name)
+        if name in self.correct_types or not name:
+            correct = self.correct_types.get(name)
+        else:  # a mutant's own name, which loses nothing unless it is narrower than its operand
+            correct = self.program.types[op.inputs[0]] if op.type == "convert" else type
+            correct = type if type.dtype == "float32" else correct
+        if op.type.startswith("count_") and type.dtype == "int32":
+            return value
+        is_exact = type == correct or (type.shape == correct.shape and value in (0, 1))
+        return value if is_exact else digest(value, type)
 
     def group(self, op):
         for ring in self.program.rings:
@@ -188,7 +212,9 @@ class Rank:
 
     def compute(self, op, operands):
         if op.key is None and op.type in ARITHMETIC:
-            return [ARITHMETIC.apply(op, None, operands)] * len(op.outputs)
+            return [ARITHMETIC.apply(op, None, operands)] * (
+                len(op.outputs) if op.type == "zero_bucket" else 1
+            )
         if op.type == "check_finite_and_unscale":
             *gradients, _, scale = operands
             overflows = (self.step, self.rank) in ((1, 0), (3, self.program.ranks + 1))

@@ -25,6 +25,8 @@ class AutodiffTrace:
     gradient_of: dict[int, int] = field(default_factory=dict)  # between identities of values
     gradients: list[tuple[pir.Value, pir.Value]] = field(default_factory=list)
     optimize_ops: list[pir.Operation] = field(default_factory=list)
+    schedulers: dict[str, Any] = field(default_factory=dict)  # by the name of their rate
+    trained: list[pir.Value] = field(default_factory=list)  # by any of the optimizers, if known
 
 
 def _watch_vjp(
@@ -48,15 +50,18 @@ def _watch_vjp(
 def _watch_grad(
     seen: AutodiffTrace, plain: Plain, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    gradients, taken = list(plain(outputs, inputs, *args, **kwargs)), set()
-    for index, (parameter, gradient) in enumerate(zip(inputs, gradients)):
-        if gradient is not None:
-            if pir.identity(gradient) in taken:  # each parameter needs a value of its own
-                gradient = gradients[index] = pir.ops.assign(gradient)
-            taken.add(pir.identity(gradient))
-            seen.gradients.append((parameter, gradient))
-    seen.last_backward = seen.block.back().id()
-    return gradients
+    """The first optimizer to ask has the gradients built for all of them."""
+    if seen.last_backward < 0:
+        wanted, taken = seen.trained or inputs, set()
+        for parameter, gradient in zip(wanted, plain(outputs, wanted, *args, **kwargs)):
+            if gradient is not None:
+                if pir.identity(gradient) in taken:  # each parameter needs a value of its own
+                    gradient = pir.ops.assign(gradient)
+                taken.add(pir.identity(gradient))
+                seen.gradients.append((parameter, gradient))
+        seen.last_backward = seen.block.back().id()
+    built = {pir.identity(parameter): gradient for parameter, gradient in seen.gradients}
+    return [built.get(pir.identity(parameter)) for parameter in inputs]
 
 
 PATCHES = (
@@ -66,19 +71,23 @@ PATCHES = (
 
 
 def minimize(
-    optimizer: Any,
+    optimizers: Sequence[tuple[Any, list[pir.Value]]],
     loss: pir.Value,
     startup: pir.Program,
-    parameters: Sequence[pir.Value] | None,
     no_grad_set: Sequence[pir.Value],
 ) -> AutodiffTrace:
-    seen = AutodiffTrace(loss.block)
+    """Each optimizer comes with its parameters. One alone may have none, and then trains all."""
+    seen = AutodiffTrace(loss.block, trained=[each for _, own in optimizers for each in own])
+    main = loss.block.program
     # Autodiff may replace a loop, so an op that it leaves alone marks the end of the forward ops.
     marker = pir.ops.full_int_array([0], pir.data_type("int64"), core.CPUPlace())
     seen.last_forward = marker.get_defining_op().id()
     with applied(PATCHES, seen):
-        frozen = list(no_grad_set) or None
-        seen.optimize_ops, _ = optimizer.minimize(loss, startup, parameters, frozen)
+        for optimizer, own in optimizers:
+            fresh, frozen = fresh_optimizer(optimizer), list(no_grad_set) or None
+            seen.optimize_ops += fresh.minimize(loss, startup, own or None, frozen)[0]
+            if hasattr(main, "lr_name"):  # a program has room for only the latest scheduler
+                seen.schedulers[main.lr_name] = main.lr_scheduler
     return seen
 
 

@@ -97,6 +97,8 @@ class Executable:
         results = []
         for slot in self._outputs if self._outputs is not None else self._find_outputs():
             result = core.DenseTensor()
+            if not slot._is_initialized() and min(slot.shape(), default=0) < 0:
+                slot._set_dims([0])  # a kernel left it unset, and unknown sizes cannot be shared
             result._share_data_nocheck_with(slot)
             slot._clear()
             results.append(result)

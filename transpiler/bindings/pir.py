@@ -1,5 +1,6 @@
 """Reading and copying PIR."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -102,6 +103,24 @@ def nested_ops(op: Operation) -> Iterator[Operation]:
         for inner in block.ops:
             yield inner
             yield from nested_ops(inner)
+
+
+@contextlib.contextmanager
+def inserting_before(op: Operation) -> Iterator[None]:
+    """Ops that are built meanwhile go before this one, with its stage mark and source line."""
+    block = op.get_parent_block()
+    known = {each.id() for each in block.ops}
+    point = pir.get_current_insertion_point()
+    pir.set_insertion_point(op)
+    try:
+        yield
+    finally:
+        pir.set_insertion_point(point)
+    for new in block.ops:
+        if new.id() not in known:
+            new.chunk_id = op.chunk_id
+            if op.has_attr("op_callstack"):
+                new.callstack = op.callstack
 
 
 def read_through_copy(value: Value, readers: Sequence[Operation], before: Operation) -> None:

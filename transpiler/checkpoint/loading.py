@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from transpiler.runtime.whole_steps import between_steps
 
 _CALL = "load_checkpoint"
 _WEIGHTS_ONLY = "take only the weights, with `transpiler export` and set_state_dict."
-_RATE = "learning_rate_0"
+_RATE = re.compile(r"learning_rate_\d+")
 _WINDOW = window_of("")
 
 
@@ -183,8 +184,10 @@ def _surprises(
             f"steps, and this run makes one every {now}. The next update sees only the gradients "
             "from here on. Save at a multiple of both to avoid that."
         )
-    if pipeline.imported.scheduler is None and _RATE in state:
-        for part in state[_RATE].parts_on(pipeline.here.rank):
+    for key in filter(_RATE.fullmatch, state):
+        for part in state[key].parts_on(pipeline.here.rank):
+            if part.name in pipeline.imported.schedulers:
+                continue
             if (own := pipeline.here.read(part.name)) != (saved := arrays[part.name]):
                 yield (
                     f"The learning rate is now the checkpoint's {saved.item():g}, in place of this "

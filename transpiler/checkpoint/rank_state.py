@@ -21,7 +21,7 @@ def capture(pipeline: Pipeline) -> dict[str, Any]:
     return {
         "schedulers": [
             {"class": type(each).__name__, "state": _encoded(each)}
-            for each in _nested(pipeline.imported.scheduler)
+            for each in _schedulers(pipeline)
         ],
         "seed": device.initial_seed(),
         "device": device.name,
@@ -32,7 +32,7 @@ def capture(pipeline: Pipeline) -> dict[str, Any]:
 
 def restorer(pipeline: Pipeline, saved: dict[str, Any]) -> Callable[[], None]:
     """Checks the saved state, and returns what puts it in place."""
-    device, schedulers = accelerator(), list(_nested(pipeline.imported.scheduler))
+    device, schedulers = accelerator(), _schedulers(pipeline)
     theirs = [each["class"] for each in saved["schedulers"]]
     ours = [type(each).__name__ for each in schedulers]
     if theirs != ours:
@@ -56,6 +56,10 @@ def restorer(pipeline: Pipeline, saved: dict[str, Any]) -> Callable[[], None]:
         pipeline.here.evaluations = saved["evaluations"]
 
     return restore
+
+
+def _schedulers(pipeline: Pipeline) -> list[Any]:
+    return [each for outer in pipeline.imported.schedulers.values() for each in _nested(outer)]
 
 
 def _nested(scheduler: Any) -> Iterator[Any]:

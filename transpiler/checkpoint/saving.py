@@ -42,11 +42,11 @@ def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = N
         with collective(_CALL) as ranks:
             extra = _as_json(extra)
             path, pipeline = folder.as_path(directory), Pipeline.of(main, _CALL)
-            here, scheduler = pipeline.here, pipeline.imported.scheduler
+            here, schedulers = pipeline.here, pipeline.imported.schedulers.values()
             here.started_scope(_CALL)
             _refuse_torn(here)
             own_state = json.dumps(rank_state.capture(pipeline))
-            ranks.own = pipeline.id, f"step {here.steps}" + _epoch_of(scheduler)
+            ranks.own = pipeline.id, f"step {here.steps}" + "".join(map(_epoch_of, schedulers))
         _check_ranks_agree(ranks.all)
         with collective(_CALL, advice=_ADVICE) as begun:
             begun.own = held.enter_context(folder.new_save(path)) if here.rank == 0 else None
@@ -103,7 +103,7 @@ def _refuse_torn(here: RankState) -> None:
 
 
 def _epoch_of(scheduler: Any) -> str:
-    return "" if scheduler is None else f" with its scheduler at {scheduler.last_epoch}"
+    return f" with its scheduler at {scheduler.last_epoch}"
 
 
 def _check_ranks_agree(found: list[tuple[str, str]]) -> None:

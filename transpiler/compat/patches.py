@@ -2,7 +2,7 @@
 
 import functools
 
-from transpiler.bindings import autodiff, guards
+from transpiler.bindings import autodiff, guards, in_place
 from transpiler.bindings.patching import Patch
 from transpiler.compat import clones, executor_run, idioms, plain_training
 from transpiler.compat import paddle_calls as calls
@@ -12,6 +12,7 @@ _EXECUTOR, _PROGRAM = "paddle.static.Executor", "paddle.pir.Program"
 _IO, _PIR_IO = "paddle.static.io", "paddle.static.pir_io"
 _LOADERS = "paddle.base.reader.DataLoader paddle.io.DataLoader"  # Paddle 2 had it in both
 _UNMARKED = "A stage mark on this op would make the program impossible to save."
+_WRITES = "Gives a write in place its eager gradient, in any program."
 _DATASET = "Names its replacement, for a transpiled program."
 _WHOLE, _SHARE = "Refuses to take only a part of a model.", "Loads only this rank's share."
 
@@ -20,6 +21,9 @@ AT_IMPORT = (
     Patch("paddle.base.framework", "switch_device", guards.switch_device, "Marks ops' stages."),
     Patch("paddle.pir.core", "parameter", guards.build_unmarked, _UNMARKED),
     Patch("paddle.pir.core", "set_parameter", guards.build_unmarked, _UNMARKED),
+    Patch("paddle.pir.Value", "__setitem__", in_place.set_item, _WRITES),
+    Patch("paddle._C_ops", "assign_out_", in_place.assign_out, _WRITES),
+    Patch("paddle.autograd.ir_backward", "calc_gradient_helper", in_place.differentiate, _WRITES),
     Patch(_PROGRAM, "__getattr__", idioms.missing_attribute, "Explains `_pipeline_opt`."),
     Patch("paddle.static.CompiledProgram", "__init__", idioms.compiled_program, "Takes pipelines."),
     Patch(_LOADERS, "from_generator", idioms.from_generator, "Explains `iterable=False`."),

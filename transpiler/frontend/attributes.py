@@ -1,5 +1,6 @@
 """Turns what Paddle knows of an op into plain data."""
 
+import contextlib
 import functools
 import os
 import re
@@ -14,7 +15,7 @@ from transpiler.bindings import pir
 
 _BOOKKEEPING = frozenset(
     "op_callstack stop_gradient chunk_id struct_name persistable place op_role origin_id "
-    "trainable need_clip is_parameter is_distributed grad_comp_op_name".split()
+    "trainable need_clip is_parameter is_distributed grad_comp_op_name backward_function_id".split()
 )
 _LONGEST_LIST = 32
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
@@ -64,7 +65,9 @@ def users_files(callstack: Iterable[str]) -> set[str]:
 @functools.lru_cache(maxsize=4096)
 def _users_frame(line: str) -> str | None:
     frame = _FRAME.match(line)
-    if frame is None or frame[1].startswith((*_LIBRARIES, "<frozen", "<decorator")):
+    if frame is None or frame[1].startswith(
+        (*_LIBRARIES, contextlib.__file__, "<frozen", "<decorator")
+    ):
         return None
     return f"{os.path.basename(frame[1])}:{frame[2]}"
 

@@ -138,9 +138,10 @@ class Importer:
 
         key = self.keys[op.id()] = len(self.originals)
         self.originals.append(original)
-        if role == FORWARD:
-            self._read_by[key] = read
         outputs = self._name_outputs(type, original, inputs, role)
+        if role == FORWARD:
+            made = zip(original.outputs, outputs)
+            self._read_by[key] = {pir.identity(v): n for v, n in made if v is not None} | read
         stage = self._mark(raw.get("chunk_id")) if role == FORWARD else None
         origin = key, forward, source, random
         self.ops.append(
@@ -245,7 +246,7 @@ class Importer:
         return tuple(outputs)
 
     def _input(self, value: pir.Value, role: str, forward: int | None) -> str:
-        # A gradient op reads the version that its forward op read.
+        # A gradient op reads the version that its forward op read or made.
         return self._read_by.get(forward, {}).get(pir.identity(value)) or self._name(value, role)
 
     def _name(self, value: pir.Value, role: str) -> str:

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import gc
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import paddle
@@ -12,11 +12,16 @@ import paddle
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPTIMIZE, ROW_SCALARS, Program, State, Type
 from passes.settings import Settings
-from transpiler.bindings import autodiff, guards, pir
+from transpiler.bindings import autodiff, guards, in_place, pir
+from transpiler.frontend import optimizers
 from transpiler.frontend.amp import AmpRewrite, cast_forward
+from transpiler.frontend.attributes import source_line
 from transpiler.frontend.branches import isolate_branches
+from transpiler.frontend.corrections import correct_shapes
+from transpiler.frontend.emptiness import with_empty_marks
 from transpiler.frontend.importer import Importer
 from transpiler.frontend.originals import Original
+from transpiler.frontend.refusals import refuse_collectives, refuse_lost_writes
 from transpiler.frontend.snapshots import with_snapshots
 
 _OPTIMIZER_OPS = frozenset(
@@ -40,10 +45,9 @@ class ImportedProgram:
     optimize_ops: list[pir.Operation]
     params_grads: list[tuple[pir.Value, pir.Value]]
     shares_startup: bool = False  # with another main program
-
-    @property
-    def scheduler(self) -> Any:
-        return getattr(self.main, "lr_scheduler", None)
+    schedulers: dict[str, Any] = field(default_factory=dict)  # by the name of their rate
+    # The weights that the startup program only pretends to initialise, and the user's line.
+    placeholders: dict[str, str | None] = field(default_factory=dict)
 
     def name_of(self, value: Any, what: str) -> str:
         """The IR's name for one of the user's values, or for a name that the user gave."""
@@ -83,7 +87,7 @@ def import_program(
     parameters: Iterable[Any] | None = None,
     no_grad_set: Iterable[Any] | None = None,
 ) -> ImportedProgram:
-    """The user's programs and optimizer stay as they are."""
+    """The user's programs and optimizer, or list of optimizers, stay as they are."""
     user_main, amp = loss.block.program, settings.amp_configs
     main, mapping = pir.clone_program(user_main)
     startup = user_startup.clone()
@@ -103,18 +107,26 @@ def import_program(
             found.append(mapping.look_up(value))
         return found
 
-    trained = copies(parameters or autodiff.own_parameters(optimizer), "The list of parameters")
+    given = optimizers.listed(optimizer)
+    shares = optimizers.with_parameters(
+        given, parameters, lambda values: copies(values, "The list of parameters")
+    )
+    refuse_collectives([*startup.global_block().ops, *main.global_block().ops])
+    refuse_lost_writes(main.global_block())
     with guards.unmarked(), paddle.static.program_guard(main, startup):
         amp_rewrite = cast_forward(amp, user_main, mapping) if settings.amp else AmpRewrite()
         frozen = copies(no_grad_set, "no_grad_set")
-        _adapt_forward(main, optimizer)
+        _adapt_forward(main, given)
+        latest = in_place.follow_writes(main.global_block())
+        correct_shapes(main)
         isolate_branches(main)
+        own_loss = latest.get(pir.identity(mapping.look_up(loss)), mapping.look_up(loss))
         try:
-            fresh, own_loss = autodiff.fresh_optimizer(optimizer), mapping.look_up(loss)
-            trace = autodiff.minimize(fresh, own_loss, startup, trained or None, frozen)
+            trace = autodiff.minimize(shares, own_loss, startup, frozen)
         except Exception as error:
+            kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in given))
             raise TranspileError(
-                f"Paddle's own {type(optimizer).__name__}.minimize fails on this program, with or "
+                f"Paddle's own {kinds}.minimize fails on this program, with or "
                 f"without a pipeline: {type(error).__name__}: {error}"
             ) from error
         if not trace.gradients:
@@ -122,9 +134,11 @@ def import_program(
                 "The loss depends on no trainable parameter, so there is nothing to learn. "
                 "Check stop_gradient, parameter_list and no_grad_set."
             )
+        refuse_collectives(trace.optimize_ops)
         amp_rewrite.finish(main, trace)
         importer = Importer()
         graph = _import(importer, main, startup, startup_ops, own_loss, trace)
+    importer.names.update({known: importer.name_of(last) for known, last in latest.items()})
     imported = ImportedProgram(
         amp_rewrite.mark(graph, importer),
         settings,
@@ -137,6 +151,8 @@ def import_program(
         trace.optimize_ops,
         [(by_name[parameter.name], gradient) for parameter, gradient in trace.gradients],
         shares_startup=not importer.state.keys() <= graph.state.keys(),
+        schedulers=trace.schedulers,
+        placeholders=_placeholders(user_startup, graph),
     )
     return replace(imported, settings=_with_ir_names(settings, imported))
 
@@ -151,7 +167,7 @@ def _with_ir_names(settings: Settings, imported: ImportedProgram) -> Settings:
     return replace(settings, loss_weight=weight, checkpoints=checkpoints)
 
 
-def _adapt_forward(main: pir.Program, optimizer: Any) -> None:
+def _adapt_forward(main: pir.Program, given: list[Any]) -> None:
     for op in main.global_block().ops:
         name = op.name()
         if name in _OPTIMIZER_OPS:
@@ -160,12 +176,32 @@ def _adapt_forward(main: pir.Program, optimizer: Any) -> None:
                 "Call it once, on the distributed optimizer only."
             )
         if name == "pd_op.embedding" and op.attrs()["sparse"]:
-            if autodiff.updates_lazily(optimizer):
+            if _is_updated_lazily(op.operand_source(1), given):
                 raise TranspileError(
                     "lazy_mode needs sparse gradients, but micro-batches add theirs up densely. "
                     "Turn off lazy_mode."
                 )
             op.set_bool_attr("sparse", False)
+
+
+def _is_updated_lazily(table: pir.Value, given: list[Any]) -> bool:
+    lazy = [each for each in given if autodiff.updates_lazily(each)]
+    if len(given) == 1 or not table.persistable:
+        return bool(lazy)
+    return any(p.name == table.name for each in lazy for p in autodiff.own_parameters(each) or ())
+
+
+def _placeholders(startup: pir.Program, graph: Program) -> dict[str, str | None]:
+    """`to_static` leaves the weights in the Layer, and its startup program fills in zeros."""
+    found = {}
+    for op in startup.global_block().ops:
+        if op.name() == "builtin.set_parameter" and op.str_attr("parameter_name") in graph.state:
+            fill = op.operand_source(0).get_defining_op()
+            is_fill = fill.name() == "pd_op.full" and fill.has_attr("op_callstack")
+            stack = fill.callstack if is_fill else ()
+            if any("parameter_recorder.py" in frame for frame in stack):
+                found[op.str_attr("parameter_name")] = source_line(stack)
+    return found
 
 
 def _own_state(importer: Importer) -> dict[str, State]:
@@ -214,4 +250,4 @@ def _import(
         next(op.outputs[0] for op in importer.ops if op.role == BACKWARD),
         {p.name: importer.name_of(gradient) for p, gradient in trace.gradients},
     )
-    return with_snapshots(graph)
+    return with_snapshots(with_empty_marks(graph))

@@ -1,5 +1,6 @@
 """Turns a run of IR ops into a PIR program."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -7,10 +8,10 @@ from typing import NamedTuple
 
 import paddle
 
-from passes.ir import OPAQUE, Op, Type
+from passes.ir import OPAQUE, Op, Trait, Type
 from transpiler.bindings import guards, pir, precision
 from transpiler.frontend.originals import Original
-from transpiler.lowering import builders, fast_kernels  # noqa: F401  (it adds builders)
+from transpiler.lowering import builders, empty_tensors, fast_kernels  # noqa: F401  (it adds builders)
 
 
 class Block(NamedTuple):
@@ -85,6 +86,19 @@ class Lowering:
         if original.widened:
             operands = [precision.widen(operand) for operand in operands]
 
+        copy = functools.partial(self._copy, op, original)
+        if Trait.MAY_BE_EMPTY in op.traits:
+            results = empty_tensors.lower(op, original.op, operands, self.types, copy)
+        else:
+            results = copy(operands)
+        for index, name in enumerate(op.outputs):
+            if name and original.widened and self.types[name].dtype == "bfloat16":
+                precision.set_dtype(results[index], "float32")
+                results[index] = pir.ops.cast(results[index], pir.data_type("bfloat16"))
+        return results
+
+    @staticmethod
+    def _copy(op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:
         mapping = pir.new_mapping()
         for old, new in zip(original.inputs, operands):
             mapping.add(old, new)
@@ -100,9 +114,6 @@ class Lowering:
             new = operands[original.overwrites[index]] if old is None else mapping.look_up(old)
             if not name:
                 pir.drop_result(new)
-            elif original.widened and self.types[name].dtype == "bfloat16":
-                precision.set_dtype(new, "float32")
-                new = pir.ops.cast(new, pir.data_type("bfloat16"))
             results.append(new)
         return results
 

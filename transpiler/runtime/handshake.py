@@ -11,7 +11,7 @@ from passes.errors import FeedError, PeerError, TranspileError, TranspileWarning
 from passes.ir import Program
 from transpiler.runtime.feeds import fingerprint
 
-Hello = dict[str, Any]  # a rank's "program", "rate" and "inputs"
+Hello = dict[str, Any]  # a rank's "program", "rates", "blank" and "inputs"
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ def agree(
     expected: Collection[str],
 ) -> Batch:
     """Every rank gets the same hellos, and so raises the same error if there is one."""
-    _check_same_rate(list(hellos), [each["rate"] for each in hellos.values()])
+    for rates in zip(*(each["rates"] for each in hellos.values())):
+        _check_same_rate(list(hellos), rates)
     parts = [
         _replica(_common_inputs(hellos, ranks), program, micro_batches, expected)
         for ranks in replicas
@@ -71,10 +72,10 @@ def agree(
     return Batch(split, whole, own.rows, all_rows, own.micro_batches)
 
 
-def _check_same_rate(ranks: Sequence[int], rates: Sequence[float | None]) -> None:
+def _check_same_rate(ranks: Sequence[int], rates: Sequence[float]) -> None:
     for peer, rate in zip(ranks, rates):
         # Hosts may round a scheduler's cosine differently, far below what a float32 holds.
-        if rate is not None and abs(rate - (rates[0] or 0.0)) > 1e-12 * abs(rate):
+        if abs(rate - rates[0]) > 1e-12 * abs(rate):
             raise TranspileError(
                 f"The learning rate is {rates[0]} on rank {ranks[0]} and {rate} on rank {peer}. "
                 "Step the scheduler on every rank, and give it the same metric on all, such as "

@@ -15,6 +15,7 @@ from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.cluster import session
 from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
+from transpiler.runtime import freshness
 from transpiler.runtime.handshake import check_same_program
 from transpiler.runtime.interpreter import Backend, Interpreter
 from transpiler.runtime.pipeline import Pipeline
@@ -89,3 +90,5 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
         run_once(ops, program, Backend(lowering, scope, groups, accelerator()))
     here.scope, here.last_runner, here.runners = scope, None, {}
     here.reach(0)
+    here.was_loaded = False
+    freshness.mark_fresh(scope, (name for op in program.startup for name in op.outputs))

@@ -1,6 +1,6 @@
 """One rank's part in a pipeline: where it stands, what it holds, and how far it has come."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from transpiler.bindings import tensors
 from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.executor import Scope
 from transpiler.devices import accelerator
+from transpiler.runtime import freshness
 from transpiler.runtime.runner import Runner
 
 
@@ -30,6 +31,11 @@ class RankState:
         shards = [shard for parts in program.shards.values() for shard in parts]
         own = {shard.name for shard in shards if shard.replica == self.at.data}
         self._on_other_replicas = {*program.shards, *(shard.name for shard in shards)} - own
+        weights = {name for name, state in program.state.items() if state.kind != "optimizer"}
+        self.held = frozenset(filter(self.holds, weights))
+        changed = weights.intersection(name for op in program.ops for name in op.overwrites)
+        self.changed_elsewhere = changed - self.held
+        self.was_loaded = False  # since the startup program ran
 
     def holds(self, name: str) -> bool:
         """Whether this rank's scope has a tensor of that name."""
@@ -43,6 +49,12 @@ class RankState:
         """The state is now that of a whole number of steps."""
         self.steps = steps
         self.is_torn = False
+
+    def is_blank(self, placeholders: Collection[str]) -> bool:
+        """Whether there are placeholders, and nothing has replaced those that this rank holds."""
+        if not placeholders or self.steps or self.was_loaded:
+            return False
+        return freshness.all_zero(self.scope, filter(self.holds, placeholders))
 
     def started_scope(self, call: str) -> Scope:
         if self.scope is None:
@@ -71,6 +83,8 @@ class RankState:
         """Overwrites tensors in place, so that views of their memory stay valid."""
         scope, place = self.started_scope("loading weights"), accelerator().place
         was_torn, self.is_torn = self.is_torn, True
+        self.was_loaded = True
+        freshness.mark_fresh(scope, arrays)
         for name, array in arrays.items():
             if array.size:
                 scope.var(name).get_tensor().set(np.asarray(array, order="C"), place)

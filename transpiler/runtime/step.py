@@ -12,7 +12,7 @@ from transpiler.bindings.executor import Scope
 from transpiler.cluster.all_gather import all_gather
 from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
-from transpiler.runtime import handshake
+from transpiler.runtime import freshness, handshake
 from transpiler.runtime.feeds import read_feed
 from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.pipeline import Names, Pipeline
@@ -45,33 +45,42 @@ def run_step(
     `fetches` names the results. If it refuses, or the feed is bad, all ranks of the step refuse.
     """
     here, guess = pipeline.here, pipeline.compiled.batch_inputs
-    trains, scheduler = evaluated is None, pipeline.imported.scheduler
+    trains, placeholders = evaluated is None, pipeline.imported.placeholders
     replicas = here.replicas if trains else [here.own_replica]
     ranks = here.world if trains else here.own_replica
     what = "a training step" if trains else "an evaluation's inputs"
-    rate = float(scheduler()) if trains and scheduler is not None else None
+    schedulers = pipeline.imported.schedulers if trains else {}
+    rates = {name: float(scheduler()) for name, scheduler in schedulers.items()}
     micro_batches = pipeline.settings.accumulate_steps
 
     def check_programs(hellos: list[handshake.Hello]) -> None:
         handshake.check_same_program(ranks, [hello["program"] for hello in hellos])
 
     with all_gather(what, ranks, f"the opening of {what}", "Rank {}: ", check_programs) as hellos:
-        hellos.own = {"program": pipeline.id, "rate": rate}
+        hellos.own = {
+            "program": pipeline.id,
+            "rates": list(rates.values()),
+            "blank": here.is_blank(placeholders),
+        }
         wanted, expected = fetches(), pipeline.variant(guess, evaluated)
+        freshness.check_not_stale(here.scope, here.held, expected.program)
         needed = expected.feeds_by_rank[here.at.pipeline]
         arrays = read_feed(feed, expected.program, needed, micro_batches)
         hellos.own["inputs"] = handshake.describe(arrays, compare=len(here.own_replica) > 1)
+    if all(hello["blank"] for hello in hellos.all):
+        raise freshness.blank_weights(placeholders)
     by_rank = dict(zip(ranks, hellos.all))
     batch = handshake.agree(by_rank, replicas, here.rank, pipeline.program, micro_batches, guess)
     # The feed settles which inputs have rows. A wrong guess means compiling again.
     runner = _runner(pipeline, (guess - batch.whole) | batch.split, evaluated, ranks)
     if trains:
         here.last_runner, runner.before_writing = runner, here.tear
+        freshness.mark_stale(here.scope, here.changed_elsewhere)
     else:
         here.evaluations += 1
     with aborting_on_error():
-        if rate is not None and here.holds(name := pipeline.imported.main.lr_name):
-            array = np.array(rate, pipeline.program.types[name].dtype)
+        for name in filter(here.holds, rates):
+            array = np.array(rates[name], pipeline.program.types[name].dtype)
             tensors.store(here.scope, name, tensors.from_array(array, accelerator().place))
         # Negative step numbers keep an evaluation's draws apart from those of training.
         found = runner.run(Step(arrays, batch, here.steps if trains else -here.evaluations), wanted)

@@ -1,6 +1,6 @@
 from dataclasses import dataclass, replace
 
-from passes.ir import Op, Program
+from passes.ir import Op, Program, Trait
 from passes.rewrites.cpu.patterns import is_full_precision
 
 # Below these sizes, one slow op beats several fast ones.
@@ -21,6 +21,8 @@ class FasterKernels:
 
 
 def _faster(op: Op, program: Program) -> Op:
+    if Trait.MAY_BE_EMPTY in op.traits:  # `affine_channel` divides by its number of rows
+        return op
     if op.type == "layer_norm_grad" and _is_large_last_axis_norm(op, program):
         attrs = {"epsilon": op.attrs["epsilon"]}
         return replace(op, type="fast_layer_norm_grad", attrs=attrs, key=None)

@@ -22,7 +22,20 @@ def test_only_harmless_mutants_survive(name, count):
     assert len(survivors) < len(chosen) / 2
 
 
-@pytest.mark.parametrize("kind", ["drop", "double", "swap", "re-ring", "re-scale", "swap a task"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "drop",
+        "double",
+        "swap",
+        "re-ring",
+        "re-scale",
+        "swap a task",
+        "re-type",
+        "round",
+        "signature",
+    ],
+)
 def test_the_oracle_sees_harm_in_each_kind_of_mutant(kind):
     correct = compiled("two-by-two")
     expected = outcome(correct.program, correct)

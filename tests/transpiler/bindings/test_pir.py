@@ -55,7 +55,7 @@ def test_a_clone_keeps_a_parameters_rate_and_regulariser():
 def test_autodiff_ties_gradient_ops_to_their_forward_op():
     with new_program() as (main, startup):
         h = m.dense(m.features())
-        seen = autodiff.minimize(paddle.optimizer.SGD(0.1), h.mean(), startup, None, [])
+        seen = autodiff.minimize([(paddle.optimizer.SGD(0.1), [])], h.mean(), startup, [])
     ((start, end, _),) = (span for span in seen.spans if span[2] == h.get_defining_op().id())
     assert [op.name() for op in main.global_block().ops if start < op.id() <= end] == [
         "pd_op.tanh_grad"
