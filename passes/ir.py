@@ -101,6 +101,12 @@ class Op:
     peer_stage: int | None = None  # the other end of its transfer
     replica: int | None = None  # the only one that runs it
     traits: frozenset[Trait] = frozenset()
+    sublayer: str | None = None  # the path of the traced Layer that made it
+
+    @property
+    def origin(self) -> str:
+        """Where it comes from, for a message: "train.py:41 in blocks.3.attention"."""
+        return " in ".join(filter(None, (self.source, self.sublayer)))
 
     @property
     def section_key(self) -> SectionKey:
@@ -191,6 +197,8 @@ class Program:
     # For a value of the user's that was rewritten, the values that a fetch of it can return.
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     scaling: Scaling = Scaling()
+    # The state that a Layer puts in the scope before the startup program runs.
+    given: frozenset[str] = frozenset()
 
     @property
     def placement(self) -> tuple[int, ...]:

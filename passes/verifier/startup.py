@@ -54,7 +54,11 @@ def check_startup(
         for name, whole, replica, _ in holdings:
             if whole not in wanted and process.env.get(name, replica) is unset[name]:
                 raise VerificationError(f"The startup program does not initialise `{name}`.")
-        names = [h.name for h in holdings if wanted.get(h.name) is not unset[h.name]]
+        names = [
+            h.name
+            for h in holdings
+            if h.name in graph.given or wanted.get(h.name) is not unset[h.name]
+        ]
         _check_broadcasts(process.rank, names, program, replicas)
 
 

@@ -41,6 +41,7 @@ ops = st.builds(
     st.booleans(),
     *[maybe(small)] * 2,
     st.frozensets(st.sampled_from(Trait)),
+    maybe(st.text()),
 )
 tasks = st.builds(Task, sections, small, small)
 
@@ -67,6 +68,7 @@ programs = st.builds(
     tuples(tuples(tasks | st.builds(Transfer, sections, small, small, small))),
     by_name(tuples(names)),
     st.builds(Scaling, maybe(names), st.booleans(), *[maybe(names)] * 3),
+    st.frozensets(names),
 )
 
 

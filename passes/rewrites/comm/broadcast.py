@@ -17,7 +17,7 @@ class Broadcast:
     bucket_bytes: int
 
     def __call__(self, program: Program) -> Program:
-        initialised = {name for op in program.startup for name in op.outputs}
+        initialised = program.given.union(*(op.outputs for op in program.startup))
         groups: dict[tuple[tuple[int, ...], bool], list[str]] = defaultdict(list)
         for name, state in program.state.items():
             if state.kind != "optimizer" and name in initialised:
