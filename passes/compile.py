@@ -73,6 +73,8 @@ def compile_training(
     plan: Plan, batch_inputs: Collection[str] | None = None, observe: Observer | None = None
 ) -> Compiled:
     """`batch_inputs` are the inputs that have rows, if a feed has shown that."""
+    if plan.placed.loss_gradient is None:
+        return _compile_inference(plan, batch_inputs, observe)
     inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
     program, analysis = _sections(plan, plan.placed, inputs, plan.gradient_replicas, observe)
     program = _apply(_training_passes(plan), program, observe)
@@ -162,11 +164,25 @@ def compile_evaluation(
     alone = replace(plan.layout, mesh=replace(plan.layout.mesh, data=1))
     plan = replace(plan, schedule=forward_only, layout=alone)
     program = graph.with_ops(ops, startup=(), loss=loss, loss_gradient=None, gradients={})
+    program = replace(program, given=frozenset())
     pruned = replace(plan, placed=program)
     program, analysis = _sections(plan, program, inputs, 1, observe)
     last: list[Pass] = [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
     program = _apply(last, program, observe)
     return Compiled(program, plan, analysis, inputs, verify(program, pruned, inputs))
+
+
+def _compile_inference(
+    plan: Plan, batch_inputs: Collection[str] | None, observe: Observer | None
+) -> Compiled:
+    """For a graph with no optimizer: all of it, with the ranks that hold its weights."""
+    graph = plan.placed
+    computed = [name for op in graph.ops for name in op.outputs if name]
+    compiled = compile_evaluation(plan, computed, batch_inputs, observe)
+    program = replace(compiled.program, startup=graph.startup, given=graph.given)
+    last: list[Pass] = [HoldState(), PlaceStartup()]
+    last.append(Broadcast(plan.layout.mesh.data, plan.settings.bucket_bytes))
+    return replace(compiled, program=_apply(last, program, observe), plan=plan)
 
 
 def pass_name(rewrite: Pass) -> str:

@@ -31,6 +31,7 @@ def test_the_manual_shows_the_table_of_patches():
         expected.append(f"## {when}")
         for owners, attribute, handler, reason in patches:
             patched = ", ".join(f"`{owner}.{attribute}`" for owner in owners.split())
+            patched = patched.replace("|", r"\|")
             module = handler.__module__.removeprefix("transpiler.")
             expected.append(f"| {patched} | `{module}.{handler.__name__}` | {reason} |")
     assert re.findall(r"^(?:## |\| `).*", page, re.MULTILINE) == expected

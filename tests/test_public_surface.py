@@ -79,7 +79,18 @@ def live_objects():
     executor.run(main, feed={"x": np.ones((2, 2), "float32")})
     with tempfile.TemporaryDirectory() as folder:
         resumed = transpiler.load_checkpoint(folder, main, missing_ok=True)
+        newer = {}
+        if hasattr(transpiler, "parallelize"):  # the release has none
+            transpiler.save_weights(main, folder)
+            newer["transpiler.load_weights()"] = transpiler.load_weights(main, folder)
+            paddle.disable_static()
+            example = (np.ones((2, 2), "float32"),)
+            newer["transpiler.parallelize()"] = transpiler.parallelize(
+                paddle.nn.Linear(2, 1), None, example
+            )
+            paddle.enable_static()
     return {
+        **newer,
         "transpiler.BatchSampler()": transpiler.BatchSampler(range(4), 2, 1),
         "transpiler.PipelineOptimizer()": transpiler.PipelineOptimizer(paddle.optimizer.SGD(0.1)),
         "transpiler.TranspileError()": transpiler.TranspileError("message"),

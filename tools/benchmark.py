@@ -16,6 +16,7 @@ from statistics import median
 from typing import Any
 
 import click
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tools.benchmarks.jobs import ROOT, environment, measure
@@ -24,6 +25,8 @@ from tools.benchmarks.workload import WORKLOADS, Workload
 STEPS = {"main": 5, "small": 40}
 OUR_SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("ZBV", 2))
 TORCH_SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
+DOORS = ("static", "eager")
+PARTS = (*WORKLOADS, "transpile", "check", "memory", "layers", "weights")
 MIB = 2**20
 
 
@@ -79,16 +82,43 @@ def transpile(rounds: int) -> None:
     print(f"Growth of our own share: {own[240] / own[24]:.1f}x")
 
 
-def check() -> None:
-    script = ROOT / "tools" / "benchmarks" / "transpile.py"
-    command = [sys.executable, "-m", "transpiler", "check", script, "--world-size", "1024"]
+def checked(script: str, *arguments: str) -> str:
+    """The time and the memory that `transpiler check` takes."""
+    command = [sys.executable, "-m", "transpiler", "check", ROOT / "tools" / "benchmarks" / script]
     start = time.perf_counter()
-    process = subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([*command, *arguments], env=environment(), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise click.ClickException("transpiler check failed")
-    seconds = time.perf_counter() - start
-    print(f"check of 64 x 16 x 256: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB")
+    seconds, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    return f"{seconds:.1f} s ({busy:.1f} s of CPU), {usage.ru_maxrss / 1024:.0f} MiB"
+
+
+def check() -> None:
+    print(f"check of 64 x 16 x 256: {checked('transpile.py', '--world-size', '1024')}")
+    print(f"check of a 7B Llama for 8 ranks: {checked('llama_7b.py', '--world-size', '8')}")
+
+
+def layers(rounds: int) -> None:
+    for size, workload in WORKLOADS.items():
+        pairs = measure("eager_layers.beside_static", 2, workload, steps=2 * rounds * STEPS[size])
+        for clock in ("wall", "cpu"):
+            static, eager = (np.sum([r[door][clock] for r in pairs], 0) / 2 for door in DOORS)
+            low, middle, high = np.percentile(eager / static, [25, 50, 75])
+            print(
+                f"parallelize / minimize, {size} workload, {clock} time of a step: {middle:.3f} "
+                f"(quartiles {low:.3f} to {high:.3f}) of {median(static) * 1e3:.0f} ms"
+            )
+
+
+def weights() -> None:
+    for rank, each in enumerate(measure("eager_layers.weights", 4, WORKLOADS["main"])):
+        peaks = ", ".join(f"{when} {peak / MIB:.0f}" for when, peak in each["peaks"].items())
+        share = each["share"] / MIB
+        print(
+            f"Rank {rank} holds {share:.0f} of {each['total'] / MIB:.0f} MiB. Peak above idle "
+            f"after {peaks} MiB; the bound is {1.5 * share + 64:.0f}"
+        )
 
 
 def memory() -> None:
@@ -119,16 +149,16 @@ def memory() -> None:
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice([*WORKLOADS, "transpile", "check", "memory"]))
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Alternating runs of each.")
 def main(parts: tuple[str, ...], rounds: int) -> None:
-    for part in parts or (*WORKLOADS, "transpile", "check", "memory"):
+    for part in parts or PARTS:
         if part in WORKLOADS:
             speed(part, rounds)
-        elif part == "transpile":
-            transpile(rounds)
+        elif part in ("transpile", "layers"):
+            {"transpile": transpile, "layers": layers}[part](rounds)
         else:
-            {"check": check, "memory": memory}[part]()
+            {"check": check, "memory": memory, "weights": weights}[part]()
         sys.stdout.flush()
 
 

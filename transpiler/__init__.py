@@ -1,4 +1,4 @@
-"""Pipeline parallelism for PaddlePaddle static graphs.
+"""Pipeline parallelism for PaddlePaddle: eager Layers and static graphs.
 
 Names are imported on first use, so that `import transpiler` neither loads nor changes Paddle.
 """
@@ -16,8 +16,11 @@ _HOMES = {
     "last_step": "runtime.reports",
     "layout": "runtime.reports",
     "load_checkpoint": "checkpoint.loading",
+    "load_weights": "checkpoint.pretrained",
+    "parallelize": "parallelizing",
     "save_checkpoint": "checkpoint.saving",
     "save_trace": "profiling.traces",
+    "save_weights": "checkpoint.pretrained",
     "set_state_dict": "checkpoint.weights",
     "state_dict": "checkpoint.weights",
     "sync_buffers": "checkpoint.weights",

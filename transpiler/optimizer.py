@@ -64,14 +64,10 @@ class PipelineOptimizer:
         self._check_can_minimize(loss, startup_program)
         main = loss.block.program
         startup = startup_program or paddle.static.default_startup_program()
-        job, settings = session.current(), self._settings.on_device(True, False)  # the CPU
-        if settings.pipeline:
+        job = session.current()
+        if self._settings.pipeline:
             check_marks_were_seen(main, job.membership.size)
-        if not job.offline:
-            if settings.amp:
-                amp.check_device(settings.amp_configs)
-            device = accelerator()
-            settings = settings.on_device(device.name == "cpu", device.backend != "gloo")
+        settings = on_this_device(self._settings)
         with without_cycle_collection():
             imported = import_program(
                 self._optimizers, loss, startup, settings, parameter_list or parameters, no_grad_set
@@ -110,9 +106,18 @@ class PipelineOptimizer:
             raise TranspileError(f"startup_program is a {type(startup).__name__}, not a program.")
 
 
+def on_this_device(settings: Settings) -> Settings:
+    if session.current().offline:
+        return settings.on_device(True, False)  # the CPU
+    if settings.amp:
+        amp.check_device(settings.amp_configs)
+    device = accelerator()
+    return settings.on_device(device.name == "cpu", device.backend != "gloo")
+
+
 def warn_of_mixed_rows(compiled: Compiled) -> None:
     plan = compiled.plan
-    places = list(dict.fromkeys(f"`{op.type}` at {op.source}" for op in compiled.analysis.mixing))
+    places = list(dict.fromkeys(f"`{op.type}` at {op.origin}" for op in compiled.analysis.mixing))
     if places and plan.settings.accumulate_steps * plan.layout.mesh.data > 1:
         more = f" and {len(places) - 3} more" if len(places) > 3 else ""
         warnings.warn(

@@ -13,6 +13,7 @@ from passes.planner.estimate import Estimate, estimate
 from passes.planner.saved import AGAIN, SavedPlan, fingerprint
 from passes.planner.search import CutSearch, splits_backward
 from passes.planner.segments import Cuts, Segments, linearise
+from passes.planner.sublayers import at_sublayers
 from passes.planner.timings import Timings, byte_sizes, estimate_timings
 from passes.planner.workload import Workload
 from passes.rewrites.placement.place_stages import PlaceStages
@@ -58,6 +59,8 @@ class Planner:
         if layout.planned:
             self.segments = linearise(graph, settings.loss_weight)
             self.segments.refuse_too_few(layout.stages)
+            if (named := at_sublayers(graph, self.segments)).count >= layout.stages:
+                self.segments = named
         else:
             self.segments = Segments.of_stages(self._as_marked, layout.stages)
         self.rows = settings.micro_batch_size or 1

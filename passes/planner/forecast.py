@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from passes.analysis.dataflow import forward_ops
 from passes.ir import Op, Trait
 from passes.planner.choose import Choice, Planner
+from passes.planner.sublayers import by_stage, names_of
 from passes.schedules.simulator import simulate
 from passes.schedules.tasks import Schedule
 from passes.schedules.timeline import Span
@@ -19,7 +20,7 @@ class Stage:
     bytes: int  # its state, and what it keeps of one micro-batch
     sent_bytes: int  # to other ranks, for one micro-batch
     ops: int  # in its forward pass
-    begins: str  # its first op, and the user's line
+    begins: str  # its first op, and the user's line and sublayer
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Forecast:
     step_seconds: float
     idle_share: float
     peak_bytes: list[int]  # by rank
+    cuts: list[str] | None  # the sublayers at which stages 1, 2, ... begin
+    sublayers: dict[int | None, str]  # the first and the last of each stage
 
 
 def forecast(planner: Planner, choice: Choice) -> Forecast:
@@ -41,7 +44,9 @@ def forecast(planner: Planner, choice: Choice) -> Forecast:
     idle_share = max(0.0, 1 - busy / step_seconds / len(schedule.ranks)) if step_seconds else 0.0
     spans = [*timeline.spans(), *priced.ending(timeline)]
     peak_bytes = [round(peak) for peak in timeline.peak_memory]
-    return Forecast(schedule, _stages(planner, choice), spans, step_seconds, idle_share, peak_bytes)
+    stages, cuts = _stages(planner, choice), names_of(planner.graph, planner.segments, choice.cuts)
+    names = cuts, by_stage(planner.placed(choice.cuts))
+    return Forecast(schedule, stages, spans, step_seconds, idle_share, peak_bytes, *names)
 
 
 def _stages(planner: Planner, choice: Choice) -> list[Stage]:
@@ -60,7 +65,7 @@ def _stages(planner: Planner, choice: Choice) -> list[Stage]:
     stages = []
     for stage, ops in enumerate(ops_of):
         first = next((op for op in ops if Trait.EVERYWHERE not in op.traits), None)
-        begins = " at ".join(filter(None, (first.type, first.source))) if first else ""
+        begins = " at ".join(filter(None, (first.type, first.origin))) if first else ""
         seconds = costs.forward[stage] + costs.backward[stage] + costs.weight[stage]
         size = round(choice.estimate.state_bytes[stage] + costs.memory[stage])
         stages.append(Stage(held[stage], seconds, size, round(sent[stage]), len(ops), begins))

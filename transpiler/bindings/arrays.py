@@ -8,6 +8,11 @@ def array_dtype(name: str) -> np.dtype:
     return np.dtype("uint16" if name == "bfloat16" else name)
 
 
+def typed(array: np.ndarray) -> np.ndarray:
+    """The same memory, with bfloat16 as itself."""
+    return array.view(bfloat16) if array.dtype == np.uint16 else array
+
+
 def widened(array: np.ndarray) -> np.ndarray:
     """bfloat16 as float32, and any other array as it is."""
     return array.view(bfloat16).astype(np.float32) if array.dtype == np.uint16 else array

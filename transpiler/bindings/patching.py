@@ -4,41 +4,74 @@ import contextlib
 import functools
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 Plain = Callable[..., Any]  # Paddle's own function
+_ABSENT = object()
 
 
 class Patch(NamedTuple):
-    """Calls go to `handler`, which gets the first owner's own function and then the arguments."""
+    """Calls go to `handler`, which gets the first owner's own function and then the arguments.
+
+    Of a property it replaces the getter, or the setter if the handler takes a value for it.
+    """
 
     owners: str  # dotted names, with spaces between
     attribute: str
     handler: Callable[..., Any]
     reason: str
 
-    def apply(self, *context: Any) -> Any:
-        """Returns what it replaced. The handler gets `context` before all else."""
+    def apply(self, *context: Any) -> None:
+        """The handler gets `context` before all else."""
+        for owner, name, replacement in self.replacements(*context):
+            setattr(owner, name, replacement)
+
+    def replacements(self, *context: Any) -> list[tuple[Any, str, Any]]:
         owners = [pkgutil.resolve_name(name) for name in self.owners.split()]
-        plain: Any = getattr(owners[0], self.attribute, None)
-        replaced = inspect.getattr_static(owners[0], self.attribute, None)
+        new = _wrapped(owners[0], self.attribute, self.handler, context)
+        return [(owner, self.attribute, new) for owner in owners]
 
-        @functools.wraps(plain or self.handler)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return self.handler(*context, plain, *args, **kwargs)
 
-        is_static = isinstance(replaced, staticmethod)
-        for owner in owners:
-            setattr(owner, self.attribute, staticmethod(patched) if is_static else patched)
-        return replaced
+class Patches(Patch):
+    """For all functions whose names match a pattern. The handler also gets the name."""
+
+    def replacements(self, *context: Any) -> list[tuple[Any, str, Any]]:
+        return [
+            (owner, name, _wrapped(owner, name, self.handler, (*context, name)))
+            for owner in map(pkgutil.resolve_name, self.owners.split())
+            for name in filter(re.compile(self.attribute).fullmatch, list(vars(owner)))
+            if inspect.isroutine(getattr(owner, name))
+        ]
+
+
+def _wrapped(owner: Any, name: str, handler: Callable[..., Any], context: tuple[Any, ...]) -> Any:
+    replaced, plain = inspect.getattr_static(owner, name, None), getattr(owner, name, None)
+    sets = isinstance(replaced, property) and handler.__code__.co_argcount > len(context) + 2
+    if isinstance(replaced, property):
+        plain = replaced.fset if sets else replaced.fget
+
+    @functools.wraps(plain or handler)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return handler(*context, plain, *args, **kwargs)
+
+    if isinstance(replaced, property):
+        return property(replaced.fget, patched) if sets else property(patched, replaced.fset)
+    if inspect.isclass(owner) and getattr(plain, "__self__", None) is owner:
+        return classmethod(patched)
+    return staticmethod(patched) if isinstance(replaced, staticmethod) else patched
 
 
 @contextlib.contextmanager
 def applied(patches: Iterable[Patch], context: Any) -> Iterator[None]:
-    """For the length of a block. Each patch has one owner."""
+    """For the length of a block."""
     with contextlib.ExitStack() as undo:
-        for patch in patches:
-            owner = pkgutil.resolve_name(patch.owners)
-            undo.callback(setattr, owner, patch.attribute, patch.apply(context))
+        for owner, name, new in [each for patch in patches for each in patch.replacements(context)]:
+            old = vars(owner).get(name, _ABSENT)
+            setattr(owner, name, new)
+            if old is _ABSENT:
+                undo.callback(delattr, owner, name)
+            else:
+                undo.callback(setattr, owner, name, old)
         yield

@@ -21,6 +21,7 @@ DTYPES = {getattr(core.DataType, name.upper()): name for name in _NAMES.split()}
 _DATA_TYPES = {name: dtype for dtype, name in DTYPES.items()}
 # Paddle keeps these beside a parameter, where a clone does not find them.
 _PARAMETER_PROPERTIES = ("optimize_attr", "regularizer", "do_model_average")
+PARAMETER_SETTINGS = (*_PARAMETER_PROPERTIES, "need_clip", "is_distributed")
 
 ops = paddle._C_ops  # Paddle's builders, one for each op, without the checks of its Python API
 new_mapping = pir.IrMapping
@@ -142,6 +143,36 @@ def declare(name: str, type: Type, persistent: bool = False) -> Value:
     if persistent:
         value.persistable = True
     return value
+
+
+def declare_state(name: str, type: Type, is_parameter: bool) -> Value:
+    """A parameter or a buffer, at the top of the current program. Its initialiser is a dummy."""
+    make = (
+        paddle.pir.core.create_parameter
+        if is_parameter
+        else paddle.pir.core.create_persistable_value
+    )
+    point = pir.get_current_insertion_point()
+    try:
+        return make(
+            data_type(type.dtype),
+            list(type.shape),
+            name,
+            initializer=lambda meta, block: ops.empty(meta.shape, meta.dtype, core.Place()),
+        )
+    finally:
+        pir.set_insertion_point(point)
+
+
+def push_for_backward(values: Sequence[Value]) -> None:
+    """At the end of a `pylayer` op's forward block."""
+    pir.build_pipe_for_pylayer(pir.get_current_insertion_point().block(), list(values))
+
+
+def pop_in_backward() -> list[Value]:
+    ops = pir.get_current_insertion_point().block().ops
+    pops = (op.as_tuple_pop_op() for op in ops if op.name() == "cf.tuple_pop")
+    return [value for pop in pops for value in pop.pop_all_values()]
 
 
 def publish(value: Value, name: str) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from passes.errors import CheckpointError
+from transpiler.bindings.arrays import typed
 from transpiler.checkpoint import folder
 from transpiler.checkpoint.manifest import Manifest, no_checkpoint
 from transpiler.checkpoint.reader import Reader
@@ -44,7 +45,7 @@ def _export(directory: Path, manifest: Manifest, file: Path, replica: int) -> in
         if file.suffix == ".pdparams":
             _write_pdparams(unfinished, weights)
         else:
-            folder.write_tensors(unfinished, weights)
+            folder.write_tensors(unfinished, {name: typed(each) for name, each in weights.items()})
         os.replace(unfinished, file)
     except (OSError, SafetensorError) as error:
         with contextlib.suppress(OSError):

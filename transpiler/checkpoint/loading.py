@@ -18,6 +18,7 @@ from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint import rank_state
 from transpiler.checkpoint.folder import as_path, pinned
 from transpiler.checkpoint.holdings import Holdings, holdings
+from transpiler.checkpoint.keys import checkpoint_state
 from transpiler.checkpoint.manifest import Manifest, no_checkpoint
 from transpiler.checkpoint.reader import Reader
 from transpiler.checkpoint.refusals import collective, some
@@ -29,6 +30,10 @@ from transpiler.runtime.whole_steps import between_steps
 
 _CALL = "load_checkpoint"
 _WEIGHTS_ONLY = "take only the weights, with `transpiler export` and set_state_dict."
+_SAME_MODEL = (
+    "Build the same model. Names follow the order in which layers are made, unless a trainer or "
+    "layer= gives keys in both the save and the load."
+)
 _RATE = re.compile(r"learning_rate_\d+")
 _WINDOW = window_of("")
 
@@ -42,16 +47,17 @@ class Resumed(Report):
 
 
 def load_checkpoint(
-    directory: str | os.PathLike[str], main: Any, missing_ok: bool = False
+    directory: str | os.PathLike[str], main: Any, missing_ok: bool = False, layer: Any = None
 ) -> Resumed:
     """Restores what `save_checkpoint` saved, under any layout. Every rank calls it.
 
     With `missing_ok`, a place with no sign of a checkpoint changes nothing, and gives step 0.
+    With `layer`, and for a trainer, tensors are matched by the Layer's keys.
     """
     with between_steps(_CALL), contextlib.ExitStack() as held:
         path, pipeline, manifest = _find(directory, main, held)
         if manifest is not None:
-            return _load(path, manifest, pipeline)
+            return _load(path, manifest, pipeline, layer)
     if missing_ok:
         return Resumed(0, None)
     raise no_checkpoint(path, "Check the path, or pass missing_ok=True to start afresh.")
@@ -85,9 +91,12 @@ def _find(
     )
 
 
-def _load(path: Path, manifest: Manifest, pipeline: Pipeline) -> Resumed:
+def _load(path: Path, manifest: Manifest, pipeline: Pipeline, layer: Any) -> Resumed:
     with collective(_CALL):
-        state, reader = holdings(pipeline), Reader(path, manifest)
+        state, reader = checkpoint_state(pipeline, layer), Reader(path, manifest)
+        weights = {key for key, entry in manifest.tensors.items() if entry.kind != "optimizer"}
+        if not weights <= state.keys() and weights <= (by_name := holdings(pipeline)).keys():
+            state = by_name  # it was saved without `layer`
         _check_fit(path, manifest, state, pipeline)
         # Between them, the ranks also check the files that none of them needs.
         reader.check(list(manifest.files)[pipeline.here.rank :: pipeline.mesh.size])
@@ -114,7 +123,7 @@ def _is_strategy_state(key: str) -> bool:
 
 def _check_fit(path: Path, manifest: Manifest, state: Holdings, pipeline: Pipeline) -> None:
     for what, is_optimizer, way_out in [
-        ("model", False, "Build the same model. Names follow the order in which layers are made."),
+        ("model", False, _SAME_MODEL),
         ("optimizer", True, f"Use the same optimizer and parameters, or {_WEIGHTS_ONLY}"),
     ]:
         theirs, ours = (

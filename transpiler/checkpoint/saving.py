@@ -12,7 +12,8 @@ from typing import Any
 from passes.errors import CheckpointError, TranspileWarning
 from passes.mesh import Mesh
 from transpiler.checkpoint import folder, rank_state
-from transpiler.checkpoint.holdings import Holdings, LocalTensor, StatePlacement, holdings
+from transpiler.checkpoint.holdings import Holdings, LocalTensor, StatePlacement
+from transpiler.checkpoint.keys import checkpoint_state
 from transpiler.checkpoint.manifest import NAME, Entry, File, Manifest, Piece, file_name
 from transpiler.checkpoint.non_finite import spoilt
 from transpiler.checkpoint.reader import RANK_STATE
@@ -32,11 +33,13 @@ _ADVICE = (
 Files = list[dict[str, str]]  # for each of a rank's files, the scope's names by key
 
 
-def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = None) -> None:
+def save_checkpoint(
+    directory: str | os.PathLike[str], main: Any, extra: Any = None, layer: Any = None
+) -> None:
     """Saves all that a run needs to go on, under any layout, to a folder that all ranks see.
 
     Every rank calls it. `extra` is JSON; the first rank's is kept. An earlier checkpoint in the
-    folder is replaced atomically.
+    folder is replaced atomically. With `layer`, and for a trainer, tensors go by the Layer's keys.
     """
     with between_steps(_CALL), contextlib.ExitStack() as held:
         with collective(_CALL) as ranks:
@@ -45,13 +48,14 @@ def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = N
             here, schedulers = pipeline.here, pipeline.imported.schedulers.values()
             here.started_scope(_CALL)
             _refuse_torn(here)
+            state = checkpoint_state(pipeline, layer)
             own_state = json.dumps(rank_state.capture(pipeline))
             ranks.own = pipeline.id, f"step {here.steps}" + "".join(map(_epoch_of, schedulers))
         _check_ranks_agree(ranks.all)
         with collective(_CALL, advice=_ADVICE) as begun:
             begun.own = held.enter_context(folder.new_save(path)) if here.rank == 0 else None
         try:
-            diverged = _save(path / begun.all[0], pipeline, own_state, extra)
+            diverged = _save(path / begun.all[0], pipeline, state, own_state, extra)
         except CheckpointError:
             with collective(_CALL):  # so that no rank returns before the files are gone
                 held.close()
@@ -63,9 +67,11 @@ def save_checkpoint(directory: str | os.PathLike[str], main: Any, extra: Any = N
         warnings.warn(message, TranspileWarning, stacklevel=2)
 
 
-def _save(target: Path, pipeline: Pipeline, own_state: str, extra: Any) -> list[str]:
+def _save(
+    target: Path, pipeline: Pipeline, state: Holdings, own_state: str, extra: Any
+) -> list[str]:
     """Returns the keys of the NaN tensors that it saved, having no checkpoint to protect."""
-    here, state, path = pipeline.here, holdings(pipeline), target.parent
+    here, path = pipeline.here, target.parent
     with collective(_CALL, advice=_ADVICE) as written:
         entries, shares = _divide(state, pipeline)
         written.own = _write(target, pipeline, state, shares[here.rank], own_state)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 
 from passes.errors import CheckpointError, TranspileWarning
 from passes.ir import Type
@@ -15,6 +14,7 @@ from passes.mesh import Mesh
 from transpiler.bindings import pir
 from transpiler.bindings.arrays import converted, widened
 from transpiler.checkpoint.holdings import MASTER, Holdings, holdings, statistics
+from transpiler.checkpoint.keys import names_by_key
 from transpiler.checkpoint.refusals import collective, some
 from transpiler.cluster import session
 from transpiler.comm.channels import Arrays
@@ -33,7 +33,7 @@ def state_dict(main: Any, layer: Any = None) -> Arrays:
     holders, ranks = pipeline.program.holders, here.own_replica
     with collective("state_dict", ranks) as asked:
         here.started_scope("state_dict")
-        names = _names_by_key(pipeline, layer)
+        names = names_by_key(pipeline, layer)
         asked.own = list(names.values())
     with collective("state_dict", ranks):
         wanted = sorted({name for each in asked.all for name in each})
@@ -42,10 +42,13 @@ def state_dict(main: Any, layer: Any = None) -> Arrays:
     return {key: shares[holders[name][0]][name] for key, name in names.items()}
 
 
-def set_state_dict(main: Any, weights: Mapping[str, Any], layer: Any = None) -> list[str]:
+def set_state_dict(
+    main: Any, weights: Mapping[str, Any], layer: Any = None, strict: bool = True
+) -> list[str]:
     """Gives each rank its share of `weights`, by name or by the keys of `layer`.
 
-    Every rank calls it. Returns the keys that it did not use, and warns of them.
+    Every rank calls it. Returns the keys that it did not use, and warns of them. Unless
+    `strict`, the weights that are not given stay as they are.
     """
     with collective("set_state_dict") as checked:
         pipeline = Pipeline.of(main, "set_state_dict")
@@ -55,9 +58,9 @@ def set_state_dict(main: Any, weights: Mapping[str, Any], layer: Any = None) -> 
                 f"The weights are a {type(weights).__name__}. Give a dict of arrays, as state_dict "
                 "and paddle.load return."
             )
-        state, names = holdings(pipeline), _names_by_key(pipeline, layer)
+        state, names = holdings(pipeline), names_by_key(pipeline, layer)
         own = {key: name for key, name in names.items() if pipeline.here.holds(name)}
-        arrays = _take(weights, own, state)
+        arrays = _take(weights, own, state, strict)
         share = share_of(arrays, state, pipeline.here.rank)
         checked.own = {
             name: zlib.crc32(array.tobytes())
@@ -128,36 +131,24 @@ def share_of(arrays: Arrays, state: Holdings, rank: int) -> Arrays:
     }
 
 
-def _names_by_key(pipeline: Pipeline, layer: Any) -> dict[str, str]:
-    graph = pipeline.imported.graph
-    names = {name: name for name, state in graph.state.items() if state.kind != "optimizer"}
-    if layer is None:
-        return names
-    if not isinstance(layer, paddle.nn.Layer):
-        raise CheckpointError(f"`layer` is a {type(layer).__name__}. Give a paddle.nn.Layer.")
-    by_key = {key: value.name for key, value in layer.state_dict().items()}
-    if foreign := [key for key, name in by_key.items() if name not in names]:
-        raise CheckpointError(
-            f"The program does not have the layer's {some(foreign)}. Give a layer that was built "
-            "in this program, before minimize."
-        )
-    return by_key
-
-
-def _take(weights: Mapping[str, Any], names: dict[str, str], state: Holdings) -> Arrays:
+def _take(
+    weights: Mapping[str, Any], names: dict[str, str], state: Holdings, strict: bool
+) -> Arrays:
     """The given arrays by name. A tied weight has several keys, of which one is enough."""
     keys: dict[str, list[str]] = defaultdict(list)
     for key, name in names.items():
         if state[name].type.size:
             keys[name].append(key)
-    if missing := [each[0] for each in keys.values() if not any(key in weights for key in each)]:
+    missing = [each[0] for each in keys.values() if not any(key in weights for key in each)]
+    if missing and strict:
         raise CheckpointError(
-            f"The weights are missing {some(missing)}. Give all of them by parameter name, or pass "
-            "layer= for weights under a Layer's keys."
+            f"The weights are missing {some(missing)}. Give all of them by parameter name, pass "
+            "layer= for weights under a Layer's keys, or pass strict=False to set only some."
         )
     arrays = {}
     for name, each in keys.items():
-        given = [key for key in each if key in weights]
+        if not (given := [key for key in each if key in weights]):
+            continue
         first, *others = (checked_array(key, weights[key], state[name].type) for key in given)
         if not all(np.array_equal(first, other, equal_nan=True) for other in others):
             raise CheckpointError(

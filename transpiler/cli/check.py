@@ -31,7 +31,7 @@ Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}.
 def check(world_size: int, output: str, **source: Any) -> None:
     """Verify the programs of all ranks together.
 
-    SCRIPT runs up to its minimize, with no peers, devices or weights. Arguments after -- go to it.
+    SCRIPT runs up to its minimize or parallelize, with no peers. Arguments after -- go to it.
     """
     with _collected_warnings() as warned:
         imported = script.import_script(world_size, **source)

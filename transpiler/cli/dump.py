@@ -10,6 +10,7 @@ from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import resolve_mesh
 from passes.mesh import Mesh
+from passes.sections import Section
 from passes.settings import Settings
 from passes.text import format_program
 from transpiler.cli import script
@@ -23,15 +24,39 @@ _IMPORT = "import"  # stands for the graph before the first pass
 @script.options
 @click.option("--rank", type=int, metavar="R", help="Show only this rank.")
 @click.option("--after", metavar="PASS", help="Stop after this pass. A wrong name lists them all.")
+@click.option(
+    "--section",
+    "sections",
+    multiple=True,
+    type=click.Choice([section.value for section in Section], case_sensitive=False),
+    help="Show only this section. It may be repeated.",
+)
+@click.option("--stage", type=int, metavar="N", help="Show only this stage's ops.")
+@click.option("--fold", is_flag=True, help="Show repeated blocks of ops once.")
 @script.blocking_option
 @script.format_option("pir", "dot", "ir")
-def dump(world_size: int, rank: int | None, after: str | None, output: str, **source: Any) -> None:
+def dump(
+    world_size: int,
+    rank: int | None,
+    after: str | None,
+    sections: tuple[str, ...],
+    stage: int | None,
+    fold: bool,
+    output: str,
+    **source: Any,
+) -> None:
     """Show the transformed programs, as they would run.
 
-    SCRIPT runs up to its minimize, with no peers, devices or weights. Arguments after -- go to it.
+    SCRIPT runs up to its minimize or parallelize, with no peers. Arguments after -- go to it.
     """
     if output == "ir" and rank is not None:
         raise TranspileError("--format ir prints the one program of all ranks. Leave --rank out.")
+    if output == "ir" and (sections or stage is not None):
+        raise TranspileError(
+            "--format ir prints the whole program. Leave --section and --stage out."
+        )
+    if fold and output != "text":
+        raise TranspileError(f"--fold is for reading, and --format {output} is not. Leave one out.")
     imported = script.import_script(world_size, rank=rank or 0, **source)
     graph, settings = imported.graph, imported.settings
     with script.stdout_to_stderr():
@@ -41,12 +66,15 @@ def dump(world_size: int, rank: int | None, after: str | None, output: str, **so
             mesh = resolve_mesh(graph.marks, settings, world_size)
             program = _program_after(after, graph, settings, mesh)
         listing = list_ranks(program, mesh, mesh.ranks() if rank is None else [rank])
+        whole, listing = listing, listing.only(sections, stage)
         if output == "pir":
             from transpiler.cli.dumps import as_pir
 
-            shown = as_pir.render(listing, imported)
+            shown = as_pir.render(listing, whole, imported)
+        elif output == "text":
+            shown = as_text.render(listing, fold)
         else:
-            renderers = {"text": as_text.render, "json": as_json.render, "dot": as_dot.render}
+            renderers = {"json": as_json.render, "dot": as_dot.render}
             shown = format_program(program) if output == "ir" else renderers[output](listing)
     click.echo(shown)
 

@@ -40,7 +40,7 @@ _DEFAULT_FILE = "plan.json"
 def plan(world_size: int, output: str, profile: bool, save: Path | None, **source: Any) -> None:
     """Show the cuts and the schedule, with predicted time and memory.
 
-    SCRIPT runs up to its minimize, with no peers. Arguments after -- go to it.
+    SCRIPT runs up to its minimize or parallelize, with no peers. Arguments after -- go to it.
     """
     if profile and save is None:
         save = _default_file()
@@ -80,7 +80,8 @@ def _save(planner: Planner, choice: Choice, path: Path) -> None:
         raise TranspileError(f"The plan cannot be saved as {path}: {error.strerror}.") from error
     click.echo(
         f"Saved the plan. To train with it:\n"
-        f"    fleet.distributed_optimizer(optimizer, strategy, ..., plan={str(path)!r})",
+        f"    fleet.distributed_optimizer(optimizer, strategy, ..., plan={str(path)!r})\n"
+        "or give parallelize the same option.",
         err=True,
     )
 
@@ -96,21 +97,33 @@ def _show(planner: Planner, expected: Forecast, output: str) -> None:
     if output == "json":
         click.echo(json.dumps(_as_json(planner, expected)))
     elif output == "svg":
-        click.echo(draw_svg(expected.spans, title), nl=False)
+        click.echo(draw_svg(expected.spans, title, sublayers=expected.sublayers), nl=False)
     elif output == "trace":
-        click.echo(chrome_trace(expected.spans))
+        click.echo(chrome_trace(expected.spans, sublayers=expected.sublayers))
     else:
         console = Console(highlight=False, markup=False, emoji=False)
         console.print(title, style="bold", soft_wrap=True)
         console.print(_table(expected))
         console.print(draw_terminal(expected.spans, console.width))
+        if expected.cuts:
+            console.print(
+                f"To keep these stages, give parallelize {_cuts(expected)}", soft_wrap=True
+            )
         for note in _notes(planner):
             console.print(note, soft_wrap=True)
+
+
+def _cuts(expected: Forecast) -> str:
+    chunks = len(expected.stages) // len(expected.schedule.ranks)
+    return f"cuts={json.dumps(expected.cuts, ensure_ascii=False)}" + f", chunks={chunks}" * (
+        chunks > 1
+    )
 
 
 def _as_json(planner: Planner, expected: Forecast) -> dict[str, object]:
     return {
         "placement": expected.schedule.placement,
+        "cuts": expected.cuts,
         "stages": [asdict(stage) for stage in expected.stages],
         "ranks": [[task._asdict() for task in tasks] for tasks in expected.schedule.ranks],
         "step_seconds": expected.step_seconds,

@@ -1,4 +1,4 @@
-"""Runs a user's training script as far as its `minimize`, for `dump`, `check` and `plan`."""
+"""Runs a script up to its `minimize` or `parallelize`, for `dump`, `check` and `plan`."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 _PADDLE_NOISE = "No ccache found|Tensor do not have 'place'"
 _HOW = (
-    "Use `from transpiler import fleet`, and call "
-    "fleet.distributed_optimizer(optimizer, strategy).minimize(loss)."
+    "Call transpiler.parallelize(model, optimizer, example), or use `from transpiler import "
+    "fleet` and fleet.distributed_optimizer(optimizer, strategy).minimize(loss)."
 )
 
 blocking_option = click.option(
@@ -139,6 +139,8 @@ class Reached(BaseException):
 
 
 def _run_to_minimize(path: str, arguments: Sequence[str], job: Session) -> ImportedProgram:
+    import paddle
+
     from transpiler.bindings.patching import applied
     from transpiler.compat import patches
     from transpiler.compat.plain_training import PlainTraining
@@ -153,6 +155,7 @@ def _run_to_minimize(path: str, arguments: Sequence[str], job: Session) -> Impor
         try:
             runpy.run_path(path, run_name="__main__")
         except Reached as reached:
+            paddle.enable_static()  # for lowering, after a script of eager Layers
             return reached.args[0]
         except PlainTraining:
             pass
@@ -174,7 +177,9 @@ def _run_to_minimize(path: str, arguments: Sequence[str], job: Session) -> Impor
         raise TranspileError(
             f"This is plain Paddle's minimize, which makes no pipeline. {_HOW}", plain_calls[0]
         )
-    raise TranspileError(f"{path} never calls minimize on a distributed optimizer. {_HOW}")
+    raise TranspileError(
+        f"{path} never calls minimize on a distributed optimizer, or parallelize. {_HOW}"
+    )
 
 
 def _traceback(error: Exception, path: str) -> str:

@@ -6,6 +6,7 @@ from transpiler.bindings import autodiff, guards, in_place
 from transpiler.bindings.patching import Patch
 from transpiler.compat import clones, executor_run, idioms, plain_training
 from transpiler.compat import paddle_calls as calls
+from transpiler.tracing import eager_ops
 
 _EXECUTOR, _PROGRAM = "paddle.static.Executor", "paddle.pir.Program"
 # The public calls look these modules' functions up each time, so earlier imports are covered too.
@@ -47,6 +48,7 @@ UNDER_THE_CLI = (
 PATCHES = {
     "From the import on": AT_IMPORT,
     "During `minimize`": autodiff.PATCHES,
+    "While `parallelize` traces a Layer": eager_ops.PATCHES,
     "While `dump`, `check` or `plan` runs a script": UNDER_THE_CLI,
 }
 

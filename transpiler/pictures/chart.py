@@ -1,11 +1,12 @@
 """What all pictures share: rows, colours and names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from passes.schedules.timeline import Span
 from passes.sections import Section
 
 TRANSFERS = (Section.SEND, Section.RECV)
+Sublayers = Mapping[int | None, str] | None  # by stage, for a traced Layer
 
 # What a kind means, and its shades: one for each stage of a rank, repeating.
 _KINDS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -22,7 +23,10 @@ _OTHER_SHADES = ("#c9b3ea",)
 class Chart:
     """Spans by rank, in order of time, which starts at zero. Plain tuples will do for spans."""
 
-    def __init__(self, spans: Iterable[Span], in_seconds: bool) -> None:
+    def __init__(
+        self, spans: Iterable[Span], in_seconds: bool, sublayers: Sublayers = None
+    ) -> None:
+        self.sublayers = sublayers or {}
         ordered = sorted(map(Span._make, spans), key=lambda span: (span.rank, span.start))
         origin = min((span.start for span in ordered), default=0.0)
         self.rows: dict[int, list[Span]] = {}

@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from passes.schedules.timeline import Span
-from transpiler.pictures.chart import TRANSFERS, Chart, describe, label
+from transpiler.pictures.chart import TRANSFERS, Chart, Sublayers, describe, label
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 1200, 70, 30, 44, 60
 _ROW, _BAR, _TRANSFER_BAR = 32, 24, 4
 _CHARACTER = 6.4  # about the width of a digit
 
 
-def draw_svg(spans: Iterable[Span], title: str = "", in_seconds: bool = True) -> str:
+def draw_svg(
+    spans: Iterable[Span], title: str = "", in_seconds: bool = True, sublayers: Sublayers = None
+) -> str:
     """One row for each rank, with transfers in a thin lane below it. Bars have tooltips."""
-    chart = Chart(spans, in_seconds)
+    chart = Chart(spans, in_seconds, sublayers)
     scale = (_WIDTH - _LEFT - _RIGHT) / chart.length if chart.length else 0.0
     axis = _TOP + _ROW * len(chart.rows)
     height = axis + _BOTTOM
@@ -47,7 +49,8 @@ def _bar(chart: Chart, span: Span, top: int, scale: float) -> Iterator[str]:
     x, width = _LEFT + span.start * scale, (span.end - span.start) * scale
     transfer = span.kind in TRANSFERS
     y, height = (top + _BAR + 1, _TRANSFER_BAR) if transfer else (top, _BAR)
-    tooltip = f"{describe(span)}: {chart.time(span.start)} to {chart.time(span.end)}"
+    where = f" ({chart.sublayers[span.stage]})" if span.stage in chart.sublayers else ""
+    tooltip = f"{describe(span)}{where}: {chart.time(span.start)} to {chart.time(span.end)}"
     gap = min(0.8, width / 5)
     yield (
         f'<rect x="{x:.2f}" y="{y}" width="{width - gap:.2f}" height="{height}" '

@@ -5,14 +5,17 @@ import math
 from collections.abc import Iterable
 
 from passes.schedules.timeline import Span
-from transpiler.pictures.chart import TRANSFERS, Chart, label
+from transpiler.pictures.chart import TRANSFERS, Chart, Sublayers, label
 
 _LANES = ("compute", *TRANSFERS)
 
 
-def chrome_trace(spans: Iterable[Span], in_seconds: bool = True) -> str:
+def chrome_trace(
+    spans: Iterable[Span], in_seconds: bool = True, sublayers: Sublayers = None
+) -> str:
     """JSON with a process for each rank. Times that are not in seconds count as microseconds."""
     scale = 1e6 if in_seconds else 1.0
+    where = {stage: {"sublayers": text} for stage, text in (sublayers or {}).items()}
     events: list[dict[str, object]] = []
     for rank, row in Chart(spans, in_seconds).rows.items():
         # Transfers may overlap compute, and events of one thread must not.
@@ -28,7 +31,11 @@ def chrome_trace(spans: Iterable[Span], in_seconds: bool = True) -> str:
                 "tid": lane,
                 "ts": span.start * scale,
                 "dur": (span.end - span.start) * scale,
-                "args": {"stage": span.stage, "micro_batch": span.micro_batch},
+                "args": {
+                    "stage": span.stage,
+                    "micro_batch": span.micro_batch,
+                    **where.get(span.stage, {}),
+                },
             }
             for span, lane in zip(row, lanes)
         ]

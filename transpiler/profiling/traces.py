@@ -2,10 +2,12 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from passes.errors import TranspileError
+from passes.planner.sublayers import by_stage
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.pictures import Span, chrome_trace, draw_svg
@@ -34,7 +36,8 @@ def save_trace(main: Any, path: str | os.PathLike[str]) -> None:
     with all_gather(_CALL):
         if pipeline.here.rank == 0:
             title = f"Step {pipeline.here.steps}"
-            text = draw_svg(spans, title) if suffix == ".svg" else chrome_trace(spans)
+            draw = partial(draw_svg, title=title) if suffix == ".svg" else partial(chrome_trace)
+            text = draw(spans, sublayers=by_stage(pipeline.compiled.plan.placed))
             try:
                 Path(path).write_text(text, encoding="utf-8")
             except OSError as error:

@@ -31,8 +31,14 @@ class Pipeline:
         self.evaluation: Any = None  # made by for_test
         self._variants: dict[tuple[Names, Names | None], Compiled] = {}
         self._variants[compiled.batch_inputs, None] = compiled
-        setattr(main, _ATTRIBUTE, self)
+        self.layer: Any = None  # a trainer's, and the name of the weight under each of its keys
+        self.keys: dict[str, str] = {}
+        self.attach(main)
         Pipeline.alive.add(self)
+
+    def attach(self, target: Any) -> None:
+        """Makes a program or a trainer stand for this pipeline."""
+        setattr(target, _ATTRIBUTE, self)
 
     @staticmethod
     def detach(clone: pir.Program) -> None:
@@ -50,7 +56,8 @@ class Pipeline:
         pipeline = Pipeline.find(program)
         if pipeline is None:
             raise TranspileError(
-                f"{call} needs a main program that a distributed optimizer has minimized."
+                f"{call} needs a main program that a distributed optimizer has minimized, or a "
+                "trainer from parallelize."
             )
         return pipeline
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,13 @@ class Report:
     """Its fields can be read as attributes, as items, by unpacking and through `dict()`."""
 
     def keys(self) -> list[str]:
-        return list(vars(self))
+        return [each.name for each in fields(self) if not each.kw_only]  # type: ignore[arg-type]
 
     def __getitem__(self, key: str | int) -> Any:
         return vars(self)[key] if isinstance(key, str) else tuple(self)[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(vars(self).values())
+        return (vars(self)[key] for key in self.keys())
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class RankLayout(Report):
     replica: int
     stages: list[int]
     replicas: int
+    # By name, the shape of each that this rank holds. Unpacking leaves it out.
+    parameters: dict[str, tuple[int, ...]] = field(default_factory=dict, kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,11 @@ class StepReport(Report):
 def layout(main: Any) -> RankLayout:
     """This rank's replica and stages, and the number of replicas. It needs no other rank."""
     pipeline = Pipeline.of(main, "layout")
-    at = pipeline.here.at
-    return RankLayout(at.data, pipeline.program.stages_on(at.pipeline), pipeline.mesh.data)
+    here, program = pipeline.here, pipeline.program
+    names = (name for name, state in program.state.items() if state.kind == "parameter")
+    held = {name: program.types[name].shape for name in names if here.holds(name)}
+    stages = program.stages_on(here.at.pipeline)
+    return RankLayout(here.at.data, stages, pipeline.mesh.data, parameters=held)
 
 
 def last_step(main: Any) -> StepReport:

@@ -44,7 +44,7 @@ class Startup:
     def run(self, program: pir.Program, scope: Scope, run_plainly: Callable[[], Any]) -> None:
         is_alone = len(self.pipelines) == 1 and not self.pipelines[0].imported.shares_startup
         if is_alone and program.global_block().num_ops() == self.op_count:
-            _start(self.pipelines[0], scope, _own_ops(self.pipelines[0]))
+            start(self.pipelines[0], scope)
             return
         # It initialises more than one pipeline knows of, so run it all and free the excess.
         with ops_in_order():
@@ -59,6 +59,10 @@ class Startup:
         for name in placed:
             if not any(pipeline.here.holds(name) for pipeline in self.pipelines):
                 tensors.release(scope, name)
+
+
+def start(pipeline: Pipeline, scope: Scope) -> None:
+    _start(pipeline, scope, _own_ops(pipeline))
 
 
 def run_once(ops: Iterable[Op], program: Program, backend: Backend) -> None:
@@ -91,4 +95,4 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
     here.scope, here.last_runner, here.runners = scope, None, {}
     here.reach(0)
     here.was_loaded = False
-    freshness.mark_fresh(scope, (name for op in program.startup for name in op.outputs))
+    freshness.mark_fresh(scope, program.given.union(*(op.outputs for op in program.startup)))

@@ -61,6 +61,18 @@ class RankState:
             raise TranspileError(f"Run the startup program, after minimize, before {call}.")
         return self.scope
 
+    def take_over(self, other: "RankState") -> None:
+        """Goes on from where another pipeline on the same weights has come to."""
+        self.scope, self.steps, self.evaluations = other.scope, other.steps, other.evaluations
+        self.is_torn = other.is_torn
+        self.last_runner, self.last_seconds = other.last_runner, other.last_seconds
+
+    def free_gradients(self) -> None:
+        """For when another program is to train the same weights. A step makes them anew."""
+        for runner in self.runners.values():
+            runner.interpreter.values.clear()
+            runner.interpreter.host.buckets.clear()
+
     def read(self, name: str) -> np.ndarray:
         """A copy, on the host, of a tensor that this rank holds."""
         type = self._program.types[name]

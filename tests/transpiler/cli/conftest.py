@@ -68,8 +68,9 @@ class Command:
         assert result.exit_code == exit_code, result.output
         return result
 
-    def json(self, *arguments):
-        return json.loads(self(*arguments, "--format", "json").stdout, parse_constant=pytest.fail)
+    def json(self, *arguments, given=None):
+        result = self(*arguments, "--format", "json", *(["--", given] if given else []))
+        return json.loads(result.stdout, parse_constant=pytest.fail)
 
     def refusal(self, *arguments):
         result = self(*arguments, exit_code=2)

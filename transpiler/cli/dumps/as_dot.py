@@ -76,7 +76,7 @@ def _label(op: Op) -> str:
         return title
     names = [name for name in op.outputs if name] or op.inputs * (op.type in COMMUNICATION)
     more = [f"and {len(names) - _MOST_NAMES} more"] * (len(names) > _MOST_NAMES)
-    return "\n".join([title, *names[:_MOST_NAMES], *more])
+    return "\n".join([title, *names[:_MOST_NAMES], *more, *filter(None, [op.sublayer])])
 
 
 def _quoted(text: str) -> str:

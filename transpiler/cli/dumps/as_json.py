@@ -47,6 +47,7 @@ def _op(op: Op) -> dict[str, Any]:
         "section": op.section,
         "inserted": op.key is None,
         "source": op.source,
+        "sublayer": op.sublayer,
     }
 
 

@@ -13,20 +13,23 @@ from transpiler.lowering.lowering import Block, Lowering
 from transpiler.runtime.units import units_of
 
 
-def render(listing: Listing, imported: ImportedProgram) -> str:
+def render(listing: Listing, whole: Listing, imported: ImportedProgram) -> str:
+    """`whole` is the listing before any filter, which decides what each program puts out."""
     lowering = Lowering(imported.originals, listing.program.types)
-    lines = []
+    lines, unfiltered = [], {rank.rank: rank for rank in whole.ranks}
     for rank in listing.ranks:
         same = "" if rank.same_as is None else f" (as rank {rank.same_as})"
         lines += [f"// ===== {rank.title}{same} =====", ""]
         if rank.same_as is None:
-            lines += _sections(rank, listing.program, lowering)
+            lines += _sections(rank, unfiltered[rank.rank], listing.program, lowering)
     return "\n".join(lines).rstrip()
 
 
-def _sections(rank: RankListing, program: Program, lowering: Lowering) -> Iterator[str]:
-    sections = [(section.title, units_of(section.ops)) for section in rank.sections]
-    wanted = {name for _, units in sections for unit in units for name in unit.reads}
+def _sections(
+    rank: RankListing, whole: RankListing, program: Program, lowering: Lowering
+) -> Iterator[str]:
+    sections = [(section.title, units_of(section.ops)) for section in rank.shown_sections]
+    wanted = {name for each in whole.sections for unit in units_of(each.ops) for name in unit.reads}
     wanted.update(program.state, program.aliases.get(program.loss or "", [program.loss or ""]))
     for title, units in sections:
         yield f"// {title}"

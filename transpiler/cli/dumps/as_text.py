@@ -11,6 +11,7 @@ from passes.mesh import PIPELINE_RING, REPLICAS_RING, WORLD_RING, Ring
 from passes.ops.inserted import COMMUNICATION, TRANSFERS
 from passes.sections import Section
 from passes.text import format_call
+from transpiler.cli.dumps.folding import block_of, folded
 from transpiler.cli.dumps.listing import Issued, Listing, RankListing
 
 _WIDTH, _NOTE_COLUMN, _MOST_SHOWN = 100, 72, 8
@@ -34,22 +35,26 @@ _RINGS = {
 }
 
 
-def render(listing: Listing) -> str:
+def render(listing: Listing, fold: bool = False) -> str:
     lines = ["Ops marked + were inserted by a pass. A stage's sections run for each micro-batch."]
     lines += _rings(listing)
     for rank in listing.distinct_ranks:
         lines += ["", click.style(rank.title, bold=True)]
         if twins := [each.rank for each in listing.ranks if each.same_as == rank.rank]:
             lines.append(f"  The same ops run on rank{'s' * (len(twins) > 1)} {_some(twins)}.")
-        for section in rank.sections:
+        for section in rank.shown_sections:
             meaning = _SECTIONS.get(section.key.section or "")
             lines += ["", _heading(section.title, meaning)]
-            lines += [op_line(op, listing.program) for op in section.ops]
+            for ops, repeats in (
+                folded(section.ops, listing.program) if fold else [(section.ops, ())]
+            ):
+                lines += [op_line(op, listing.program, fold=fold) for op in ops]
+                lines += [_repeated(len(ops), repeats)] if repeats else []
         lines += _order(rank)
     return "\n".join(lines)
 
 
-def op_line(op: Op, program: Program, wrap: bool = True) -> str:
+def op_line(op: Op, program: Program, wrap: bool = True, fold: bool = False) -> str:
     inserted = op.key is None
     attrs = {
         name: float(f"{value:.7g}") if isinstance(value, float) else value
@@ -57,9 +62,10 @@ def op_line(op: Op, program: Program, wrap: bool = True) -> str:
         if inserted or not (value is False or value in ("", ()))
     }
     outputs = () if op.outputs == op.inputs else op.outputs
-    text = format_call(Op(op.type, op.inputs, outputs, attrs))
+    inputs, outputs = (_few(names) if fold else names for names in (op.inputs, outputs))
+    text = format_call(Op(op.type, inputs, outputs, attrs))
     new = [name for name in op.outputs if name in program.types and name not in op.inputs]
-    notes = [str(program.types[new[0]]) if len(new) == 1 else None, op.source]
+    notes = [str(program.types[new[0]]) if len(new) == 1 else None, op.origin]
     if op.section is None and op.stage is not None:
         notes.insert(0, f"stage {op.stage if op.stage >= 0 else 'all'}")
     note = "  ".join(filter(None, notes))
@@ -69,6 +75,18 @@ def op_line(op: Op, program: Program, wrap: bool = True) -> str:
     if not note:
         return shown
     return shown + " " * max(2, _NOTE_COLUMN - len(text)) + click.style(f"# {note}", dim=True)
+
+
+def _few(names: tuple[str, ...]) -> tuple[str, ...]:
+    return names if len(names) <= _MOST_SHOWN else (*names[:3], f"{len(names) - 3} more")
+
+
+def _repeated(length: int, repeats: Sequence[Sequence[Op]]) -> str:
+    blocks = [block for ops in repeats if (block := block_of(ops))]
+    where = f", in {_some(list(dict.fromkeys(blocks)))}" if blocks else ""
+    ops = f"the {length} ops above run" if length > 1 else "the op above runs"
+    times = f"{len(repeats)} more times" if len(repeats) > 1 else "once more"
+    return click.style(f"    ... {ops} {times}{where}", fg="yellow")
 
 
 def _heading(title: str, meaning: str | None) -> str:

@@ -1,10 +1,11 @@
 """Sorts a program's ops by rank, in the order in which one micro-batch meets them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from passes.errors import TranspileError
 from passes.ir import Op, Program
 from passes.mesh import Mesh, Ring
 from passes.ops.inserted import TRANSFERS
@@ -45,6 +46,11 @@ class RankListing:
     sections: tuple[ListedSection, ...]  # the startup program, and then the step
     order: tuple[Issued, ...]
     same_as: int | None  # an earlier rank of the listing that runs the same ops
+    hides_startup: bool = False
+
+    @property
+    def shown_sections(self) -> tuple[ListedSection, ...]:
+        return self.sections[self.hides_startup :]
 
     @property
     def title(self) -> str:
@@ -62,6 +68,41 @@ class Listing:
     @property
     def distinct_ranks(self) -> list[RankListing]:
         return [rank for rank in self.ranks if rank.same_as is None]
+
+    def only(self, names: Collection[str], stage: int | None) -> "Listing":
+        """Of a stage it keeps the ranks and the tasks, and the other sections that are named."""
+        if not names and stage is None:
+            return self
+
+        def kept(section: ListedSection) -> ListedSection:
+            name = section.key.section
+            is_wanted = name in names or not names
+            has_stages = name in TASKS or name is None
+            ops = (
+                op
+                for op in section.ops
+                if is_wanted and (stage is None or (op.stage == stage if has_stages else names))
+            )
+            return section._replace(ops=tuple(ops))
+
+        ranks = []
+        for rank in self.ranks:
+            startup, *step = map(kept, rank.sections)
+            order = [
+                task
+                for task in rank.order
+                if stage in (None, task.stage) and (task.kind in names or not names)
+            ]
+            sections = (startup, *(section for section in step if section.ops))
+            if (stage in (None, *rank.stages) or not rank.stages) and any(s.ops for s in sections):
+                shown = replace(rank, sections=sections, order=tuple(order))
+                ranks.append(replace(shown, hides_startup=not startup.ops))
+        if not ranks:
+            present = {section.title for rank in self.ranks for section in rank.sections}
+            raise TranspileError(
+                f"--section and --stage leave no op. There are: {', '.join(sorted(present))}."
+            )
+        return replace(self, ranks=tuple(ranks))
 
 
 def list_ranks(program: Program, mesh: Mesh, ranks: Iterable[int]) -> Listing:

@@ -1,0 +1,59 @@
+"""`dump`, `check` and `plan` on a script that calls `parallelize`."""
+
+import re
+
+import pytest
+
+SCRIPT = """
+import sys
+import paddle
+import transpiler
+from tests.support.layers import LanguageModel, sgd, tokens
+
+paddle.disable_static()
+with paddle.LazyGuard():
+    model = LanguageModel(blocks=8)
+optimizer, options = sgd(model), dict(pipeline_degree=2)
+exec(" ".join(sys.argv[1:]))
+transpiler.parallelize(model, optimizer, tokens(0), accumulate_steps=4, **options)
+raise SystemExit("The script went on after parallelize.")
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    return tmp_path / "train.py", "--world-size", 2
+
+
+def test_a_plan_prints_cuts_that_give_its_stages(cli, job):
+    (cuts,) = re.findall(r'cuts=\["blocks\.[\w.]+"\]', cli("plan", *job).stdout)
+    planned, pasted = (
+        cli.json("plan", *job),
+        cli.json("plan", *job, given=f"options = dict({cuts})"),
+    )
+    for key in ("parameters", "ops", "begins"):
+        assert [each[key] for each in pasted["stages"]] == [each[key] for each in planned["stages"]]
+    assert f" in {planned['cuts'][0]}" in planned["stages"][1]["begins"]
+
+
+def test_a_dump_is_filtered_and_folded(cli, job):
+    one = ("--section", "f", "--stage", 1)
+    cut = "options = dict(cuts=['blocks.4'])"
+    (rank,) = cli.json("dump", *job, *one, given=cut)["ranks"]
+    assert not rank["startup"] and {(op["section"], op["stage"]) for op in rank["main"]} == {
+        ("F", 1)
+    }
+    assert {op["sublayer"] for op in rank["main"] if op["type"] == "softmax"} == {
+        f"blocks.{number}" for number in range(4, 8)
+    }
+    text = cli("dump", *job, *one, "--fold", "--", cut).stdout
+    assert text.count("= softmax(") == 1 and "3 more times, in blocks.5, blocks.6, blocks.7" in text
+    assert re.search(r"layers.py:\d+ in blocks.4.qkv", text)
+    assert "stage 1 F" in cli.refusal("dump", *job, "--stage", 5)
+
+
+def test_a_pipeline_for_inference_is_checked_and_lowered(cli, job):
+    assert "Verified 2 ranks" in cli("check", *job, "--", "optimizer = None").stdout
+    shown = cli("dump", *job, "--format", "pir", "--stage", 0, "--", "optimizer = None").stdout
+    assert "pd_op.softmax" in shown and "_grad" not in shown.replace("stop_gradient", "")

@@ -1,0 +1,246 @@
+"""The trainer in a world of one, where the stages take turns, against eager training."""
+
+import collections
+import dataclasses
+import types
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import transpiler
+from passes.errors import FeedError
+from tests.support import layers
+from tests.support.layers import LanguageModel, Net, assert_trains_as_eager, built, tokens, vectors
+
+pytestmark = pytest.mark.filterwarnings("error::transpiler.TranspileWarning")
+
+
+@pytest.fixture(autouse=True)
+def eager_mode():
+    paddle.disable_static()
+
+
+def grouped(kind, **settings):
+    def make(model):
+        first, rest = model.parameters()[:2], model.parameters()[2:-1]  # and one is left out
+        own = {"learning_rate": 0.1, "weight_decay": 0.5, "grad_clip": nn.ClipGradByValue(0.05)}
+        return kind(0.1, parameters=[{"params": first}, {"params": rest, **own}], **settings)
+
+    return make
+
+
+def stepped(model):
+    optimizer = layers.adamw(model)
+    layers.eager_step(model, optimizer, vectors(5))
+    return optimizer
+
+
+def loaded(model):
+    optimizer = layers.adamw(model)
+    optimizer.set_state_dict(stepped(model).state_dict())
+    if not optimizer._accumulators:  # Paddle's eager step wants the numbers of the next optimizer
+        holder = optimizer._accumulators_holder
+        optimizer._accumulators_holder = {key[:-1] + "1": each for key, each in holder.items()}
+    return optimizer
+
+
+def lamb(model):
+    spared = model.b.weight.name
+    return paddle.optimizer.Lamb(
+        0.05,
+        0.5,
+        parameters=model.parameters(),
+        exclude_from_weight_decay_fn=lambda p: p.name == spared,
+    )
+
+
+OPTIMIZERS = [grouped(paddle.optimizer.Momentum), grouped(paddle.optimizer.AdamW, epsilon=1e-3)]
+
+
+@pytest.mark.parametrize("optimizer", [*OPTIMIZERS, stepped, loaded, lamb])
+def test_an_optimizer_acts_as_in_eager_mode(optimizer):
+    def make():
+        net = Net(unused=nn.Linear(4, 4))
+        net.b = nn.Linear(4, 4, paddle.ParamAttr(learning_rate=0.3, need_clip=False))
+        net.a.bias.stop_gradient = True
+        return net
+
+    assert_trains_as_eager(make, optimizer=optimizer)
+
+
+def test_what_the_script_changes_between_steps_takes_effect():
+    def make():
+        config = types.SimpleNamespace(factor=1.0)
+        middle = lambda net, h: net.b(h) * net.config.factor * net.table  # noqa: E731
+        return Net(middle, config=config, table=paddle.ones([4]))
+
+    def between(model, optimizer, step):
+        if step == 0:
+            model.config.factor = 2.0
+            optimizer.set_lr(0.03)
+        elif step == 1:
+            model.table.set_value(paddle.arange(4.0))
+        else:
+            model.a.weight.stop_gradient = True
+
+    assert_trains_as_eager(make, between=between, steps=4)
+
+
+def test_a_list_of_optimizers():
+    def pair(model):
+        groups = [{"params": [each]} for each in model.a.parameters()]
+        rate, rest = paddle.optimizer.lr.StepDecay(0.1, 1), model.parameters()[2:]
+        return paddle.optimizer.Momentum(rate, parameters=groups), paddle.optimizer.SGD(0.1, rest)
+
+    reference, eager = built(Net, pair)
+    model, given = built(Net, pair)
+    trainer = transpiler.parallelize(model, given, vectors(0), cuts=["c"], accumulate_steps=2)
+    for step in range(2):
+        trainer.step(vectors(step))
+        layers.eager_loss(reference, vectors(step)).backward()
+        for optimizer in eager:
+            optimizer.step()
+            optimizer.clear_grad()
+        for first, second in (eager, given):
+            first._learning_rate.step()
+            second.set_lr(0.3)
+    layers.assert_same_weights(transpiler.state_dict(trainer), layers.weights_of(reference))
+
+
+def test_thawing_a_weight_that_needs_new_state_is_refused():
+    model, optimizer = built(Net, layers.adamw)
+    model.a.weight.stop_gradient = True
+    trainer = transpiler.parallelize(model, optimizer, vectors(0))
+    model.a.weight.stop_gradient = False
+    with pytest.raises(FeedError, match=r"now updates `a.weight_.*parallelize again"):
+        trainer.step(vectors(0))
+
+
+def test_lengths_vary_and_predict_returns_the_models_own_result(caplog):
+    trainer, reference = assert_trains_as_eager(LanguageModel, tokens, layers.adamw)
+    for length in range(2, 12):
+        trainer.evaluate(tokens(0, length=length))
+    assert not caplog.records  # one trace serves them all
+    batch = tokens(7, rows=5, length=4)
+    loss, logits = trainer.predict(batch)
+    wanted = layers.eager_result(reference, batch)
+    np.testing.assert_allclose(loss, wanted[0].numpy(), 1e-4)
+    np.testing.assert_allclose(logits, wanted[1].numpy(), atol=1e-5)
+    result = trainer.predict({"tokens": paddle.to_tensor(batch["tokens"])})
+    np.testing.assert_allclose(result["logits"], logits, atol=1e-5)
+
+
+def test_a_loop_over_the_length_is_traced_for_each_length():
+    def loss(model, batch):
+        x = model.table(batch["tokens"])
+        return sum(x[:, index].square().mean() * index for index in range(x.shape[1])) + x.mean()
+
+    assert_trains_as_eager(LanguageModel, tokens, loss=loss, pipeline_degree=1)
+
+
+@dataclasses.dataclass
+class Output:
+    loss: object
+    rest: object
+
+
+def test_inference_alone_with_nested_batches_and_results():
+    pair = collections.namedtuple("pair", "hidden note")
+
+    class Model(Net):
+        def forward(self, parts, scale):
+            hidden = self.b(self.a(parts["x"])) * scale
+            return Output(None, pair(hidden, "text"))
+
+    model, x = Model(), vectors(0)[0]
+    trainer = transpiler.parallelize(model, None, ({"x": x}, 2), cuts=["b"], accumulate_steps=3)
+    for scale in (2, 3):
+        result, wanted = (
+            trainer.predict(({"x": x}, scale)),
+            model({"x": paddle.to_tensor(x)}, scale),
+        )
+        assert result.loss is None and result.rest.note == "text"
+        np.testing.assert_allclose(result.rest.hidden, wanted.rest.hidden.numpy(), atol=1e-6)
+    with pytest.raises(transpiler.TranspileError, match="no optimizer"):
+        trainer.step((x,))
+
+
+def test_dropout_is_on_only_in_a_step():
+    model = Net(lambda net, h: net.drop(net.b(h)), drop=nn.Dropout(0.5)).eval()
+    trainer = transpiler.parallelize(
+        model, paddle.optimizer.SGD(0.0, model.parameters()), vectors(0)
+    )
+    assert not model.training
+    wanted = float(layers.eager_loss(model, vectors(0)))
+    assert trainer.evaluate(vectors(0)) == pytest.approx(wanted)
+    losses = {trainer.step(vectors(0)) for _ in range(3)}
+    assert len(losses) == 3 and wanted not in losses
+
+
+def test_a_sublayer_keeps_the_mode_that_it_was_given():
+    assert_trains_as_eager(lambda: Net(lambda net, h: net.norm(h), norm=nn.BatchNorm1D(4).eval()))
+
+
+def test_a_data_loaders_batches():
+    x, y = vectors(0)
+    model, optimizer = built(Net)
+    (batch,) = paddle.io.DataLoader(
+        paddle.io.TensorDataset([*map(paddle.to_tensor, (x, y))]), batch_size=8
+    )
+    trainer = transpiler.parallelize(model, optimizer, batch, accumulate_steps=2)
+    assert trainer.step(batch) == pytest.approx(float(layers.eager_loss(model, (x, y))))
+
+
+def test_a_lazy_parameter_depends_on_the_seed_and_its_key_alone():
+    def start(seed, **more):
+        paddle.seed(seed)
+        with paddle.LazyGuard():
+            model = Net(**{name: make() for name, make in more.items()})
+        weights = transpiler.state_dict(transpiler.parallelize(model, None, vectors(0)))
+        assert not model.b.weight._is_initialized()
+        return weights
+
+    first, second = start(1), start(1, another=lambda: nn.Linear(3, 3))
+    assert np.array_equal(first["b.weight"], second["b.weight"]) and first["b.weight"].std() > 0.1
+    assert not np.array_equal(first["b.weight"], first["a.weight"])
+    assert not np.array_equal(first["b.weight"], start(2)["b.weight"])
+
+
+class OwnStep(paddle.optimizer.SGD):
+    def step(self):
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"example": vectors(0)[0]}, "Give a tuple"),
+        ({"example": vectors(0)[:1]}, r"loss is float32\[8,1\]"),
+        ({"example": (vectors(0)[0], vectors(2)[1])}, "`input_0` has 8 rows and `input_1` has 5"),
+        ({"cuts": ["bb"]}, "not the path.*nearest are: b"),
+        ({"cuts": ["c", "b"]}, "does not begin after 'c'"),
+        ({"cuts": "b"}, "list of paths"),
+        ({"cuts": ["b"], "pipeline_degree": 3}, "makes 2 stages"),
+        ({"recompute": True, "checkpoints": ["z"]}, "checkpoints has 'z'"),
+        ({"optimizer": lambda model: OwnStep(0.1, model.parameters())}, "`step` of its own"),
+        ({"model": lambda: Net().to(dtype="bfloat16")}, "`a.weight` is bfloat16.*float32"),
+        ({"colour": 1}, "Unknown option"),
+    ],
+)
+def test_bad_arguments_are_named(change, words):
+    options = dict(change)
+    model, optimizer = built(options.pop("model", Net), options.pop("optimizer", layers.sgd))
+    with pytest.raises(transpiler.TranspileError, match=words):
+        transpiler.parallelize(model, optimizer, options.pop("example", vectors(0)), **options)
+
+
+def test_a_bad_batch_changes_nothing():
+    model, optimizer = built(Net)
+    trainer = transpiler.parallelize(model, optimizer, vectors(0))
+    x, y = vectors(0)
+    for bad in [(x[:, :3], y), (x[:0], y[:0]), (x.astype(str), y)]:
+        with pytest.raises(FeedError):
+            trainer.step(bad)
+    assert trainer.step((x, y)) == pytest.approx(float(layers.eager_loss(model, (x, y))))

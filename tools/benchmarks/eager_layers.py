@@ -1,0 +1,69 @@
+"""Measures `parallelize`: its steps beside those of `minimize`, and its memory for weights."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+
+import transpiler
+from examples.llama import Config, Llama
+from tools.benchmarks.memory import resident_bytes
+from tools.benchmarks.paddle_gpt import layers_of, static_loss
+from tools.benchmarks.static_graph import pipelined, started
+from tools.benchmarks.workload import LEARNING_RATE, Workload
+from transpiler import fleet
+
+
+def beside_static(workload: Workload, steps: int) -> dict[str, Any]:
+    """The same model and cut through both doors, which take turns in the same processes."""
+    model, batch = paddle.nn.Sequential(*layers_of(workload)), workload.batch()
+    trainer = transpiler.parallelize(
+        model,
+        paddle.optimizer.AdamW(LEARNING_RATE, parameters=model.parameters()),
+        batch,
+        loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+        cuts=[str(1 + workload.layers // 2)],
+        accumulate_steps=workload.micro_batches,
+        micro_batch_size=workload.rows,
+    )
+    paddle.enable_static()
+    loss, _ = static_loss(workload, 2)
+    pipelined(paddle.optimizer.AdamW(LEARNING_RATE), workload).minimize(loss)
+    doors = {"static": started(loss, workload), "eager": lambda: trainer.step(batch)}
+    times: dict[str, Any] = {door: {"wall": [], "cpu": []} for door in doors}
+    for number in range(-2, steps):
+        for door in sorted(doors, reverse=bool(number % 2)):
+            paddle.enable_static() if door == "static" else paddle.disable_static()
+            wall, cpu = time.perf_counter(), time.process_time()
+            doors[door]()
+            if number >= 0:
+                times[door]["wall"].append(time.perf_counter() - wall)
+                times[door]["cpu"].append(time.process_time() - cpu)
+    return times
+
+
+def weights(workload: Workload) -> dict[str, Any]:
+    """A lazy Llama of 768 MiB starts, is saved as bfloat16 for PyTorch, and is loaded again."""
+    fleet.init(is_collective=True)
+    idle, peaks = resident_bytes("VmRSS"), {}
+    with paddle.LazyGuard():
+        model = Llama(Config(32768, 1024, 4096, num_hidden_layers=8, num_attention_heads=8))
+    optimizer = paddle.optimizer.SGD(LEARNING_RATE, model.parameters())
+    # 192 MiB each. The planner would balance time.
+    cuts = [f"model.layers.{number}" for number in (1, 4, 7)]
+    trainer = transpiler.parallelize(model, optimizer, workload.batch(), cuts=cuts)
+    peaks["start-up"] = resident_bytes("VmHWM") - idle
+    folder = Path(os.environ["BENCHMARK_FOLDER"], "weights")
+    transpiler.save_weights(trainer, folder, format="torch", dtype="bfloat16")
+    peaks["save_weights"] = resident_bytes("VmHWM") - idle
+    transpiler.load_weights(trainer, folder, format="torch")
+    peaks["load_weights"] = resident_bytes("VmHWM") - idle
+    share = 4 * sum(map(math.prod, transpiler.layout(trainer).parameters.values()))
+    total = 4 * sum(math.prod(each.shape) for each in model.parameters())
+    return {"peaks": peaks, "share": share, "total": total}

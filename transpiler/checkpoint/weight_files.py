@@ -1,0 +1,168 @@
+"""Folders of safetensors files as Hugging Face lays them out, read and written a piece at a time.
+
+The library checks each file. It is not used for the data, since it maps or holds a whole file.
+"""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from passes.errors import CheckpointError
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+DTYPES: dict[str, np.dtype] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "BOOL": np.dtype(bool),
+    "C64": np.dtype("complex64"),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    "U8": np.dtype("uint8"),
+    "U16": np.dtype(ml_dtypes.bfloat16),  # as Paddle has it
+}
+_PIECE = 1 << 20  # elements
+_LONGEST_HEADER = 100_000_000  # by the format
+_AGAIN = "Download or save the weights again."
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    key: str
+    dtype: str  # the format's name for it
+    shape: tuple[int, ...]
+    start: int
+
+    def __str__(self) -> str:
+        return f"`{self.key}` in {self.file}"
+
+    def read_into(self, array: np.ndarray) -> None:
+        with self.file.open("rb") as file:
+            file.seek(self.start)
+            for piece in _pieces(array):
+                piece[...] = np.fromfile(file, DTYPES[self.dtype], piece.size).reshape(piece.shape)
+
+
+def find_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Checks the index and the length of each file, and reads no tensor."""
+    if path.is_dir():
+        usual = [path / name for name in (SINGLE, INDEX) if (path / name).exists()]
+        files = usual[:1] or sorted(path.glob("*.safetensors"))
+        if len(files) != 1:
+            raise CheckpointError(
+                f"{path} has {len(files)} .safetensors files and no {INDEX}. Give one file, or a "
+                "folder with one or with that index."
+            )
+        (path,) = files
+    if not path.is_file():
+        raise CheckpointError(f"There is no file or folder {path}. Check the path.")
+    if path.suffix != ".json":
+        return _tensors_in(path)
+    found, headers = {}, {}
+    for key, name in read_index(path).items():
+        if not (file := path.parent / name).is_file():
+            raise CheckpointError(
+                f"{file} is missing, and {path.name} puts `{key}` in it. {_AGAIN}"
+            )
+        if name not in headers:
+            headers[name] = _tensors_in(file, key)
+        if key not in headers[name]:
+            raise CheckpointError(f"{file} lacks `{key}`, which {path.name} puts in it. {_AGAIN}")
+        found[key] = headers[name][key]
+    return found
+
+
+def read_index(path: Path) -> dict[str, str]:
+    try:
+        names = json.loads(path.read_bytes())["weight_map"]
+        parts = {key: PurePosixPath(name) for key, name in names.items()}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise CheckpointError(f"{path} is not JSON with a weight_map. {_AGAIN}") from None
+    for key, name in parts.items():  # by name alone: a hub's cache is made of links that lead out
+        if name.is_absolute() or ".." in name.parts:
+            raise CheckpointError(
+                f"{path} puts `{key}` in {name}, which is outside its folder. Give an index that "
+                "names only files beside it."
+            )
+    return dict(names)
+
+
+def write_tensors(
+    path: Path,
+    layout: Mapping[str, tuple[np.dtype, tuple[int, ...]]],
+    read: Callable[[str], np.ndarray],
+    metadata: Mapping[str, str],
+) -> int:
+    """`read` gives one array at a time, in any float type. Returns the bytes of data."""
+    keys = sorted(layout, key=lambda key: -layout[key][0].itemsize)  # which aligns them all
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for key in keys:
+        dtype, shape = layout[key]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        name = next(name for name, each in DTYPES.items() if each == dtype)
+        header[key] = {"dtype": name, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for key in keys:
+            file.writelines(_narrowed(key, p, layout[key][0]).tobytes() for p in _pieces(read(key)))
+        file.flush()
+        os.fsync(file.fileno())
+    return end
+
+
+def _narrowed(key: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = array.astype(dtype, copy=False)
+    if narrow is not array and (np.isinf(narrow) & np.isfinite(array)).any():
+        raise CheckpointError(f"`{key}` has values too large for {dtype}. Give a wider dtype.")
+    return narrow
+
+
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Views of consecutive rows."""
+    rows = np.atleast_1d(array)
+    step = max(_PIECE * len(rows) // max(rows.size, 1), 1)
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def _tensors_in(file: Path, expected: str | None = None) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(file, "numpy"):
+            start, header = _header(file)
+    except SafetensorError as error:
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            start, header = _header(file)
+            left = file.stat().st_size - start
+            ends = sorted((entry["data_offsets"][1], key) for key, entry in header.items())
+            if cut := next((key for end, key in ends if end > left), None):
+                raise CheckpointError(f"{file} is cut short, in `{cut}`. {_AGAIN}") from None
+        holding = f", which should hold `{expected}`," if expected else ""
+        raise CheckpointError(
+            f"{file}{holding} is damaged, or is no safetensors file ({error}). {_AGAIN}"
+        ) from None
+    return {
+        key: StoredTensor(file, key, it["dtype"], tuple(it["shape"]), start + it["data_offsets"][0])
+        for key, it in header.items()
+    }
+
+
+def _header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data start, and the entry of each tensor."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, _LONGEST_HEADER)))
+    header.pop("__metadata__", None)
+    return 8 + length, header

@@ -1,0 +1,62 @@
+"""Imports a program that only computes: it has no gradients and no optimizer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import paddle
+
+from passes.ir import FORWARD, ROW_SCALARS, Program, Type
+from passes.settings import Settings
+from transpiler.bindings import guards, pir
+from transpiler.bindings.autodiff import AutodiffTrace
+from transpiler.frontend.amp import AmpRewrite, cast_forward
+from transpiler.frontend.corrections import correct_shapes
+from transpiler.frontend.emptiness import with_empty_marks
+from transpiler.frontend.importer import Importer
+from transpiler.frontend.program import ImportedProgram
+from transpiler.frontend.refusals import refuse_collectives
+from transpiler.frontend.snapshots import with_snapshots
+
+
+def import_forward(
+    results: Sequence[pir.Value], loss: pir.Value | None, startup: pir.Program, settings: Settings
+) -> ImportedProgram:
+    """`loss` is the one of the results, if any, whose micro-batches are to add up exactly."""
+    user_main, importer = results[0].block.program, Importer()
+    main, mapping = pir.clone_program(user_main)
+    refuse_collectives(main.global_block().ops)
+    with guards.unmarked(), paddle.static.program_guard(main, startup):
+        amp = (
+            cast_forward(settings.amp_configs, user_main, mapping) if settings.amp else AmpRewrite()
+        )
+        correct_shapes(main)
+        amp.finish(main, AutodiffTrace(main.global_block()))
+        initialisers = importer.read_startup(startup, startup.global_block().num_ops())
+        for op in main.global_block().ops:
+            importer.read(op, FORWARD)
+        for value in results:  # a constant becomes an op only when it is asked for
+            importer.name_of(mapping.look_up(value))
+    loss_name = None if loss is None else importer.name_of(mapping.look_up(loss))
+    is_double = loss_name and importer.types[loss_name].dtype == "float64"
+    scalars = dict.fromkeys(ROW_SCALARS, Type("float64" if is_double else "float32"))
+    graph = Program(
+        tuple(importer.ops),
+        {**importer.types, **scalars},
+        tuple(importer.feeds),
+        importer.state,
+        initialisers,
+        loss=loss_name,
+    )
+    weight = settings.loss_weight if loss_name and settings.loss_weight in graph.types else None
+    return ImportedProgram(
+        amp.mark(with_snapshots(with_empty_marks(graph)), importer),
+        replace(settings, loss_weight=weight, checkpoints=(), recompute=False),
+        importer.originals,
+        main,
+        startup,
+        mapping,
+        importer.names,
+        importer.labels,
+        [],
+        [],
+    )

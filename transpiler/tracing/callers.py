@@ -1,0 +1,31 @@
+"""Tells the user's code, which includes model libraries, from Paddle's, Python's and ours."""
+
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+_NOT_THE_USERS = frozenset(("paddle", "numpy", "transpiler", "passes", *sys.stdlib_module_names))
+
+
+@functools.cache
+def is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names:  # a script may have such a name too, like `code`
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return file is not None and not file.startswith(os.path.dirname(os.__file__))
+    return package not in _NOT_THE_USERS
+
+
+def is_users(frame: FrameType) -> bool:
+    return is_users_module(frame.f_globals.get("__name__", ""))
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
+    """The first of the frames that is the user's, as "train.py:41". By default, the caller."""
+    for frame, line in traceback.walk_stack(sys._getframe()) if frames is None else frames:
+        if is_users(frame):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return None

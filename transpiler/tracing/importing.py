@@ -1,0 +1,85 @@
+"""From a trace to the IR."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from passes.errors import TranspileError
+from passes.ir import FORWARD, Program
+from passes.settings import Settings
+from transpiler.bindings import eager, pir
+from transpiler.frontend.forward import import_forward
+from transpiler.frontend.program import ImportedProgram, import_program
+from transpiler.tracing import nests, optimizers
+from transpiler.tracing.recording import SUBLAYER
+from transpiler.tracing.tracer import Trace
+from transpiler.tracing.weights import LayerWeights
+
+
+def loss_in(result: Any) -> Any:
+    """The model's result, that result's `.loss`, or its first item."""
+    if pir.is_value(result):
+        return result
+    named = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
+    return next(iter(nests.leaves(result).values()), None) if named is None else named
+
+
+def is_loss(value: Any) -> bool:
+    return pir.is_value(value) and pir.type_of(value).is_scalar and pir.type_of(value).is_float
+
+
+def import_trace(
+    trace: Trace, eager_optimizers: Sequence[Any], weights: LayerWeights, settings: Settings
+) -> ImportedProgram:
+    """With no optimizer, the graph has only the forward pass."""
+    with eager.building():
+        if eager_optimizers:
+            static = [optimizers.for_graph(each, weights, trace.state) for each in eager_optimizers]
+            settings = _with_checkpoints(settings, trace)
+            imported = import_program(static, trace.result, trace.startup, settings)
+        else:
+            if not (results := nests.values_in(trace.result)):
+                raise TranspileError("The model returns no tensor.")
+            loss = loss if is_loss(loss := loss_in(trace.result)) else None
+            imported = import_forward(results, loss, trace.startup, settings)
+    graph = _with_given_state(_with_sublayers(imported), trace, weights)
+    if changed := trace.read_by_python.intersection(n for op in graph.ops for n in op.overwrites):
+        raise TranspileError(
+            f"The model changes `{min(changed)}`, and also reads its value in Python, which a "
+            "trace would freeze. Compute with it as a tensor."
+        )
+    return replace(imported, graph=graph)
+
+
+def _with_checkpoints(settings: Settings, trace: Trace) -> Settings:
+    """They are given as sublayers. A model that calls fleet's recompute has chosen its own."""
+    if trace.recomputed and not settings.recompute:
+        return replace(settings, recompute=True, checkpoints=tuple(trace.recomputed))
+    for path in settings.checkpoints:
+        if not isinstance(path, str) or path not in trace.sublayers:
+            raise TranspileError(
+                f"checkpoints has {path!r}, which is not the path of a sublayer that the model "
+                "calls. Give paths as in named_sublayers()."
+            )
+    values = (value for path in settings.checkpoints for value in trace.sublayers[path])
+    return replace(settings, checkpoints=tuple(values))
+
+
+def _with_sublayers(imported: ImportedProgram) -> Program:
+    graph = imported.graph
+    forward = (op.key for op in graph.ops if op.role == FORWARD and op.key is not None)
+    originals = {key: imported.originals[key].op for key in forward}
+    paths: dict[int | None, str] = {
+        key: op.str_attr(SUBLAYER) for key, op in originals.items() if op.has_attr(SUBLAYER)
+    }
+    return graph.with_ops(
+        replace(op, sublayer=path) if (path := paths.get(op.key) or paths.get(op.forward)) else op
+        for op in graph.ops
+    )
+
+
+def _with_given_state(graph: Program, trace: Trace, weights: LayerWeights) -> Program:
+    """The Layer gives the first values, so their dummy initialisers go."""
+    given = frozenset(name for name in trace.state if weights.type_of(name).size)
+    startup = tuple(op for op in graph.startup if given.isdisjoint(op.outputs))
+    return replace(graph, startup=startup, given=given)

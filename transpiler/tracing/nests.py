@@ -1,0 +1,46 @@
+"""Batches and results: tuples, lists, dicts and dataclasses, nested to any depth."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from transpiler.bindings import pir
+
+Trail = tuple[Any, ...]  # the keys and indices that lead to a leaf
+
+
+def map_leaves(change: Callable[[Trail, Any], Any], nest: Any, trail: Trail = ()) -> Any:
+    """A nest of the same classes, with `change(trail, leaf)` for each leaf."""
+    if isinstance(nest, list | tuple):
+        items = [map_leaves(change, item, (*trail, index)) for index, item in enumerate(nest)]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        # Not `replace`: the outputs of language models rearrange their fields in __post_init__.
+        changed: Any = type(nest).__new__(type(nest))
+        for name, item in vars(nest).items():
+            object.__setattr__(changed, name, map_leaves(change, item, (*trail, name)))
+        for key in nest if isinstance(nest, dict) else ():
+            changed[key] = getattr(changed, key)
+        return changed
+    if isinstance(nest, Mapping):
+        mapping = copy.copy(nest) if isinstance(nest, dict) else {}
+        mapping.update({k: map_leaves(change, item, (*trail, k)) for k, item in nest.items()})
+        return mapping
+    return change(trail, nest)
+
+
+def leaves(nest: Any) -> dict[Trail, Any]:
+    found: dict[Trail, Any] = {}
+    map_leaves(found.setdefault, nest)
+    return found
+
+
+def values_in(nest: Any) -> list[pir.Value]:
+    return [leaf for leaf in leaves(nest).values() if pir.is_value(leaf)]
+
+
+def with_values(nest: Any, values: Iterable[Any]) -> Any:
+    """The nest with others, in order, in the place of its values."""
+    supply = iter(values)
+    return map_leaves(lambda _, leaf: next(supply) if pir.is_value(leaf) else leaf, nest)

@@ -1,0 +1,185 @@
+"""One program under construction, and what the calls of the model have done to it."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import paddle
+
+from passes.errors import TranspileError
+from transpiler.bindings import eager, pir
+from transpiler.tracing.callers import users_line
+from transpiler.tracing.sizes import Guard, Number, Shape, Sizes, UnknownSize
+from transpiler.tracing.weights import LayerWeights
+
+SUBLAYER = "struct_name"  # the attribute of a PIR op that holds its sublayer's path
+# In eager mode, the results of these share their operand's memory.
+VIEWS = frozenset(
+    f"pd_op.{name}"
+    for name in "slice strided_slice reshape transpose squeeze unsqueeze flatten share_data_ "
+    "unbind split split_with_num expand diagonal as_strided view_shape tensor_unfold".split()
+) | {"builtin.split", "builtin.slice"}
+_Value = paddle.pir.Value
+
+
+class Overwrite(NamedTuple):
+    old: pir.Value
+    last_op: int  # the id of the last op before it took effect
+    source: str | None
+
+
+class Recording:
+    """Ops go to the current program. With `sizes`, the inputs have free sizes, like theirs."""
+
+    def __init__(
+        self,
+        weights: LayerWeights,
+        trained: Collection[int],
+        paths: Mapping[int, str],
+        sizes: Sizes,
+        training: bool,
+    ) -> None:
+        self.weights, self.sizes, self.training = weights, sizes, training
+        self.trained, self.paths = trained, paths  # by the ids of tensors, and of Layers
+        self.main, self.startup = paddle.static.Program(), paddle.static.Program()
+        self.block = self.main.global_block()
+        self.state: dict[str, pir.Value] = {}
+        self.inputs: dict[int, str] = {}  # by identity, as are the next
+        self.state_names: dict[int, str] = {}
+        self.most_indexings: int | None = None  # None unless the inputs have free sizes
+        self.read_by_python: set[str] = set()  # the tensors whose contents went into the trace
+        self.outside_the_call: Callable[[Callable[[], Any]], Any] = lambda function: function()
+        self.refusal: TranspileError | None = None  # in case the model catches it
+        self.start_call()
+
+    def start_call(self) -> None:
+        self.guards: list[Guard] = []
+        self.reads: list[Shape] = []
+        self.indexings = 0
+        self.overwrites: list[Overwrite] = []
+        self.results: dict[str, Any] = {}  # of each sublayer
+        self.recomputed: list[Any] = []  # what went into and came out of fleet's recompute
+        self.replaced: dict[tuple[int, str], tuple[Any, Any]] = {}  # a Layer, and its own buffer
+        self._handles: dict[str, pir.Value] = {}
+        self._entries: list[tuple[int, str]] = [(-1, "")]  # from which op on, which sublayer
+
+    def refuse(self, message: str) -> NoReturn:
+        self.refusal = self.refusal or TranspileError(message, users_line())
+        raise self.refusal
+
+    def value_of(self, tensor: Any) -> Any:
+        """The value that stands for an eager tensor. Anything else stands for itself."""
+        if not isinstance(tensor, paddle.Tensor):
+            return tensor
+        name = self.weights.name_of(tensor)
+        if name not in self._handles:
+            if not tensor.stop_gradient and not tensor.is_leaf:
+                self.refuse(
+                    "This uses a tensor that was computed from parameters before the call, so it "
+                    "would stay as it is now. Compute it in forward, or detach it."
+                )
+            self._handles[name] = _Value(self.declared(name))
+        return self._handles[name]
+
+    def declared(self, name: str) -> pir.Value:
+        if name not in self.state:
+            tensor, type = self.weights.tensors[name], self.weights.type_of(name)
+            learns = id(tensor) in self.trained and not tensor.stop_gradient
+            value = self.state[name] = pir.declare_state(
+                name, type, eager.is_parameter(tensor) or learns
+            )
+            value.stop_gradient = not learns
+            for setting in pir.PARAMETER_SETTINGS if learns else ():
+                if getattr(tensor, setting, None) is not None:
+                    setattr(value, setting, getattr(tensor, setting))
+            self.state_names[pir.identity(value)] = name
+        return self.state[name]
+
+    def shape_of(self, value: pir.Value, shape: Any) -> Any:
+        """As eager code sees it, with a Number for each free size."""
+        index, is_free = len(self.reads), self.most_indexings is not None
+        self.reads.append(tuple(shape))
+        if -1 not in shape:
+            return shape
+        name, whole = self.inputs.get(pir.identity(value)), paddle.shape(value)
+
+        def number(axis: int) -> Number:
+            def formula(sizes: Sizes) -> int:
+                size = sizes.inputs[name][axis] if name else sizes.reads[index][axis]
+                if size < 0:
+                    raise UnknownSize
+                return size
+
+            return Number(whole[axis], self, formula if is_free else None)
+
+        return [number(axis) if size == -1 else size for axis, size in enumerate(shape)]
+
+    def state_behind(self, value: pir.Value) -> pir.Value | None:
+        """The parameter or buffer that a value is, or that it was detached from."""
+        while (op := value.get_defining_op()) and op.name() == "pd_op.share_data_":
+            value = op.operand_source(0)
+        name = self.state_names.get(pir.identity(value))
+        return None if name is None else self.state[name]
+
+    def overwrite(self, target: pir.Value, new: pir.Value) -> pir.Value:
+        """From here on, whoever holds `target` holds the new value."""
+        state, maker = self.state_behind(target), new.get_defining_op()
+        if state is not None:
+            handle = self._handles[self.state_names[pir.identity(state)]]
+            handle.value_assign(self.write_state(state, new))
+            self.overwrites.append(Overwrite(state, self.block.back().id(), users_line()))
+            if target is not handle:
+                target.value_assign(handle.detach())
+            return target
+        if maker.name() not in VIEWS:  # `unsqueeze_` and its kin leave the memory as it is
+            self.overwrites.append(Overwrite(_Value(target), self.block.back().id(), users_line()))
+        target.value_assign(new)
+        return target
+
+    def replace_buffer(self, layer: Any, name: str, new: pir.Value) -> None:
+        """A buffer that the next call could read is state. Any other is a local variable."""
+        buffers = vars(layer)["_buffers"]
+        own = self.replaced.get((id(layer), name), (None, buffers[name]))[1]
+        if isinstance(own, paddle.Tensor):
+            known = self.weights.name_of(own)
+            fits = new.stop_gradient and pir.type_of(new) == self.weights.type_of(known)
+            if fits or self.weights.has_key(own) or known in self._handles:
+                state = self.declared(known)
+                if known in self._handles:  # whoever holds the old tensor keeps its contents
+                    self._handles.pop(known).value_assign(paddle.assign(state))
+                self.write_state(state, new.detach())
+                self.replaced[id(layer), name] = layer, own
+        buffers[name] = new
+
+    def write_state(self, state: pir.Value, new: pir.Value) -> pir.Value:
+        """Returns what later ops are to read. Outside training, the change lasts for one call."""
+        name = self.state_names[pir.identity(state)]
+        if pir.type_of(new) != pir.type_of(state):
+            self.refuse(
+                f"This makes `{name}` {pir.type_of(new)}, but it is {pir.type_of(state)}, and "
+                "stays so from step to step. Keep its shape and dtype, or use a local variable."
+            )
+        if not new.stop_gradient:
+            self.refuse(
+                f"This changes `{name}` in place with a value that has a gradient. Do it under "
+                "paddle.no_grad(), or use a local variable."
+            )
+        if not self.training:
+            return new
+        learns = not state.stop_gradient
+        pir.ops.assign_out_(new, state)
+        state.stop_gradient = not learns
+        return state
+
+    def enter(self, path: str) -> str:
+        """Returns the path of the sublayer that was running."""
+        before = self._entries[-1][1]
+        self._entries.append((self.block.back().id(), path))
+        return before
+
+    def name_sublayers(self) -> None:
+        starts = [start for start, _ in self._entries]
+        for op in self.block.ops:
+            op.set_str_attr(SUBLAYER, self._entries[bisect.bisect_left(starts, op.id()) - 1][1])

@@ -1,0 +1,131 @@
+"""The scope that a trainer's pipelines share."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from passes.errors import TranspileError
+from transpiler.bindings import eager, tensors
+from transpiler.bindings.executor import Scope
+from transpiler.checkpoint.holdings import MASTER, holdings
+from transpiler.checkpoint.weights import checked_array, share_of
+from transpiler.cluster import session
+from transpiler.cluster.all_gather import all_gather
+from transpiler.devices import accelerator
+from transpiler.runtime import startup
+from transpiler.runtime.pipeline import Pipeline
+from transpiler.tracing import optimizers
+from transpiler.tracing.weights import LayerWeights
+from transpiler.training.pipelines import AGAIN
+
+
+class LayerScope:
+    """Starts from the Layer's and the optimizers' values, of which a rank copies only its share."""
+
+    def __init__(self, first: Pipeline, weights: LayerWeights, eager_optimizers: Sequence[Any]):
+        self._first, self._weights, self._optimizers = first, weights, eager_optimizers
+        self._scope, self._last = paddle.static.Scope(), first
+        self._rates = [optimizers.learning_rate(each) for each in eager_optimizers]
+        self._contents: dict[str, Any] = {}  # of the constants, as they were copied
+        self._needs: dict[str, tuple[list[str], list[str]]] = {}
+        with all_gather("parallelize", blame="Rank {}: ") as seeds:
+            seeds.own = accelerator().initial_seed()
+        self._seed = seeds.all[0]
+        with all_gather("parallelize", blame="Rank {}: "):
+            for name in filter(first.here.holds, sorted(first.program.given)):
+                self._copy(name)
+            resumed = self._optimizer_state()
+        with eager.static_mode():
+            startup.start(first, self._scope)
+        state = holdings(first)
+        # The broadcast may have changed a 16-bit weight after its float32 copy was made.
+        halves = [name for name in first.program.given if name + MASTER in state]
+        own = {name: first.here.read(name) for name in halves if first.here.holds(name)}
+        first.here.write(share_of(own, state, first.here.rank) | resumed)
+
+    @contextlib.contextmanager
+    def lent_to(self, pipeline: Pipeline, trains: bool) -> Iterator[Scope]:
+        own, here = self._first.here, pipeline.here
+        if trains:
+            self._follow_rates()
+            if pipeline is not self._last:
+                self._last.here.free_gradients()
+                self._last = pipeline
+        constants, elsewhere = self._needed_by(pipeline)
+        for name in constants:
+            if self._contents.get(name) != eager.fingerprint(self._weights.tensors[name]):
+                self._copy(name)
+        self._fetch(elsewhere, pipeline)
+        here.take_over(own)
+        try:
+            yield self._scope
+        finally:
+            own.take_over(here)
+
+    def _copy(self, name: str) -> None:
+        first_value = self._weights.first_value(name, self._seed)
+        if tensors.find(self._scope, name) is None:
+            tensors.store(self._scope, name, first_value)
+        else:
+            self._first.here.write({name: tensors.to_array(first_value)})
+        if name not in self._weights.keyed:
+            self._contents[name] = eager.fingerprint(self._weights.tensors[name])
+
+    def _needed_by(self, pipeline: Pipeline) -> tuple[list[str], list[str]]:
+        """This rank's constants, and the weights that some rank reads but does not hold."""
+        if pipeline.id not in self._needs:
+            program, held = pipeline.program, self._first.program.holders
+            read = sorted(program.given.intersection(n for op in program.ops for n in op.inputs))
+            ops = (*self._first.program.ops, *program.ops)
+            weights = {name for op in ops for name in op.overwrites}.union(self._weights.keyed)
+            self._needs[pipeline.id] = (
+                [n for n in read if n not in weights and pipeline.here.holds(n)],
+                [
+                    n
+                    for n in read
+                    if n in weights and not {*program.holders[n]} <= {*held.get(n, ())}
+                ],
+            )
+        return self._needs[pipeline.id]
+
+    def _fetch(self, names: Sequence[str], pipeline: Pipeline) -> None:
+        """Such as a weight that only evaluation uses, and that training left on the first rank."""
+        here, holders = self._first.here, self._first.program.holders
+        for name in names:
+            if name not in holders:
+                if tensors.find(self._scope, name) is None:
+                    self._copy(name)
+                continue
+            own = {name: here.read(name)} if holders[name][0] == here.at.pipeline else {}
+            shares = session.current().channels.gather_arrays(here.own_replica, name, own, name)
+            if pipeline.here.holds(name) and not here.holds(name):
+                here.write(shares[holders[name][0]])
+
+    def _follow_rates(self) -> None:
+        """A step reads a scheduler itself, but not a rate that `set_lr` has changed."""
+        for index, optimizer in enumerate(self._optimizers):
+            now, then = optimizers.learning_rate(optimizer), self._rates[index]
+            if now == then:
+                continue
+            if not (isinstance(now, float) and isinstance(then, float)):
+                raise TranspileError(f"The optimizer's scheduler has been replaced. {AGAIN}")
+            name, self._rates[index] = f"learning_rate_{index}", now
+            if self._first.here.holds(name):
+                self._first.here.write({name: np.array(now, self._first.program.types[name].dtype)})
+
+    def _optimizer_state(self) -> dict[str, np.ndarray]:
+        state, rank, arrays = holdings(self._first), self._first.here.rank, {}
+        for optimizer in self._optimizers:
+            for key, tensor in optimizers.state_of(optimizer, self._weights):
+                if key in state:
+                    if state[key].parts_on(rank):
+                        arrays[key] = checked_array(key, tensor, state[key].type)
+                elif any(key.startswith(f"{name}_") for name in self._first.program.gradients):
+                    raise TranspileError(
+                        f"The optimizer has the state `{key}`, for which its update in a graph has "
+                        "no place. Give parallelize a new optimizer."
+                    )
+        return share_of(arrays, state, rank)
