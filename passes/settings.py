@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
-from passes.errors import TranspileError
+from passes.errors import TranspileError, TranspileWarning
 from passes.ir import Pass
 from passes.schedules.modes import canonical_mode
 from passes.schema import Check, between, configs, list_of, option, read, whole
@@ -88,7 +89,20 @@ class HybridConfigs:
 @dataclass(frozen=True)
 class ShardingConfigs(HybridConfigs):
     stage: int = option(1, _STAGE)
-    REFUSED: ClassVar = {"gradient_merge_acc_step": "Use strategy.gradient_merge instead."}
+    _dp_as_optimizer_sharding: bool = option(False, _FLAG)
+    hybrid_dp: bool = option(False, _FLAG)
+    gradient_merge_acc_step: int = option(1, _INT32)
+
+    def over_all_replicas(self) -> ShardingConfigs:
+        """Where Paddle would shard over some replicas, all share the state. They learn the same."""
+        data, sharding = self.dp_degree, self.sharding_degree
+        if sharding == 1:
+            takes_replicas = self._dp_as_optimizer_sharding
+        else:
+            takes_replicas = self.hybrid_dp or bool(sharding and (data or 1) > 1)
+        if not takes_replicas:
+            return self
+        return replace(self, dp_degree=None, sharding_degree=data and sharding and data * sharding)
 
 
 @dataclass(frozen=True)
@@ -143,7 +157,7 @@ class Settings:
             switch = name.removesuffix("_configs")
             if switch != name and value and not getattr(settings, switch, True):
                 raise TranspileError(f"{name} need {switch}. Set {switch}=True.")
-        return settings._with_degrees()._checked()
+        return settings._with_degrees()._with_merged_steps()._checked()
 
     @property
     def bucket_bytes(self) -> int:
@@ -153,9 +167,9 @@ class Settings:
         return replace(self, cpu_speedups=is_cpu, blocking_transfers=transfers_block)
 
     def _with_degrees(self) -> Settings:
-        degrees = asdict(self.hybrid_configs)
+        degrees, configs = asdict(self.hybrid_configs), self.sharding_configs.over_all_replicas()
         for name, hybrid in degrees.items():
-            degrees[name] = getattr(self.sharding_configs, name) or hybrid
+            degrees[name] = getattr(configs, name) or hybrid
             if hybrid not in (None, degrees[name]):
                 raise TranspileError(
                     f"sharding_configs and hybrid_configs give different values for {name}. "
@@ -163,6 +177,26 @@ class Settings:
                 )
         shards = degrees["sharding_degree"] > 1 if degrees["sharding_degree"] else self.sharding
         return replace(self, hybrid_configs=HybridConfigs(**degrees), sharding=shards)
+
+    def _with_merged_steps(self) -> Settings:
+        steps, merge = self.sharding_configs.gradient_merge_acc_step, self.gradient_merge_configs
+        if steps > 1 and (self.pipeline_degree or 1) > 1:
+            if steps != self.accumulate_steps:
+                warnings.warn(
+                    f"As in Paddle, gradient_merge_acc_step={steps} has no effect with a pipeline "
+                    "degree. Set accumulate_steps, or strategy.gradient_merge.",
+                    TranspileWarning,
+                    stacklevel=4,
+                )
+        elif steps > 1:
+            if self.gradient_merge and merge != GradientMergeConfigs(steps):
+                raise TranspileError(
+                    "sharding_configs.gradient_merge_acc_step and strategy.gradient_merge ask for "
+                    "different things. Set it in one place."
+                )
+            merge = GradientMergeConfigs(steps)
+            return replace(self, gradient_merge=True, gradient_merge_configs=merge)
+        return self
 
     def _checked(self) -> Settings:
         if self.localsgd and (self.sharding or self.fp16_allreduce):

@@ -26,3 +26,8 @@ def test_passes_imports_only_the_standard_library_and_networkx():
 def test_a_plain_import_leaves_paddle_unloaded():
     code = "import sys, transpiler; transpiler.TranspileError; sys.exit('paddle' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_paddle_3_3_0_is_not_accepted():
+    """A fresh install of it cannot set `strategy.pipeline_configs`."""
+    assert "paddlepaddle>=3.3.1," in (Path(__file__).parents[1] / "setup.cfg").read_text()

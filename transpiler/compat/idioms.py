@@ -43,6 +43,11 @@ def missing_attribute(plain: None, program: Any, name: str) -> Any:
             "to executor.run. transpiler.layout(main) has this rank's stages, and "
             "`transpiler dump` prints the sections."
         )
+    if name == "_is_distributed" and _is_transpiled(program):
+        raise MissingAttribute(
+            "save_persistables and load_persistables do not work under PIR. On every rank, call "
+            "transpiler.save_checkpoint(directory, main) and load_checkpoint."
+        )
     return object.__getattribute__(program, name)  # raises Python's own error
 
 

@@ -6,12 +6,14 @@ from transpiler.bindings import autodiff, guards, in_place
 from transpiler.bindings.patching import Patch
 from transpiler.compat import clones, executor_run, idioms, plain_training
 from transpiler.compat import paddle_calls as calls
+from transpiler.config.graph_values import assign_configs
 from transpiler.tracing import eager_ops
 
 _EXECUTOR, _PROGRAM = "paddle.static.Executor", "paddle.pir.Program"
 # The public calls look these modules' functions up each time, so earlier imports are covered too.
 _IO, _PIR_IO = "paddle.static.io", "paddle.static.pir_io"
 _LOADERS = "paddle.base.reader.DataLoader paddle.io.DataLoader"  # Paddle 2 had it in both
+_STRATEGY = "paddle.distributed.fleet.base.distributed_strategy"
 _UNMARKED = "A stage mark on this op would make the program impossible to save."
 _WRITES = "Gives a write in place its eager gradient, in any program."
 _DATASET = "Names its replacement, for a transpiled program."
@@ -25,11 +27,12 @@ AT_IMPORT = (
     Patch("paddle.pir.Value", "__setitem__", in_place.set_item, _WRITES),
     Patch("paddle._C_ops", "assign_out_", in_place.assign_out, _WRITES),
     Patch("paddle.autograd.ir_backward", "calc_gradient_helper", in_place.differentiate, _WRITES),
-    Patch(_PROGRAM, "__getattr__", idioms.missing_attribute, "Explains `_pipeline_opt`."),
+    Patch(_PROGRAM, "__getattr__", idioms.missing_attribute, "Explains old attributes."),
     Patch("paddle.static.CompiledProgram", "__init__", idioms.compiled_program, "Takes pipelines."),
     Patch(_LOADERS, "from_generator", idioms.from_generator, "Explains `iterable=False`."),
     Patch(_EXECUTOR, "train_from_dataset", idioms.from_dataset, _DATASET),
     Patch(_EXECUTOR, "infer_from_dataset", idioms.from_dataset, _DATASET),
+    Patch(_STRATEGY, "assign_configs_value", assign_configs, "Takes values as checkpoints."),
     Patch(_PROGRAM, "clone", clones.clone, "Remembers the original, and explains `for_test`."),
     Patch(_PROGRAM, "set_is_test_attr", clones.set_is_test_attr, "Makes a clone forward-only."),
     Patch(_IO, "normalize_pir_program", clones.normalize, "Makes the result forward-only."),

@@ -1,12 +1,14 @@
 """Reads Paddle's `DistributedStrategy` into keyword options, and refuses what it cannot honour."""
 
+import warnings
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from passes.errors import TranspileError
+from passes.errors import TranspileError, TranspileWarning
 from passes.schema import options_in
 from passes.settings import Settings
+from transpiler.config.graph_values import value_of
 
 # These tune how Paddle's own runtime goes about its work. They change no result.
 _HARMLESS = (
@@ -17,6 +19,8 @@ _HARMLESS = (
     "cudnn_batchnorm_spatial_persistent pipeline_configs.p2p_cache_shape "
     "pipeline_configs.enable_partial_send_recv sharding_configs.segment_broadcast_MB "
     "sharding_configs.use_calc_stream sharding_configs.pp_allreduce_in_optimize "
+    "sharding_configs.optimize_cast sharding_configs.sharding_segment_strategy "
+    "sharding_configs.segment_anchors *_configs.enable_tuning recompute_configs.checkpoint_shape "
     "hybrid_configs.enable_optimizer_timer hybrid_configs.*nccl_config.* hybrid_configs.*overlap* "
     "hybrid_configs.*.release_gradients hybrid_configs.pp_configs.use_batch_p2p_comm "
     "hybrid_configs.pp_configs.delay_scale_loss hybrid_configs.pp_configs.enable_dynamic_shape "
@@ -24,6 +28,11 @@ _HARMLESS = (
     "gradient_scale_configs.scale_gradient build_strategy.fuse* build_strategy.enable_* "
     "build_strategy.cache_runtime_context build_strategy.allow_cuda_graph_capture"
 ).split()
+# These change no result either, but a script may count on the memory that they save.
+_OFFLOADS = {
+    "sharding_configs.optimize_offload": "the optimizer's state",
+    "recompute_configs.enable_offload": "the checkpoints",
+}
 _SERVERS = "mode a_sync* *_ps_* with_coordinator downpour_table_param.* fs_client_param.*"
 _INSTEAD = {
     _SERVERS: "There is no parameter-server mode. Leave it at its default.",
@@ -65,7 +74,15 @@ def options_of(strategy: Any, options: dict[str, Any]) -> dict[str, Any]:
                     f"strategy.{field} is {value!r}, but {name} is also set, to another value. "
                     "Set it in one place."
                 )
-            merged[name] = value
+            merged[name] = [*map(value_of, value)] if name == "checkpoints" else value
+        elif field in _OFFLOADS:
+            if _is_switched_on(field, strategy):
+                warnings.warn(
+                    f"strategy.{field} has no effect: the device keeps {_OFFLOADS[field]}. "
+                    "`transpiler plan` predicts each rank's memory.",
+                    TranspileWarning,
+                    stacklevel=4,
+                )
         elif _is_feature_config(field):
             if _is_switched_on(field, strategy) or merged.get(field.partition("_configs.")[0]):
                 _merge_config(merged, field, value)

@@ -163,7 +163,13 @@ def _with_ir_names(settings: Settings, imported: ImportedProgram) -> Settings:
         weight = imported.name_of(weight, "loss_weight")
         if not (type := imported.graph.types[weight]).is_scalar:
             raise TranspileError(f"loss_weight must be one number, but is {type}. Give its sum.")
-    checkpoints = tuple(imported.name_of(each, "checkpoints") for each in settings.checkpoints)
+    try:
+        checkpoints = tuple(imported.name_of(each, "checkpoints") for each in settings.checkpoints)
+    except TranspileError as error:
+        raise TranspileError(
+            f"{error} Activations have no names under PIR: list the values themselves, in "
+            "recompute_configs or as distributed_optimizer(..., checkpoints=[hidden])."
+        ) from None
     return replace(settings, loss_weight=weight, checkpoints=checkpoints)
 
 

@@ -10,6 +10,7 @@ import paddle
 
 from passes.errors import FeedError, TranspileWarning
 from passes.ir import Program, Type
+from passes.settings import Settings
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import array_dtype
 
@@ -31,6 +32,20 @@ def read_feed(
         warnings.warn(f"The program has no inputs named {unknown}.", TranspileWarning, stacklevel=2)
     fed = (name for name in program.feeds if name in given)
     return {name: _checked(name, given[name], program.types[name], micro_batches) for name in fed}
+
+
+def warn_if_one_micro_batch(rows: int, inputs: Collection[Type], settings: Settings) -> None:
+    """For a first feed. Loaders written for Paddle's own pipeline yield one micro-batch a time."""
+    size, count = settings.micro_batch_size or 1, settings.accumulate_steps  # 1 is its default
+    # With fixed rows throughout, the handshake has said so.
+    if count > 1 and rows == size and any(type.shape[0] == -1 for type in inputs):
+        warnings.warn(
+            f"The first feed has {rows} row{'s' * (rows > 1)}, which is exactly one micro-batch, "
+            f"so this step trains on 1/{count} of the batch. Each executor.run takes a replica's "
+            f"whole batch: micro_batch_size × accumulate_steps = {size * count} rows.",
+            TranspileWarning,
+            stacklevel=2,
+        )
 
 
 def fingerprint(array: np.ndarray) -> int:

@@ -24,6 +24,7 @@ class RankState:
         self.own_replica = self.replicas[self.at.data]
         self.scope: Scope | None = None  # where the startup program ran
         self.steps = self.evaluations = 0  # taken so far
+        self.was_fed = False  # for training
         self.is_torn = False  # some of the state has changed since step `steps`, and some not yet
         self.runners: dict[Any, Runner] = {}  # bound to the scope's variables
         self.last_runner: Runner | None = None  # of the latest training step

@@ -13,7 +13,7 @@ from transpiler.cluster.all_gather import all_gather
 from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime import freshness, handshake
-from transpiler.runtime.feeds import read_feed
+from transpiler.runtime.feeds import read_feed, warn_if_one_micro_batch
 from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.pipeline import Names, Pipeline
 from transpiler.runtime.rings import aborting_on_error, open_rings
@@ -73,6 +73,9 @@ def run_step(
     batch = handshake.agree(by_rank, replicas, here.rank, pipeline.program, micro_batches, guess)
     # The feed settles which inputs have rows. A wrong guess means compiling again.
     runner = _runner(pipeline, (guess - batch.whole) | batch.split, evaluated, ranks)
+    if trains and not here.was_fed:
+        here.was_fed, types = True, [pipeline.program.types[name] for name in batch.split]
+        warn_if_one_micro_batch(batch.rows, types, pipeline.settings)
     if trains:
         here.last_runner, runner.before_writing = runner, here.tear
         freshness.mark_stale(here.scope, here.changed_elsewhere)

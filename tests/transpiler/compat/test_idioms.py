@@ -8,7 +8,7 @@ import paddle
 import pytest
 from paddle.static import CompiledProgram
 
-from tests.support.models import CLASSES, chain, features, labels, on
+from tests.support.models import CLASSES, chain, classify, dense, features, labels, on
 from tests.support.scripting import (
     assert_trained_on,
     batch,
@@ -17,9 +17,11 @@ from tests.support.scripting import (
     run,
     sgd,
     start,
+    strategy_with,
     weights_of,
 )
 from transpiler import TranspileError, for_test, layout
+from transpiler.runtime.pipeline import Pipeline
 
 FEEDS = [batch(0), batch(1)]
 
@@ -231,3 +233,24 @@ def test_marks_made_before_the_import_are_not_lost_in_silence(tmp_path):
     assert said["alone"].startswith("passed") and said["unguarded"].startswith("passed")
     for name in ("ranks", "alone", "unguarded"):
         assert "are lost. Put `from transpiler import fleet` at the top" in said[name]
+
+
+def test_save_persistables_names_its_replacement(main, loss, tmp_path):
+    with pytest.raises(TranspileError, match="save_checkpoint"):
+        paddle.distributed.io.save_persistables(paddle.static.Executor(), str(tmp_path), main)
+
+
+def test_activations_in_recompute_configs():
+    def ops_with(spell):
+        with fresh_programs() as (main, _):
+            hidden = dense(features())
+            loss = classify(dense(hidden))
+            fields, options = spell(hidden)
+            pipelined(strategy=strategy_with(recompute=True, **fields), **options).minimize(loss)
+            return Pipeline.find(main).program.ops
+
+    ops = ops_with(lambda hidden: ({"recompute_configs": {"checkpoints": [hidden]}}, {}))
+    assert ops == ops_with(lambda hidden: ({}, {"checkpoints": [hidden]}))
+    assert ops != ops_with(lambda _: ({}, {}))
+    with pytest.raises(TranspileError, match=r"'fc_0.tmp_2'.*checkpoints=\["):
+        ops_with(lambda _: ({"recompute_configs": {"checkpoints": ["fc_0.tmp_2"]}}, {}))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from paddle.distributed.fleet import DistributedStrategy
 
-from passes.errors import TranspileError
+from passes.errors import TranspileError, TranspileWarning
 from passes.layout import resolve_mesh
 from passes.settings import (
     AmpConfigs,
@@ -72,6 +72,22 @@ def test_a_strategy_and_keywords_give_the_same_settings(fields, changes):
     assert Settings.from_keywords(fields) == expected
 
 
+def test_old_names_map_to_sharding_and_gradient_merge():
+    assert not options(**on("sharding", sharding_degree=1, dp_degree=2, hybrid_dp=True)).sharding
+    for more in ({}, {"dp_degree": 2}):
+        fields = on("sharding", sharding_degree=1, _dp_as_optimizer_sharding=True, **more)
+        assert options(**fields).sharding
+    merged = options(**on("sharding", gradient_merge_acc_step=4))
+    assert merged.gradient_merge and merged.gradient_merge_configs == GradientMergeConfigs(4, True)
+    with pytest.warns(TranspileWarning, match="no effect with a pipeline degree"):
+        assert not options(**on("sharding", gradient_merge_acc_step=4, pp_degree=2)).gradient_merge
+
+
+def test_offloading_gets_a_warning():
+    with pytest.warns(TranspileWarning, match="optimize_offload has no effect"):
+        assert options(**on("sharding", optimize_offload=True)) == options(**on("sharding"))
+
+
 def test_configs_need_their_switch():
     fields = {"gradient_merge_configs": {"k_steps": 3}}
     assert options(**fields) == Settings()  # as in Paddle
@@ -92,8 +108,7 @@ def test_configs_need_their_switch():
         (on("localsgd", begin_step=-1), "begin_step"),
         (on("sharding", stage=2), "only stage 1"),
         (on("sharding", mp_degree=2), "mp_degree"),
-        (on("sharding", optimize_offload=True), "optimize_offload"),
-        (on("sharding", gradient_merge_acc_step=2), "strategy.gradient_merge"),
+        (on("sharding", gradient_merge_acc_step=2) | on("gradient_merge"), "in one place"),
         (degrees(mp_degree=2), "mp_degree"),
         (on("sharding") | on("localsgd"), "localsgd cannot be combined with sharding"),
         (on("localsgd") | {"fp16_allreduce": True}, "with fp16_allreduce"),
@@ -113,6 +128,10 @@ def test_refusals_name_the_field(fields, message):
         (degrees(dp_degree=4), None),
         (degrees(dp_degree=1, sharding_degree=4), None),
         (on("sharding", sharding_degree=1, dp_degree=4), None),
+        (on("sharding", sharding_degree=2, dp_degree=2), None),
+        (on("sharding", sharding_degree=2, hybrid_dp=True), None),
+        (on("sharding", sharding_degree=1, dp_degree=4, _dp_as_optimizer_sharding=True), None),
+        (on("sharding", sharding_degree=2, dp_degree=3, hybrid_dp=True), "Start 12 ranks"),
         (degrees(dp_degree=1), "dp_degree is 1.*make 4 replicas"),
         (on("sharding", sharding_degree=2), "sharding_degree is 2.*Start 4 ranks"),
         (degrees(dp_degree=2, sharding_degree=2), "within groups"),

@@ -15,6 +15,7 @@ HONOURED = re.compile(
     r"|amp_configs\.(?!use_pure_fp16|use_optimizer_fp16).*"
     r"|pipeline_configs\.(micro_batch_size|accumulate_steps|schedule_mode)"
     r"|(sharding|hybrid)_configs\.(pp|dp|sharding)_degree"
+    r"|sharding_configs\.(hybrid_dp|_dp_as_optimizer_sharding|gradient_merge_acc_step)"
 )
 # Fusions, streams, timers, buffer sizes and the choice of kernels.
 HARMLESS = re.compile(
@@ -23,6 +24,8 @@ HARMLESS = re.compile(
     r"|build_strategy\.(?!reduce_strategy|debug_graphviz_path).*|pipeline_configs\..*"
     r"|.*\.(segment_broadcast_MB|pp_allreduce_in_optimize|enable_optimizer_timer|scale_gradient)"
     r"|.*pp_configs\.(use_batch_p2p_comm|delay_scale_loss|enable_dynamic_shape|clear_every.*)"
+    r"|sharding_configs\.(optimize_.*|.*segment_.*|enable_tuning)"
+    r"|recompute_configs\.(enable_offload|enable_tuning|checkpoint_shape)"
 )
 VALID = {"schedule_mode": "ZBH1", "decr_ratio": 0.5, "dp_degree": 2}
 
