@@ -4,6 +4,8 @@
 class TranspileError(Exception):
     """A refusal. Its message names the cause and the way out."""
 
+    culprit: int | None = None  # the rank that it began on, if it reaches others
+
     def __init__(self, message: str, source: str | None = None) -> None:
         super().__init__(f"{source}: {message}" if source else message)
         self.source = source

@@ -73,4 +73,5 @@ def test_a_kill_leaves_the_previous_checkpoint_and_the_next_save_cleans_up(job):
 @pytest.mark.slow
 def test_on_the_simulated_device(plug_in, tmp_path):  # noqa: F811
     checks = ["same_layout_is_bit_identical", "buffers_are_broadcast_or_averaged"]
+    checks.append("only_whole_and_finite_steps_are_saved")
     run_ok([SCRIPT, tmp_path, *checks], 2, tmp_path, 300, environment(plug_in))

@@ -1,5 +1,6 @@
 """The accelerator and its rings, on the simulated device and real processes."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.simulated_device import environment
 from tests.support.simulated_device.fixtures import plug_in  # noqa: F401
 
 CHECKS = Path(__file__).parent / "workers/device_checks.py"
+ENDLESS = {"SIM_TRANSFER_DELAY_US": "600000000"}
 
 
 @pytest.fixture
@@ -36,10 +38,31 @@ def test_gloo_carries_device_tensors_through_the_host(check):
 
 
 @pytest.mark.slow
-def test_a_rank_killed_in_a_transfer_ends_its_peer(check):
-    survivor, _ = check("killed_in_transfer", runner=run_job, SIM_TRANSFER_DELAY_US="500000")
-    assert survivor.returncode == 1
-    assert "rank 1 died" in survivor.output
+def test_a_peers_failure_in_a_transfer_raises_before_any_copy_can_hang(check):
+    survivor, _ = check("fails_in_transfer", runner=run_job, **ENDLESS)
+    assert survivor.output.count("raised\n") == 3 and survivor.returncode == 1, survivor.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["killed_in_transfer", "leaves_in_transfer"])
+def test_a_rank_that_ends_in_a_transfer_raises_on_its_peer(name, check):
+    survivor, _ = check(name, runner=run_job, **ENDLESS)
+    assert f"passed {name}" in survivor.output and survivor.returncode == 1, survivor.output
+
+
+@pytest.mark.slow
+def test_the_last_resort_needs_no_gil_and_spares_a_healthy_job(check):
+    survivor, _ = check("hangs_with_the_gil", runner=run_job, **ENDLESS)
+    assert "rank 0 hangs with the GIL held" in survivor.output
+    assert "killed by the test" not in survivor.output
+    check("holds_the_gil_in_a_healthy_job")
+
+
+@pytest.mark.slow
+def test_two_ranks_on_one_device_are_refused_unless_gloo_carries_their_tensors(check):
+    for outcome in check(runner=run_job, SIM_DEVICE_COUNT="1"):
+        assert re.search("0 and 1 would share one sim.*TRANSPILER_BACKEND=gloo", outcome.output)
+    check("collectives", SIM_DEVICE_COUNT="1", TRANSPILER_BACKEND="gloo")
 
 
 @pytest.mark.slow

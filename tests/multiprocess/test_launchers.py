@@ -132,6 +132,12 @@ def test_torchrun(rendezvous, tmp_path):
     assert report_of([torchrun(*options[rendezvous])], tmp_path) == on_one_host("torchrun")
 
 
+def test_two_torchruns_on_neighbouring_ports(hosts, tmp_path):
+    ports = [f"--master-port={port}" for port in (29500, 29501)]
+    jobs = [[*hosts[0], *torchrun("--master-addr=127.0.0.1", port)] for port in ports]
+    assert report_of(jobs, tmp_path) == on_one_host("torchrun")
+
+
 def test_open_mpi(tmp_path):
     options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
     command = [program("mpirun.openmpi"), *options, "-n", "2", sys.executable]
@@ -169,6 +175,25 @@ def test_slurm(hosts, tmp_path):
         alone += "sys.exit(d().size != 1)"
         with running([[*sbatch, batch_script, sys.executable, "-c", alone]], tmp_path, env) as jobs:
             assert jobs[0].wait(120) == 0
+        check_interactive_shell(srun, tmp_path, env)
+
+
+def check_interactive_shell(srun, folder, env):
+    """A script typed into `srun -n2 --pty bash` is alone. The tasks of an srun there are not."""
+    script = folder / "size.py"
+    script.write_text("from transpiler.cluster.environment import *; print(detect().size)")
+    command = f"{sys.executable} {script} >> sizes"
+    typed = f"{command}; srun --overlap {command}; exit\n"
+    controller, terminal = os.openpty()
+    with open(controller, "wb", 0) as keyboard, open(terminal, "r+b", 0) as screen:
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), screen)
+        shell = [*srun, "-n2", "--pty", "bash", "--norc"]
+        with subprocess.Popen(shell, env=job_environment(env), cwd=folder, **streams) as process:
+            while b"bash-" not in os.read(controller, 4096):
+                pass
+            keyboard.write(typed.encode())
+            process.wait(120)
+    assert (folder / "sizes").read_text().split() == ["1", "2", "2"]
 
 
 def across(hosts, rank, size):
@@ -180,6 +205,15 @@ def across(hosts, rank, size):
 def test_two_hosts_find_their_interfaces_and_local_ranks(hosts, tmp_path):
     report = report_of([across(hosts, rank, 4) for rank in range(4)], tmp_path)
     assert report == [f"torchrun {rank} {rank // 2} wire{rank % 2}" for rank in range(4)]
+
+
+@pytest.mark.parametrize(("size", "local"), [(2, []), (4, ["LOCAL_WORLD_SIZE=2"])])
+def test_only_the_first_pod_calls_the_master_localhost(size, local, hosts, tmp_path):
+    pods = [across(hosts, rank, size) for rank in range(size)]
+    for rank, pod in enumerate(pods):
+        pod[-1:-1] = local + ["MASTER_ADDR=localhost"] * (rank % 2 == 0)
+    report = report_of(pods, tmp_path)
+    assert report == [f"torchrun {rank} {rank // 2} wire{rank % 2}" for rank in range(size)]
 
 
 def test_a_lost_host_ends_the_job(hosts, tmp_path):

@@ -79,6 +79,102 @@ world().barrier()
     assert errors.endswith("Rank 1 failed first, with exit code 1: ValueError: bad batch\n")
 
 
+@pytest.mark.parametrize(
+    ("failure", "ending"),
+    [
+        ("raise ValueError('bad batch\\nin detail')", "1: ValueError: bad batch"),
+        ("sys.exit(3)", "3. Its output is above."),
+    ],
+)
+def test_the_last_line_quotes_no_unrelated_line(failure, ending, tmp_path):
+    source = f"""
+import atexit, os, sys, traceback
+if os.environ["PADDLE_TRAINER_ID"] == "1":
+    try:
+        import absent
+    except ImportError:
+        traceback.print_exc()
+    atexit.register(print, "INFO: closing the log", file=sys.stderr)
+    {failure}
+"""
+    with launcher(tmp_path, source) as process:
+        _, errors = process.communicate(timeout=60)
+    assert errors.endswith(f"Rank 1 failed first, with exit code {ending}\n")
+
+
+BLAMED = """
+import atexit, sys, time
+from passes.errors import PeerError
+from transpiler.cluster import session
+from transpiler.cluster.world import world
+rank = world().rank
+"""
+BLAME = {
+    "a victim that catches its error": (
+        """
+if rank == 0:
+    session.current().channels.abort("MemoryError: no room")
+    time.sleep(60)
+try:
+    world().barrier()
+except PeerError:
+    sys.exit(5)
+""",
+        "Rank 0 failed first: MemoryError: no room",
+    ),
+    "a refusal that all ranks raise": (
+        """
+atexit.register(time.sleep, rank)
+world().all_gather(object() if rank else None)
+""",
+        "Rank 1 failed first, with exit code 1: TranspileError: world().all_gather() cannot send",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "last_line"), BLAME.values(), ids=BLAME)
+def test_the_last_line_names_the_rank_that_began_it(source, last_line, tmp_path):
+    with launcher(tmp_path, BLAMED + source) as process:
+        _, errors = process.communicate(timeout=60)
+    assert process.returncode and errors.splitlines()[-1].startswith(last_line), errors
+
+
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, 3.5), (signal.SIGUSR1, 0)])
+def test_ranks_and_their_children_get_time_to_save(number, seconds, tmp_path):
+    source = f"""
+import signal, subprocess, sys, time
+child = subprocess.Popen(["sleep", "60"])
+signal.pthread_sigmask(signal.SIG_BLOCK, [{int(number)}])
+sys.stdout.write("ready\\n")
+signal.sigwait([{int(number)}])
+time.sleep({seconds} + 0.2)
+sys.stdout.write(f"saved, child at {{child.poll()}}\\n")
+"""
+    with launcher(tmp_path, source) as process:
+        assert all("ready" in process.stdout.readline() for _ in range(2))
+        process.send_signal(number)
+        output, errors = process.communicate(timeout=60)
+    assert output.count("saved, child at None") == 2 and "Killed" not in errors
+    assert process.returncode == 128 + number
+
+
+def test_ranks_that_do_not_handle_a_request_are_named(tmp_path):
+    with launcher(tmp_path, STUBBORN) as process:
+        assert all(process.stdout.readline() for _ in range(2))
+        process.send_signal(signal.SIGUSR1)
+        assert "SIGUSR1 ended ranks 0, 1 at once" in process.communicate(timeout=30)[1]
+
+
+def test_a_second_ctrl_c_does_not_wait(tmp_path):
+    with launcher(tmp_path, STUBBORN, "--grace", "600") as process:
+        assert all(process.stdout.readline() for _ in range(2))
+        for _ in range(2):
+            time.sleep(0.2)
+            process.send_signal(signal.SIGINT)
+        assert "at the second Ctrl-C" in process.communicate(timeout=30)[1]
+
+
 def test_rank_0_keeps_the_terminal(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import os, sys; sys.exit(os.isatty(1) != (os.environ[sys.argv[1]] == '0'))")
@@ -99,11 +195,13 @@ def test_a_killed_rank_stops_the_rest(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_launcher(number, tmp_path):
-    with launcher(tmp_path, STUBBORN) as process:
+    with launcher(tmp_path, STUBBORN, "--grace", "0.3") as process:
         pids = [pid for _ in range(2) for pid in process.stdout.readline().split()[-2:]]
         assert sum(map(is_running, pids)) == 4
         process.send_signal(number)
         assert process.wait(30) in (128 + number, -signal.SIGKILL)
+        if number != signal.SIGKILL:
+            assert f"Killed ranks 0, 1 0.3 s after {number.name}" in process.stderr.read()
     deadline = time.monotonic() + 10
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import run_ok
+from tests.support.jobs import run_job, run_ok
 from tests.support.simulated_device import KERNELS, environment
 from tests.support.simulated_device.fixtures import plug_in  # noqa: F401
 
@@ -29,7 +29,7 @@ def failures(plug_in, tmp_path):  # noqa: F811
 
 def test_two_stages(failures):
     cases = ["mlp", "mixed", "recompute", "zero_bubble", "batch_norm", "loaded_on_host"]
-    assert not failures(*cases, ranks=2)
+    assert not failures(*cases, "host_output", "early_executor", "float16", ranks=2)
 
 
 def test_two_by_two_needs_its_waits_for_transfers(failures):
@@ -59,3 +59,12 @@ def test_updates_that_fall_back_to_the_host_reach_the_device(failures):
 def test_two_by_two_on_other_devices(failures, device):
     cases = ["mlp", "mixed", "recompute", "zero_bubble", "loaded_on_host"]
     assert not failures(*cases, ranks=4, **device)
+
+
+def test_a_peers_failure_in_a_transfer_raises_before_the_next_copy(plug_in, tmp_path):  # noqa: F811
+    endless = environment(plug_in, SIM_TRANSFER_DELAY_US="600000000")
+    for outcome in (
+        outcomes := run_job([SCRIPT, "peer_fails_in_a_send"], 2, tmp_path, 60, endless)
+    ):
+        assert outcome.returncode == 1, outcome.output
+    assert "no room (Rank 0 was at F of stage 0, micro-batch 1.)" in outcomes[0].output

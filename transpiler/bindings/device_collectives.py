@@ -31,7 +31,9 @@ class Collectives:
                 "TRANSPILER_BACKEND=gloo to send tensors through the host."
             )
         kind = [place.get_device_type()] if backend == "xccl" else []
-        self._group = group_class.create(store, *kind, rank, size, group_id)
+        # As Paddle's `new_group` passes them: a timeout, an option for the first call, a config.
+        more = [paddle.distributed.ParallelEnv().pg_timeout, 0, None] if backend == "nccl" else []
+        self._group = group_class.create(store, *kind, rank, size, group_id, *more)
         # Groups take only eager tensors, and making one in static mode crashes.
         with paddle.base.dygraph.guard(place):
             self._eager = core.eager.Tensor()

@@ -69,14 +69,22 @@ def lost_inside(op: pir.Operation, device: str) -> str | None:
             operand, name = inner.operand_source(index), inner.name().removeprefix("pd_op.")
             kernel = "assign" if name == "assign_out_" else name.removesuffix("_")
             is_outer = pir.identity(operand) in outside and operand.is_dense_tensor_type()
-            if is_outer and (device, pir.type_of(operand).dtype) not in _kernels(kernel):
+            if is_outer and not has_kernel(kernel, device, pir.type_of(operand).dtype):
                 return name
     return None
+
+
+def has_kernel(name: str, device: str, dtype: str) -> bool:
+    return not _kernels(name).isdisjoint({(device, dtype), (f"{device}dnn", dtype)})
 
 
 @functools.cache
 def _kernels(name: str) -> set[tuple[str, str]]:
     """The devices and dtypes of a kernel. Paddle lists them like "(GPU, NCHW, float32)"."""
-    registered = core._get_registered_phi_kernels()  # type: ignore[attr-defined]
-    keys = (key.strip("()").split(", ") for key in registered.get(name, ()))
+    keys = (key.strip("()").split(", ") for key in _registered().get(name, ()))
     return {(backend.lower(), dtype) for backend, _, dtype in keys}
+
+
+@functools.cache
+def _registered() -> dict[str, list[str]]:
+    return core._get_registered_phi_kernels()  # type: ignore[attr-defined]

@@ -68,6 +68,11 @@ def is_on(tensor: Tensor, place: Any) -> bool:
     return tensor._place()._equals(place)
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    """False for one that holds no memory, and so has no place."""
+    return bool(tensor._is_initialized()) and tensor._place().is_cpu_place()
+
+
 def on_place(tensor: Tensor, place: Any) -> Tensor:
     """An alias of a tensor or, if it is elsewhere, a copy on `place`."""
     return alias(tensor) if is_on(tensor, place) else copy_of(tensor, place)

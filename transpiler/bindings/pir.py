@@ -137,9 +137,12 @@ def read_through_copy(value: Value, readers: Sequence[Operation], before: Operat
                 operand.set_source(copy)
 
 
-def declare(name: str, type: Type, persistent: bool = False) -> Value:
+def declare(name: str, type: Type, persistent: bool = False, on_host: bool = False) -> Value:
     """A value that the current program finds in the scope, by name."""
-    value = paddle._pir_ops.data(name, list(type.shape), data_type(type.dtype), core.Place())
+    place = core.Place()
+    if on_host:
+        place.set_place(core.CPUPlace())
+    value = paddle._pir_ops.data(name, list(type.shape), data_type(type.dtype), place)
     if persistent:
         value.persistable = True
     return value

@@ -7,6 +7,8 @@ from paddle.base.libpaddle import pir as native
 
 from transpiler.bindings import pir
 
+NARROW = ("bfloat16", "float16")
+
 
 def round_around(
     op: pir.Operation, operands: list[int], dtype: str
@@ -53,8 +55,8 @@ def _cast_for(op: pir.Operation, value: pir.Value, dtype: str) -> pir.Value:
 
 
 def widen(value: pir.Value) -> pir.Value:
-    """A bfloat16 value as float32, and any other as it is."""
-    is_narrow = pir.type_of(value).dtype == "bfloat16"
+    """A 16-bit float as float32, and any other as it is."""
+    is_narrow = pir.type_of(value).dtype in NARROW
     return pir.ops.cast(value, pir.data_type("float32")) if is_narrow else value
 
 

@@ -51,5 +51,8 @@ def all_gather(
     for rank, (refusal, _) in zip(ranks, results):
         if refusal is not None:
             kind, message = refusal
-            who = "" if all(other == refusal for other, _ in results) else blame.format(rank)
-            raise getattr(errors, kind, errors.TranspileError)(who + message) from cause
+            is_unanimous = all(other == refusal for other, _ in results)
+            who = "" if is_unanimous else blame.format(rank)
+            shared = getattr(errors, kind, errors.TranspileError)(who + message)
+            shared.culprit = None if is_unanimous else rank
+            raise shared from cause

@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from passes.errors import TranspileError
 from transpiler.cluster import slurm
@@ -13,6 +13,7 @@ Environment = Mapping[str, str]
 LOOPBACK = "127.0.0.1"
 # Holds "rank/size" when a session, not a launcher, set Paddle's variables.
 EXPORTED = "TRANSPILER_EXPORTED"
+JOB = "TRANSPILER_JOB"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Membership:
     master_port: int = 0
     launcher: str = "none"
     local_is_guess: bool = False  # the launcher did not say; a session finds out on connecting
+    job: str = field(default="", compare=False)  # the variables that name it, with their values
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,32 @@ class _Launcher:
     size: str
     local_rank: str
     local_size: str  # also shows that the launcher itself ran, rather than a shell's `export`
+    job: tuple[str, ...] = ()  # these tell a job from others, and are the same on all its ranks
 
 
+_ENDPOINTS = "PADDLE_TRAINER_ENDPOINTS"
 _PADDLE = _Launcher(
-    "paddle", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_RANK_IN_NODE", "PADDLE_LOCAL_SIZE"
+    "paddle",
+    *("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_RANK_IN_NODE", "PADDLE_LOCAL_SIZE"),
+    job=("PADDLE_JOB_ID",),
 )
-_TORCHRUN = _Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_TORCHRUN = _Launcher(
+    "torchrun",
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    job=("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+)
 _OPENMPI = _Launcher(
-    "openmpi", *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+    "openmpi",
+    *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    *("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    job=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
 )
 _PMI = _Launcher("pmi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-_SLURM = _Launcher("slurm", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "")
+_SLURM = _Launcher(
+    "slurm",
+    *("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""),
+    job=("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+)
 _INNERMOST_FIRST = (_PADDLE, _TORCHRUN, _OPENMPI, _PMI, _SLURM)
 
 RANK_VARIABLES = frozenset(
@@ -62,6 +79,8 @@ RANK_VARIABLES = frozenset(
 def detect(environ: Environment = os.environ) -> Membership:
     """This process's membership. With no launcher's variables, it is a world of one."""
     environ = {name: value for name, value in environ.items() if value.strip()}
+    if _PADDLE.rank in environ and _ENDPOINTS in environ and _PADDLE.size not in environ:
+        environ[_PADDLE.size] = str(len(_paddle_endpoints(environ)))
     launchers = _launchers_in_charge(environ)
     if not launchers:
         return Membership()
@@ -71,13 +90,14 @@ def detect(environ: Environment = os.environ) -> Membership:
     if size == 1:
         return Membership(launcher=name)
     local_rank, local_size = _local_rank_and_size(launchers, environ, rank, size)
-    address, port = _master(launchers, environ, on_one_host=local_size == size)
+    address, port = _master(launchers, environ, rank, on_one_host=local_size == size)
     is_guess = local_rank is None or local_size is None
     if local_rank is None:
         local_rank = rank if is_loopback(address) else 0
     if local_size is None:
         local_size = size if is_loopback(address) else local_rank + 1
-    return Membership(rank, size, local_rank, local_size, address, port, name, is_guess)
+    job = _job(launchers, environ)
+    return Membership(rank, size, local_rank, local_size, address, port, name, is_guess, job)
 
 
 def is_loopback(address: str) -> bool:
@@ -120,7 +140,12 @@ def _local_rank_and_size(
     launchers: list[_Launcher], environ: Environment, rank: int, size: int
 ) -> tuple[int | None, int | None]:
     local_rank = local_size = None
-    if _PADDLE in launchers and (endpoints := _paddle_endpoints(environ, size)):
+    if _PADDLE in launchers and (endpoints := _paddle_endpoints(environ)):
+        if len(endpoints) != size:
+            raise TranspileError(
+                f"{_ENDPOINTS} lists {len(endpoints)} endpoints, but {_PADDLE.size} is {size}. "
+                "List one for each rank."
+            )
         hosts = [host for host, _ in endpoints]
         local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
     elif _SLURM in launchers:
@@ -133,56 +158,71 @@ def _local_rank_and_size(
     return local_rank, local_size
 
 
-def _master(launchers: list[_Launcher], environ: Environment, on_one_host: bool) -> tuple[str, int]:
+def _master(
+    launchers: list[_Launcher], environ: Environment, rank: int, on_one_host: bool
+) -> tuple[str, int]:
     paddle_master = _paddle_master(environ) if _PADDLE in launchers else None
-    implied = LOOPBACK if on_one_host else slurm.first_node(environ)
-    address = paddle_master[0] if paddle_master else environ.get("MASTER_ADDR", implied)
-    if address is None:
-        names = "PADDLE_TRAINER_ENDPOINTS or MASTER_ADDR" if _PADDLE in launchers else "MASTER_ADDR"
+    paddle_launched = _PADDLE.local_size in environ
+    if paddle_master and ((on_one_host and paddle_launched) or "MASTER_ADDR" not in environ):
+        address = paddle_master[0]  # a job within one host has no use for its cluster's master
+    else:
+        address = environ.get("MASTER_ADDR") or (
+            LOOPBACK if on_one_host else _implied_master(launchers, environ, rank)
+        )
+    if "TRANSPILER_PORT" in environ:
+        return address, _integer(environ, "TRANSPILER_PORT", 1, 65535)
+    # Paddle's launcher is often told to serve on MASTER_PORT itself.
+    if paddle_master and (paddle_launched or not {"MASTER_ADDR", "MASTER_PORT"} <= environ.keys()):
+        return address, paddle_master[1]
+    if "MASTER_PORT" in environ:
+        port = _integer(environ, "MASTER_PORT", 1, 65535)
+        if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            # The agent holds it, and other jobs' agents often hold its neighbours.
+            port = port % 10000 + (20000 if port // 10000 == 1 else 10000)
+        return address, port
+    if launchers[0] in (_PADDLE, _TORCHRUN) and len(launchers) == 1:
+        raise TranspileError("MASTER_PORT is not set. Set it to a free port of rank 0's host.")
+    # Jobs that share a host get different ports, below those that Linux hands out itself.
+    unnamed = {name: value for name, value in environ.items() if name != JOB}
+    job = _job(launchers, unnamed) + environ.get(JOB, "")
+    return address, 20000 + zlib.crc32(job.encode()) % 10000
+
+
+def _implied_master(launchers: list[_Launcher], environ: Environment, rank: int) -> str:
+    # Under mpirun, SLURM's step is that of MPI's daemons, which lacks mpirun's own node.
+    is_mpirun = launchers in ([_OPENMPI], [_PMI])
+    node = slurm.first_node(environ, of_step=not is_mpirun)
+    if node is None or (is_mpirun and rank == 0 and environ.get("SLURMD_NODENAME", node) != node):
+        names = f"{_ENDPOINTS} or MASTER_ADDR" if _PADDLE in launchers else "MASTER_ADDR"
         size = launchers[0].size
         raise TranspileError(
             f"{size} is {environ[size]}, but nothing says where rank 0 is. Set {names} on every "
             "rank, to an address of rank 0's host (and MASTER_PORT to a free port there)."
         )
-    if "TRANSPILER_PORT" in environ:
-        return address, _integer(environ, "TRANSPILER_PORT", 1, 65535)
-    if paddle_master:
-        return paddle_master
-    if "MASTER_PORT" in environ:
-        port = _integer(environ, "MASTER_PORT", 1, 65535)
-        held_by_agent = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        return address, port % 65535 + 1 if held_by_agent else port
-    if launchers[0] in (_PADDLE, _TORCHRUN) and len(launchers) == 1:
-        raise TranspileError("MASTER_PORT is not set. Set it to a free port of rank 0's host.")
-    # Jobs that share a host get different ports, below those that Linux hands out itself.
-    job = "/".join(environ.get(name, "") for name in _job_names(launchers))
-    return address, 20000 + zlib.crc32(job.encode()) % 10000
+    return node
 
 
-def _job_names(launchers: list[_Launcher]) -> tuple[str, ...]:
-    """The variables that tell this job from others, and are the same on all its ranks."""
-    if _SLURM in launchers:
-        return ("SLURM_JOB_ID", "SLURM_STEP_ID")
-    return ("SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+def _job(launchers: list[_Launcher], environ: Environment) -> str:
+    """The user's name for the job, or its launchers', or else that of SLURM's allocation."""
+    if JOB in environ:
+        return f"{JOB}={environ[JOB]}"
+    names = [name for each in launchers for name in each.job if name in environ]
+    is_unnamed = not names or environ[names[0]] == "none"  # torchrun's default
+    if is_unnamed and "SLURM_JOB_ID" in environ:
+        names.append("SLURM_JOB_ID")
+    return " ".join(f"{name}={environ[name]}" for name in dict.fromkeys(names))
 
 
 def _paddle_master(environ: Environment) -> tuple[str, int] | None:
     """Rank 0's own endpoint if there is one: Paddle keeps PADDLE_MASTER's port for itself."""
-    for name in ("PADDLE_TRAINER_ENDPOINTS", "PADDLE_MASTER"):
+    for name in (_ENDPOINTS, "PADDLE_MASTER"):
         if name in environ:
             return _endpoint(name, environ[name].split(",")[0])
     return None
 
 
-def _paddle_endpoints(environ: Environment, size: int) -> list[tuple[str, int]]:
-    name = "PADDLE_TRAINER_ENDPOINTS"
-    endpoints = [_endpoint(name, text) for text in environ.get(name, "").split(",") if text]
-    if endpoints and len(endpoints) != size:
-        raise TranspileError(
-            f"{name} lists {len(endpoints)} endpoints, but {_PADDLE.size} is {size}. "
-            "List one for each rank."
-        )
-    return endpoints
+def _paddle_endpoints(environ: Environment) -> list[tuple[str, int]]:
+    return [_endpoint(_ENDPOINTS, text) for text in environ.get(_ENDPOINTS, "").split(",") if text]
 
 
 def _endpoint(name: str, text: str) -> tuple[str, int]:

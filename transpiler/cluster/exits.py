@@ -1,20 +1,33 @@
 """How a rank ends when it, or another rank, has failed."""
 
 import contextlib
+import json
 import os
 import sys
 import threading
 from pathlib import Path
 from types import TracebackType
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from passes.errors import PeerError
+from passes.errors import PeerError, TranspileError
 from transpiler.comm.peers import Fault, Peers
 
-# Set by `transpiler run`: a file that a rank creates if it ends only because of another.
-VICTIM_FILE = "TRANSPILER_VICTIM_FILE"
+# Set by `transpiler run`: the file in which a rank that fails leaves its `ExitReport`.
+EXIT_REPORT_FILE = "TRANSPILER_EXIT_REPORT_FILE"
 _SECONDS_TO_NOTICE = 5.0
 _REASON_LIMIT = 2000
+
+
+class ExitReport(NamedTuple):
+    cause: str  # one line
+    is_victim: bool  # it ends only because of another rank
+    culprit: int | None = None
+
+    @staticmethod
+    def read(path: Path) -> "ExitReport | None":
+        with contextlib.suppress(OSError, ValueError):
+            return ExitReport(*json.loads(path.read_text()))
+        return None
 
 
 def watch(peers: Peers) -> None:
@@ -22,24 +35,40 @@ def watch(peers: Peers) -> None:
 
     def end_unless_noticed() -> None:
         if not peers.fault_was_raised:
-            _blame_peer(f"{peers.describe_fault()} Rank {peers.rank} is ending too.")
+            with contextlib.suppress(OSError, ValueError):
+                message = f"{peers.describe_fault()} Rank {peers.rank} is ending too."
+                print(f"PeerError: {message}", file=sys.stderr)
             exit_now(failed=True)
 
     def start_countdown() -> None:
         timer = threading.Timer(_SECONDS_TO_NOTICE, end_unless_noticed)
         timer.daemon = True
         timer.start()
+        peers.watchdog.arm()  # the timer needs the GIL
 
-    peers.on_fatal = start_countdown
-    if VICTIM_FILE in os.environ and sys.excepthook is sys.__excepthook__:
+    def note_fault(fault: Fault) -> None:
+        """At once, since the script may catch the error, and end in any way it likes."""
+        if fault.rank == peers.rank:
+            _leave(ExitReport(fault.text.removeprefix("failed: "), False))
+        else:
+            _leave(ExitReport(peers.describe_fault(), True, fault.rank))
+
+    peers.on_fatal, peers.on_fault = start_countdown, note_fault
+    if EXIT_REPORT_FILE in os.environ and sys.excepthook is sys.__excepthook__:
         sys.excepthook = _keep_peer_errors_short
 
 
 def announce(peers: Peers, error: BaseException) -> None:
-    """Tells the other ranks that this one is ending with an error."""
+    """Tells the other ranks, and the launcher, that this one is ending with an error."""
     peers.on_fatal = lambda: None
     reason = f"{type(error).__name__}: {error}".removesuffix(": ")[:_REASON_LIMIT]
+    is_first = peers.fault is None
     peers.report(Fault(peers.rank, f"failed: {reason}", True))
+    culprit = error.culprit if isinstance(error, TranspileError) else None
+    if culprit is not None:
+        _leave(ExitReport(reason, culprit != peers.rank, culprit))
+    elif is_first and isinstance(error, PeerError):
+        _leave(ExitReport(reason, True))
 
 
 def uncaught_error() -> BaseException | None:
@@ -56,11 +85,11 @@ def exit_now(failed: bool) -> NoReturn:
     os._exit(int(failed))
 
 
-def _blame_peer(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        if VICTIM_FILE in os.environ:
-            Path(os.environ[VICTIM_FILE]).touch()
-        print(f"PeerError: {message}", file=sys.stderr)
+def _leave(report: ExitReport) -> None:
+    with contextlib.suppress(OSError):
+        if EXIT_REPORT_FILE in os.environ:
+            line = report.cause.strip().partition("\n")[0]
+            Path(os.environ[EXIT_REPORT_FILE]).write_text(json.dumps(report._replace(cause=line)))
 
 
 def _keep_peer_errors_short(
@@ -68,6 +97,6 @@ def _keep_peer_errors_short(
 ) -> None:
     """Leaves the screen to the traceback of the rank that failed first."""
     if isinstance(error, PeerError):
-        _blame_peer(str(error))
+        print(f"PeerError: {error}", file=sys.stderr)
     elif not isinstance(error, KeyboardInterrupt) or os.environ.get("PADDLE_TRAINER_ID") == "0":
         sys.__excepthook__(kind, error, traceback)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -10,20 +11,23 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO
 
 from passes.errors import TranspileError
-from transpiler.cluster.environment import EXPORTED, LOOPBACK, RANK_VARIABLES
-from transpiler.cluster.exits import VICTIM_FILE
+from transpiler.cluster.environment import EXPORTED, JOB, LOOPBACK, RANK_VARIABLES
+from transpiler.cluster.exits import EXIT_REPORT_FILE
+from transpiler.cluster.local_rank import LocalRank
 from transpiler.cluster.resources import processor_sets, thread_settings
+from transpiler.cluster.signals import STOP_REQUESTS
 from transpiler.comm.links import free_port
 
 MOST_RANKS = 256
-_GRACE_SECONDS = 3.0
+GRACE_SECONDS = 30.0  # for the ranks to save and exit after a signal
+_MOMENT = 3.0  # seconds for them to end by themselves after a failure
 _POLL_SECONDS = 0.02
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_STOP_SIGNALS = (*STOP_REQUESTS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _ENDPOINT_VARIABLES = {"PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_CURRENT_ENDPOINT"}
-_INHERITED = RANK_VARIABLES | _ENDPOINT_VARIABLES | {EXPORTED, VICTIM_FILE, "TRANSPILER_PORT"}
+_INHERITED = RANK_VARIABLES | _ENDPOINT_VARIABLES | {EXPORTED, EXIT_REPORT_FILE, "TRANSPILER_PORT"}
 # Collects process groups until its input closes, as it does however the launcher dies.
 _GUARDIAN = 'while read -r id; do groups="$groups -$id"; done; kill -s KILL -- $groups'
 
@@ -34,6 +38,7 @@ def rank_environments(count: int, base: Mapping[str, str]) -> list[dict[str, str
     stale = _INHERITED | {n for n in base if EXPORTED in base and n.startswith("FLAGS_selected_")}
     shared = {name: value for name, value in base.items() if name not in stale} | {
         "TRANSPILER_LAUNCHER": "transpiler",
+        JOB: secrets.token_hex(8),
         "PADDLE_TRAINERS_NUM": str(count),
         "PADDLE_LOCAL_SIZE": str(count),
         "PADDLE_MASTER": f"{LOOPBACK}:{free_port()}",
@@ -45,119 +50,127 @@ def rank_environments(count: int, base: Mapping[str, str]) -> list[dict[str, str
 
 
 def launch(
-    command: Sequence[str], count: int, env: Mapping[str, str] | None = None, pin: bool = True
+    command: Sequence[str],
+    count: int,
+    env: Mapping[str, str] | None = None,
+    pin: bool = True,
+    grace: float = GRACE_SECONDS,
 ) -> int:
     """Runs `command` as `count` ranks. Returns 0, or the exit code of the first rank to fail.
 
     Rank 0 keeps the terminal; the others' lines come with their rank in front. `env` adds to this
-    process's environment. With `pin`, each rank gets its own cores if there are enough.
+    process's environment. With `pin`, each rank gets its own cores if there are enough. After
+    a signal, the ranks have `grace` seconds to end.
     """
     if not 1 <= count <= MOST_RANKS:
         raise TranspileError(f"Cannot start {count} ranks. Give a number from 1 to {MOST_RANKS}.")
+    if not grace >= 0:
+        raise TranspileError(f"--grace is {grace}. Give a number of seconds, from 0 up.")
     base = {"PYTHONUNBUFFERED": "1", **os.environ, **(env or {})}
     processors = processor_sets(count, base) if pin else None
     environments = rank_environments(count, base | thread_settings(count, base))
-    ranks: list[_Rank] = []
+    ranks: list[LocalRank] = []
     with tempfile.TemporaryDirectory() as folder, _caught_signals() as caught, _guardian() as guard:
         try:
             for index, environment in enumerate(environments):
                 with _pinned(processors[index] if processors else None):
-                    ranks.append(_Rank(index, command, environment, Path(folder)))
+                    ranks.append(LocalRank(index, command, environment, Path(folder)))
                 print(ranks[-1].process.pid, file=guard, flush=True)
             culprit = _first_failure(ranks, caught)
+            if culprit is None and caught:
+                culprit, why = _pass_on(ranks, caught, grace)
+            else:
+                # They get no SIGTERM: Paddle answers it with a page of C++ stack, which would
+                # bury the real error.
+                why = "after the failure"
+                _wait(ranks, _MOMENT / 2)
         finally:
-            _stop(ranks, caught[0] if caught else None)
-    if culprit is None:
-        return 128 + caught[0] if caught else 0
-    print(culprit.obituary(), file=sys.stderr)
+            killed = _kill(ranks)
+        if killed:
+            print(f"Killed {_names(killed)} {why}.", file=sys.stderr)
+        if culprit is None:
+            return 128 + caught[0] if caught else 0
+        print(_obituary(culprit, ranks), file=sys.stderr)
     code = culprit.process.returncode
     return code if code > 0 else 128 - code
 
 
-class _Rank:
-    """A process, in a process group of its own so that its children can be stopped with it."""
-
-    def __init__(
-        self, index: int, command: Sequence[str], environment: dict[str, str], folder: Path
-    ) -> None:
-        self.index = index
-        self.victim_file = folder / str(index)
-        self._last_error_line = ""
-        output = subprocess.PIPE if index else None
-        try:
-            self.process = subprocess.Popen(
-                command,
-                env=environment | {VICTIM_FILE: str(self.victim_file)},
-                stdin=subprocess.DEVNULL if index else None,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise TranspileError(f"Cannot start {command[0]}: {error.strerror}.") from None
-        streams = [(self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr)]
-        piped = streams if index else []
-        self.relays = [threading.Thread(target=self._relay, args=p, daemon=True) for p in piped]
-        for relay in self.relays:
-            relay.start()
-
-    def signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, number)
-
-    def obituary(self) -> str:
-        code = self.process.returncode
-        if code < 0:
-            return f"Rank {self.index} failed first: signal {-code} ({signal.strsignal(-code)})."
-        detail = f": {self._last_error_line}" if self._last_error_line else ". Its error is above."
-        return f"Rank {self.index} failed first, with exit code {code}{detail}"
-
-    def _relay(self, source: IO[bytes], destination: TextIO) -> None:
-        with source:
-            for raw in iter(lambda: source.readline(1 << 20), b""):
-                line = raw.decode(errors="replace").rstrip("\n")
-                if source is self.process.stderr and line.strip():
-                    self._last_error_line = line
-                with contextlib.suppress(OSError, ValueError):  # keep draining, or the rank blocks
-                    destination.write(f"[rank {self.index}] {line}\n")
-                    destination.flush()
-
-
-def _first_failure(ranks: list[_Rank], caught: list[int]) -> _Rank | None:
+def _first_failure(ranks: list[LocalRank], caught: list[int]) -> LocalRank | None:
     """Waits for the job's end. A victim can exit before its cause, which so gets a moment."""
-    failed: list[_Rank] = []
+    failed: list[LocalRank] = []
     deadline = float("inf")
     while not caught:
         codes = [rank.process.poll() for rank in ranks]
         failed += [rank for rank, code in zip(ranks, codes) if code and rank not in failed]
         for rank in failed:
-            if not rank.victim_file.exists():
+            if not rank.is_victim:
                 return rank
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            deadline = min(deadline, time.monotonic() + _MOMENT)
         if None not in codes or time.monotonic() > deadline:
             return failed[0] if failed else None
         time.sleep(_POLL_SECONDS)
     return None
 
 
-def _stop(ranks: list[_Rank], forwarded: int | None) -> None:
-    """Gives the ranks a moment to end by themselves, then kills them.
+def _obituary(first: LocalRank, ranks: list[LocalRank]) -> str:
+    """If the first rank to exit blames another, which was slow to end, that one's."""
+    report = first.report
+    if not first.is_victim or report is None or report.culprit is None:
+        return first.obituary()
+    culprit = ranks[report.culprit]
+    if culprit.process.returncode and not culprit.was_killed:
+        return culprit.obituary()
+    return f"Rank {culprit.index} failed first: {(culprit.report or report).cause}"
 
-    After a failure they get no SIGTERM: Paddle answers it with a page of C++ stack, which would
-    bury the real error.
-    """
-    if forwarded is not None:
-        for rank in ranks:
-            rank.signal(forwarded)
-    deadline = time.monotonic() + (_GRACE_SECONDS if forwarded else _GRACE_SECONDS / 2)
+
+def _pass_on(
+    ranks: list[LocalRank], caught: list[int], grace: float
+) -> tuple[LocalRank | None, str]:
+    """Forwards signals while the ranks end. Returns one that failed, and why any are left."""
+    deadline, sent, name = time.monotonic() + grace, 0, signal.Signals(caught[0]).name
+    why = f"{grace:g} s after {name}. --grace gives them longer"
+    while True:
+        for number in caught[sent:]:
+            sent += 1
+            for rank in ranks:
+                rank.signal(number)
+        if caught.count(signal.SIGINT) > 1:
+            return None, "at the second Ctrl-C"
+        if _wait(ranks, _POLL_SECONDS) or time.monotonic() > deadline:
+            break
+    if caught[0] not in STOP_REQUESTS:
+        return None, why
+    if unready := [rank for rank in ranks if rank.process.returncode == -caught[0]]:
+        advice = "A script that calls world().stop_requested() can save first."
+        print(f"{name} ended {_names(unready)} at once. {advice}", file=sys.stderr)
+    failed = (rank for rank in ranks if (rank.process.returncode or 0) > 0 and not rank.is_victim)
+    return next(failed, None), why
+
+
+def _names(ranks: list[LocalRank]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(str(rank.index) for rank in ranks)}"
+
+
+def _wait(ranks: list[LocalRank], seconds: float) -> bool:
+    """Returns whether all have ended."""
+    deadline = time.monotonic() + seconds
     for rank in ranks:
         with contextlib.suppress(subprocess.TimeoutExpired):
             rank.process.wait(max(0, deadline - time.monotonic()))
+    return all(rank.process.returncode is not None for rank in ranks)
+
+
+def _kill(ranks: list[LocalRank]) -> list[LocalRank]:
+    """Kills what is left, children included. Returns the ranks that were still running."""
+    for rank in ranks:
+        rank.was_killed = rank.process.poll() is None
     for rank in ranks:
         rank.signal(signal.SIGKILL)
+    for rank in ranks:
         rank.process.wait()
         for relay in rank.relays:
-            relay.join(_GRACE_SECONDS)
+            relay.join(_MOMENT)
+    return [rank for rank in ranks if rank.was_killed]
 
 
 @contextlib.contextmanager

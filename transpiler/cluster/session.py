@@ -15,6 +15,7 @@ from transpiler.cluster.rendezvous import interface_of, join
 from transpiler.comm.channels import Channels
 from transpiler.comm.peers import DEFAULT_TIMEOUT, Peers
 from transpiler.devices import accelerator
+from transpiler.devices.sharing import check_not_shared, identity
 
 
 class Session:
@@ -78,7 +79,12 @@ class Session:
         if device.name != "cpu":
             self._set(f"FLAGS_selected_{device.name}s", str(device.index))
         self._export_rank()
-        return Channels(rank, size, self._peers, device)
+        channels = Channels(rank, size, self._peers, device)
+        if device.backend != "gloo":
+            check_not_shared(
+                device, channels.exchange(range(size), "device", identity(device), "start-up")
+            )
+        return channels
 
     def _join(self) -> None:
         member, timeout = self.membership, _start_up_timeout()
@@ -170,7 +176,7 @@ def _stop_at_exit() -> None:
         session = _sessions.pop()
         if session.is_forked_rank:  # Gloo's destructors would take the parent's groups apart
             exits.exit_now(failed=error is not None)
-        if not session.close(error):  # a thread is still inside Gloo, waiting for a lost peer
+        if not session.close(error):  # a transfer still waits for a lost peer
             exits.exit_now(failed=True)
 
 

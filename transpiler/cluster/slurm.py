@@ -1,5 +1,6 @@
 """Reads the compressed lists in SLURM's variables."""
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -8,16 +9,36 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 def is_allocation_shell(environ: Mapping[str, str]) -> bool:
-    """Whether this is sbatch's or salloc's one shell, which has SLURM_NTASKS but no peers."""
+    """Whether this is in the one shell of sbatch, salloc or `srun --pty`, which has no peers."""
     if "SLURM_JOB_ID" not in environ or environ.get("SLURM_PROCID", "0") != "0":
         return False
     step = environ.get("SLURM_STEP_ID", "")
-    return not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP
+    return not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _was_typed(environ)
 
 
-def first_node(environ: Mapping[str, str]) -> str | None:
+def _was_typed(environ: Mapping[str, str]) -> bool:
+    """Whether the task is an interactive shell, which gives each command a process group.
+
+    The tasks of an srun that is typed there inherit SLURM_PTY_PORT, but not the terminal.
+    """
+    if "SLURM_PTY_PORT" not in environ:
+        return False
+    task = environ.get("SLURM_TASK_PID")
+    return task is None or (task != str(os.getpgrp()) and _has_terminal())
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def first_node(environ: Mapping[str, str], of_step: bool) -> str | None:
     """The host of rank 0: "gpu03" for "gpu[03-05,9],login1"."""
-    for name in ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"):
+    of_job = ("SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    for name in ("SLURM_STEP_NODELIST", *of_job) if of_step else of_job:
         if name in environ:
             return re.sub(r"\[(\w+)[^\]]*\]", r"\1", environ[name]).split(",")[0]
     return None

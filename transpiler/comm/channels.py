@@ -44,6 +44,7 @@ class Channels:
         self._timeout = peers.timeout if peers else DEFAULT_TIMEOUT
         self._groups: dict[_RingKey, Group] = {}
         self._host_rings: dict[tuple[int, ...], GlooRing] = {}
+        self._on_device: list[DeviceGroup] = []
 
     @property
     def timeout(self) -> float:
@@ -120,7 +121,7 @@ class Channels:
             self._peers.report(Fault(self._rank, f"failed: {reason}", False))
 
     def close(self) -> bool:
-        """Delivers what has been sent. Returns whether all threads are out of Gloo."""
+        """Delivers what has been sent. Returns whether no transfer is stuck."""
         if self._peers is None:
             return True
         ends = [group for group in self._groups.values() if isinstance(group, PairEnd)]
@@ -132,8 +133,13 @@ class Channels:
                 patience = 2 if self._peers.fault else gloo.TIMEOUT_SECONDS + 5
                 deadline = min(deadline, time.monotonic() + patience)
                 end.thread.join(0.05)
+        deadline = time.monotonic() + (2 if self._peers.fault else gloo.TIMEOUT_SECONDS)
+        while self._peers.is_transferring() and time.monotonic() < deadline:
+            for group in self._on_device:
+                group.forget_finished()
+            time.sleep(0.001)
         disconnect_clients()
-        return not any(end.thread.is_alive() for end in ends)
+        return not (self._peers.is_transferring() or any(end.thread.is_alive() for end in ends))
 
     def _connect(self, ranks: tuple[int, ...], is_pair: bool) -> Group:
         peers = self._peers
@@ -150,13 +156,13 @@ class Channels:
         )
 
     def _connect_device(self, peers: Peers, ranks: tuple[int, ...]) -> Group:
-        def meet(task: str) -> None:
-            exchange(peers, ranks, f"a call on ring {ranks[0]}-{ranks[-1]}", None, task)
-
         store, group_id = share_store(peers, ranks, _CONNECTING)
         device, rank_in_group = self._device, ranks.index(self._rank)
         end = Collectives(device.backend, device.place, store, rank_in_group, len(ranks), group_id)
-        return DeviceGroup(end, device, meet)
+        on_device = self._on_device
+        on_device.append(DeviceGroup(end, device, peers, ranks, on_device))
+        peers.is_transferring = lambda: any(group.is_busy for group in on_device)
+        return on_device[-1]
 
     def _host_ring(self, ranks: tuple[int, ...]) -> GlooRing:
         assert self._peers is not None

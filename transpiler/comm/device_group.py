@@ -18,7 +18,9 @@ from passes.errors import PeerError
 from transpiler.bindings import device_memory as memory
 from transpiler.bindings.device_collectives import Collectives, Work
 from transpiler.bindings.tensors import from_array, to_array
+from transpiler.comm.exchange import exchange
 from transpiler.comm.group import Group, Tensor
+from transpiler.comm.peers import Peers
 from transpiler.devices import Accelerator
 
 _PACK_UP_TO_BYTES = 64 << 10  # a larger tensor is worth a transfer of its own, with no copy
@@ -60,22 +62,45 @@ class DeviceGroup(Group):
 
     A message opens with a notice of 8 bytes: the length of a header with its dtypes and shapes,
     or 0 if those are the previous message's. Data travels as bytes, which every library carries.
-    `meet(task)` returns once all members have called it, or raises.
+    `siblings` lists all the device's groups.
     """
 
-    def __init__(self, end: Collectives, device: Accelerator, meet: Callable[[str], None]) -> None:
-        self._end, self._device, self._meet = end, device, meet
-        self._place = device.place
+    def __init__(
+        self,
+        end: Collectives,
+        device: Accelerator,
+        peers: Peers,
+        ranks: Sequence[int],
+        siblings: Sequence["DeviceGroup"],
+    ) -> None:
+        self._end, self._device, self._siblings = end, device, siblings
+        self._peers, self._ranks, self._place = peers, ranks, device.place
         self._patience = paddle.distributed.ParallelEnv().pg_timeout / 1000
         self._layout = _Layout([])
-        self._no_header = self._notice(0)
         self._in_flight: deque[_Transfer] = deque()
         self._write_backs: list[tuple[Tensor, Tensor]] = []  # the caller's tensor, its stand-in
+        self.before_host_copy("opening a ring")
+        self._no_header = self._notice(0)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a transfer has not been seen to end. It does not ask the device."""
+        return bool(self._in_flight)
+
+    def forget_finished(self) -> None:
+        while self._in_flight and self._in_flight[0].task.is_completed():
+            self._in_flight.popleft()
+
+    def before_host_copy(self, task: str) -> None:
+        for group in self._siblings:
+            group._await_transfers(task)
 
     def send(self, tensors: Sequence[Tensor], task: str) -> None:
         signatures = [memory.signature(tensor) for tensor in tensors]
         parts, layout = [self._no_header], self._layout
+        self._before_copying(tensors, task)
         if signatures != layout.signatures:
+            self.before_host_copy(task)
             layout = _Layout(signatures)
             header = np.frombuffer(json.dumps(signatures).encode(), np.uint8)
             parts = [self._notice(header.size), from_array(header, self._place)]
@@ -112,6 +137,7 @@ class DeviceGroup(Group):
     ) -> None:
         if not memory.byte_count(memory.signature(tensor)):
             return
+        self._before_copying([tensor], task)
         wire = memory.on_place(tensor, self._place)
         is_cast = wire_dtype is not None and memory.float_type(tensor) not in (None, wire_dtype)
         if wire_dtype is not None and is_cast:
@@ -122,16 +148,18 @@ class DeviceGroup(Group):
             self._write_backs.append((memory.alias(tensor), wire))
 
     def broadcast(self, tensors: Sequence[Tensor], root: int, task: str) -> None:
+        self._before_copying(tensors, task)
+        filled = [tensor for tensor in tensors if memory.byte_count(memory.signature(tensor))]
+        wires = [memory.on_place(tensor, self._place) for tensor in filled]
         self._begin(task)
-        for tensor in tensors:
-            if memory.byte_count(memory.signature(tensor)):
-                wire = memory.on_place(tensor, self._place)
-                self._issue(self._end.broadcast, self._bytes_of(wire), root)
-                if not memory.is_on(tensor, self._place):
-                    self._write_backs.append((memory.alias(tensor), wire))
+        for tensor, wire in zip(filled, wires):
+            self._issue(self._end.broadcast, self._bytes_of(wire), root)
+            if not memory.is_on(tensor, self._place):
+                self._write_backs.append((memory.alias(tensor), wire))
 
     def wait(self, task: str) -> None:
         self._finish_transfers(task)
+        self._before_copying([tensor for tensor, _ in self._write_backs], task)
         for tensor, wire in self._write_backs:
             dtype = memory.float_type(tensor)
             is_cast = dtype != memory.float_type(wire)
@@ -139,18 +167,30 @@ class DeviceGroup(Group):
         self._write_backs.clear()
 
     def _begin(self, task: str) -> None:
-        while self._in_flight and self._in_flight[0].task.is_completed():
-            self._in_flight.popleft()
-        self._meet(task)
+        self.forget_finished()
+        tag = f"a call on ring {self._ranks[0]}-{self._ranks[-1]}"
+        exchange(self._peers, self._ranks, tag, None, task)
+
+    def _before_copying(self, tensors: Sequence[Tensor], task: str) -> None:
+        if not all(memory.is_on(tensor, self._place) for tensor in tensors):
+            self.before_host_copy(task)
 
     def _issue(self, call: Callable[[Tensor, Any], Work], tensor: Tensor, argument: Any) -> None:
         self._in_flight.append(_Transfer(call(tensor, argument), tensor))
+        self._peers.watchdog.arm()
 
     def _finish_transfers(self, task: str) -> None:
+        if self._in_flight:
+            self._await_transfers(task)
+            self._in_flight[-1].task.wait()
+            self._in_flight.clear()
+
+    def _await_transfers(self, task: str) -> None:
         if not self._in_flight:
             return
         last, start = self._in_flight[-1].task, time.monotonic()  # one stream runs them in order
         while not last.is_completed():
+            self._peers.check_transfer(self._ranks, task)
             waited = time.monotonic() - start
             if waited > self._patience:
                 raise PeerError(
@@ -160,13 +200,12 @@ class DeviceGroup(Group):
                 )
             # Even a sleep of 0 lets the threads that watch the peers run.
             time.sleep(0 if waited < _SPIN_SECONDS else _POLL_SECONDS)
-        last.wait()
-        self._in_flight.clear()
 
     def _read(self, count: int, task: str) -> bytes:
         buffer = memory.empty_bytes(count, self._place)
         self._issue(self._end.recv, buffer, _SENDER)
         self._finish_transfers(task)
+        self.before_host_copy(task)
         return to_array(buffer).tobytes()
 
     def _notice(self, header_bytes: int) -> Tensor:

@@ -37,3 +37,9 @@ class Group:
 
     def wait(self, task: str) -> None:
         """Returns once everything issued on this ring may be read or overwritten."""
+
+    def before_host_copy(self, task: str) -> None:
+        """Returns once the device has no transfer under way, on any ring.
+
+        A copy to or from the host waits for those too, but deaf to faults and holding the GIL.
+        """

@@ -16,6 +16,7 @@ from typing import Any
 
 Address = tuple[str, int]
 
+_ADVICE = "Check the launcher's variables, and give each job its own port."
 _HELLO_LIMIT = 4096  # bytes that a stranger may send before it is dropped
 # The kernel answers these probes, so they find a lost host (in 30 s) and never a slow rank.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 4, "TCP_KEEPCNT": 5}
@@ -55,6 +56,8 @@ class Links:
         on_end: Callable[[int, bool], None],
     ) -> None:
         self.addresses: list[Address] = []
+        self.job = ""  # a greeting with another is turned away
+        self.turned_away = ""  # why the latest rank was
         self._rank, self._size = rank, size
         self._on_message, self._on_end = on_message, on_end
         # Two ranks may dial each other at once. Each then writes to the first link that it knew.
@@ -83,7 +86,7 @@ class Links:
         with self._lock:
             link = self._register(connection, peer)
             self._by_peer.setdefault(peer, []).append(link)
-            self._write(link, encode("hello", [self._rank, self._size]))
+            self._write(link, encode("hello", [self._rank, self._size, self.job]))
 
     def send(self, peer: int, line: bytes) -> None:
         """Drops the line if the peer has gone, which `on_end` reports."""
@@ -104,6 +107,11 @@ class Links:
         with self._lock:
             for peer in self._by_peer:
                 self.send(peer, line)
+
+    def sockets(self) -> list[socket.socket]:
+        """Those that are open to ranks of this job."""
+        with self._lock:
+            return [link.socket for links in self._by_peer.values() for link in links]
 
     def close(self, patience: float) -> None:
         """Says goodbye, and gives the peers a moment to hang up so that no line is cut off."""
@@ -203,29 +211,42 @@ class Links:
 
     def _greet(self, link: _Link, line: bytearray) -> bool:
         try:
-            topic, (peer, size) = json.loads(line)
+            topic, (peer, size, job) = json.loads(line)
         except (ValueError, TypeError, RecursionError):
             return False
         if topic != "hello" or type(peer) is not int:
             return False
-        refusal = None
-        if size != self._size or not 0 <= peer < size:
-            refusal = (
-                f"rank {peer} has a world size of {size}, but rank {self._rank} has {self._size}"
-            )
-        elif peer == self._rank or (self._rank == 0 and peer in self._by_peer):
-            refusal = f"two processes both have rank {peer}"
-        if refusal:
-            refusal += ". Check the launcher's variables, and give each job its own port."
+        if refusal := self._refusal(peer, size, job):
             self._write(link, encode("trouble", refusal))
-            self._on_message(peer, "trouble", refusal)
+            self.turned_away = "" if self.addresses else refusal
+            return False
+        if peer == self._rank or (self._rank == 0 and peer in self._by_peer):
+            refusal = f"two processes both have rank {peer}. {_ADVICE}"
+            self._write(link, encode("trouble", refusal))
+            self._on_message(peer, "trouble", refusal)  # either of them may be the stranger
             return False
         link.peer = peer
         self._by_peer.setdefault(peer, []).append(link)
         return True
 
+    def _refusal(self, peer: int, size: Any, job: Any) -> str | None:
+        if job != self.job and self.addresses:
+            return f"this port belongs to another job, which is running. {_ADVICE}"
+        if job != self.job:
+            return (
+                f"rank {peer} ({job or 'no job id'}) and rank {self._rank} "
+                f"({self.job or 'no job id'}) are of different jobs. Give each job its own port "
+                "or, if they are one job, the same TRANSPILER_JOB to all its ranks."
+            )
+        if size != self._size or not 0 <= peer < size:
+            ours = f"rank {self._rank} has {self._size}"
+            return f"rank {peer} has a world size of {size}, but {ours}. {_ADVICE}"
+        return None
+
     def _drop(self, link: _Link) -> None:
         self._selector.unregister(link.socket)
+        with contextlib.suppress(OSError):
+            link.socket.shutdown(socket.SHUT_RDWR)  # the watchdog may have it open too
         link.socket.close()
         if link.peer is not None:
             remaining = self._by_peer[link.peer]

@@ -9,11 +9,13 @@ from typing import Any
 
 from passes.errors import PeerError
 from transpiler.comm.links import Links, encode
+from transpiler.comm.watchdog import Danger, Watchdog
 
 DEFAULT_TIMEOUT = 1800.0
 _TICK = 0.1  # seconds between a waiting rank's looks at faults and the clock
 _GRACE = 0.3  # for a message that was sent before a fault, but travels by another link
 _PROBE_INTERVAL = 1.0
+_LAST_TRANSFER = 5.0  # seconds that data may still be on its way from a rank that has finished
 _NAMED_AT_MOST = 8
 
 
@@ -46,6 +48,7 @@ class Peers:
         self.fault: Fault | None = None
         self.fault_was_raised = False
         self.on_fatal: Callable[[], None] = lambda: None
+        self.on_fault: Callable[[Fault], None] = lambda fault: None  # for the first one
         self.entered: dict[str, int] = {}  # how many exchanges this rank has begun, by topic
         self.handlers: dict[str, Callable[[int, Any], None]] = {
             "fault": lambda _, body: self.report(Fault(*body)),
@@ -54,11 +57,13 @@ class Peers:
             "trouble": lambda _, text: self.report(Fault(None, text, False)),
         }
         self._mailboxes: dict[tuple[str, int], SimpleQueue[Any]] = {}
-        self._left: set[int] = set()
+        self._left: dict[int, float] = {}  # and when
         self._wait: Wait | None = None
         self._statuses: dict[int, list[str]] = {}
         self._fault_lock = threading.Lock()
         self.links = Links(rank, size, self._receive, self._note_end)
+        self.watchdog = Watchdog(rank, self.links.sockets, self._danger)
+        self.is_transferring: Callable[[], bool] = lambda: False  # on a device
 
     def name(self, *ranks: int) -> str:
         names = [
@@ -103,7 +108,7 @@ class Peers:
             self.fault_was_raised |= task is not None
             blames_other = self.fault.rank not in (None, self.rank)
             where = f" (Rank {self.rank} was at {task}.)" if task and blames_other else ""
-            raise PeerError(self.describe_fault() + where)
+            raise self._error(where)
 
     def describe_fault(self) -> str:
         assert self.fault is not None
@@ -117,9 +122,18 @@ class Peers:
             if self.fault is not None and (self.fault.fatal or not fault.fatal):
                 return
             self.fault = Fault(first.rank, first.text, fault.fatal)
+        if first is fault:
+            self.on_fault(fault)
         self.links.send_to_linked(encode("fault", [first.rank, first.text, fault.fatal]))
         if fault.fatal:
             self.on_fatal()
+
+    def check_transfer(self, ranks: Sequence[int], task: str) -> None:
+        """Raises if a transfer that all these ranks began will not end."""
+        self.check(task)
+        long_ago = time.monotonic() - _LAST_TRANSFER
+        if left := [rank for rank in ranks if self._left.get(rank, long_ago) < long_ago]:
+            raise self.left_early(left, task)
 
     def explain(self, error: Exception, ranks: Sequence[int], task: str | None) -> PeerError:
         """The error for a failure of the transport, whose real cause is usually on its way."""
@@ -129,7 +143,7 @@ class Peers:
         others = self.name(*(rank for rank in ranks if rank != self.rank))
         self.report(Fault(self.rank, f"lost its connection to {others}: {error}", False))
         self.fault_was_raised |= task is not None
-        return PeerError(self.describe_fault())
+        return self._error()
 
     def left_early(self, ranks: Sequence[int], task: str | None) -> PeerError:
         text = (
@@ -144,12 +158,20 @@ class Peers:
 
     def close(self) -> None:
         self.links.close(patience=2)
+        self.watchdog.close()
         self.fault = self.fault or Fault(None, "This rank has left the job.", False)
 
     def abandon(self) -> None:
         """In a forked child: lets go of the links, which would otherwise hide this rank's death."""
         self.links.abandon()
+        self.watchdog.abandon()
         self.fault = Fault(None, "A forked process cannot talk to other ranks.", False)
+
+    def _error(self, where: str = "") -> PeerError:
+        assert self.fault is not None
+        error = PeerError(self.describe_fault() + where)
+        error.culprit = self.fault.rank
+        return error
 
     def _take_slowly(self, queue: SimpleQueue[Any], wait: Wait) -> Any:
         probed = 0.0
@@ -173,9 +195,10 @@ class Peers:
 
     def _describe_timeout(self, wait: Wait, missing: Sequence[int]) -> str:
         first = f"{self.name(self.rank)} waited {self.timeout:g} s for {self.name(*missing)}"
-        return "; ".join([f"{first} at {wait.task}", *self._chain(missing)]) + (
-            ". If it is only slow, raise the `timeout` option."
-        )
+        chain = "; ".join([f"{first} at {wait.task}", *self._chain(missing)])
+        if self.links.turned_away:
+            return f"{chain}. A process was turned away: {self.links.turned_away}"
+        return f"{chain}. If it is only slow, raise the `timeout` option."
 
     def _chain(self, missing: Sequence[int]) -> list[str]:
         """What the first of these ranks that is itself waiting last said, and so on."""
@@ -212,6 +235,12 @@ class Peers:
             "Every rank must make the same calls in the same order."
         )
 
+    def _danger(self) -> Danger:
+        if self.fault is None:
+            return Danger.IF_A_LINK_ENDS if self.is_transferring() else Danger.NONE
+        is_unaware = self.fault.fatal and not self.fault_was_raised
+        return Danger.CERTAIN if is_unaware or self.is_transferring() else Danger.NONE
+
     def _receive(self, peer: int, topic: str, body: Any) -> None:
         if topic in self.handlers:
             self.handlers[topic](peer, body)
@@ -222,6 +251,6 @@ class Peers:
         self._statuses[peer] = status
 
     def _note_end(self, peer: int, clean: bool) -> None:
-        self._left.add(peer)
+        self._left.setdefault(peer, time.monotonic())
         if not clean:
             self.report(Fault(peer, "died: it was killed, crashed or lost its host.", True))

@@ -8,7 +8,9 @@ import paddle
 
 from transpiler.bindings import tensors
 from transpiler.bindings.patching import Plain
+from transpiler.cluster import session
 from transpiler.compat import clones, idioms
+from transpiler.devices import accelerator
 from transpiler.devices.places import check_executor_place
 from transpiler.runtime.evaluation import Evaluation
 from transpiler.runtime.pipeline import Pipeline
@@ -28,8 +30,10 @@ def run(plain: Plain, executor: Any, program: Any = None, *args: Any, **kwargs: 
 
     scope = given.get("scope") or paddle.static.global_scope()
     if startup:
+        session.start()  # selects the device, which an executor made earlier does not know
         check_executor_place(executor.place)
-        startup.run(target, scope, lambda: plain(executor, target, scope=scope))
+        own = paddle.static.Executor(accelerator().place)
+        startup.run(target, scope, lambda: plain(own, target, scope=scope))
         return []
     feed, fetch_list = given.get("feed"), list(_flattened(given.get("fetch_list")))
     if pipeline:

@@ -16,6 +16,7 @@ from passes.ir import Program, Trait
 from passes.settings import AmpConfigs
 from transpiler.bindings import pir, precision
 from transpiler.bindings.autodiff import AutodiffTrace
+from transpiler.bindings.device_executor import has_kernel
 from transpiler.devices import accelerator
 from transpiler.frontend.attributes import source_line
 from transpiler.frontend.importer import Importer
@@ -51,7 +52,7 @@ def cast_forward(amp: AmpConfigs, user_main: pir.Program, mapping: pir.Mapping) 
         _named_values(user_main, amp.custom_black_varnames),
     )
     _check_parameters(user_main)
-    amp_rewrite = AmpRewrite()
+    amp_rewrite = AmpRewrite(amp.dtype)
     for op in user_main.global_block().ops:
         type = op.name().removeprefix("pd_op.")
         if type not in chosen and type.rstrip("_") not in chosen:
@@ -96,6 +97,7 @@ def _named_values(program: pir.Program, names: Collection[str]) -> set[int]:
 class AmpRewrite:
     """The ops that are to work in 16 bits, by their ids, and the casts that keep them float32."""
 
+    dtype: str = ""
     ops: list[int] = field(default_factory=list)
     inner_casts: set[int] = field(default_factory=set)
 
@@ -123,10 +125,9 @@ class AmpRewrite:
         if not self.ops:
             return graph
         keys, ops = {importer.keys[number] for number in self.ops}, []
-        widened = not _has_kernels("bfloat16")
         for op in graph.ops:
             if op.key is not None and (op.key in keys or op.forward in keys):
-                importer.originals[op.key].widened = widened
+                importer.originals[op.key].widened = _needs_float32_kernel(op.type, self.dtype)
                 op = replace(op, traits=op.traits | {Trait.AMP})
             ops.append(op)
         return graph.with_ops(ops)
@@ -135,6 +136,12 @@ class AmpRewrite:
 def _has_kernels(dtype: str) -> bool:
     """On the CPU, Paddle has 16-bit kernels for few ops, and only on some processors."""
     return accelerator().name != "cpu" and dtype in accelerator().dtypes
+
+
+def _needs_float32_kernel(type: str, dtype: str) -> bool:
+    if not _has_kernels(dtype):
+        return dtype == "bfloat16"  # float16 gets here only to be dumped
+    return not has_kernel(type, accelerator().name, dtype)
 
 
 def _op_types(what: str, names: Collection[str]) -> set[str]:

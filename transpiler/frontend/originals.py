@@ -18,4 +18,4 @@ class Original:
     lists: list[tuple[pir.Value, range]] = field(default_factory=list)  # operands made of inputs
     before: list[pir.Operation] = field(default_factory=list)  # constant operands, stacks
     after: list[pir.Operation] = field(default_factory=list)  # these split its list results
-    widened: bool = False  # its values are bfloat16, but a float32 kernel computes them
+    widened: bool = False  # its values have 16 bits, but a float32 kernel computes them

@@ -5,25 +5,55 @@ from collections.abc import Sequence
 from passes.errors import TranspileError
 from passes.ir import Op
 from transpiler.bindings.device_executor import DeviceExecutable, lost_inside
+from transpiler.bindings.device_memory import is_on_host
 from transpiler.bindings.executor import Executable, Scope
+from transpiler.bindings.tensors import Tensor
 from transpiler.devices import Accelerator
 from transpiler.lowering.lowering import Block, Lowering, published
 
 
+class _OnDevice:
+    """Compiles a block for the places that its inputs come in, once they are known.
+
+    Some kernels leave a result on the host, as fused attention does with its seed, and their
+    gradients read it there. Only integers are left so, which keeps arithmetic on the device.
+    """
+
+    def __init__(self, lowering: Lowering, block: Block, scope: Scope, device: Accelerator) -> None:
+        self._lowering, self._block, self._scope, self._device = lowering, block, scope, device
+        self._integers = [i for i, n in enumerate(block.inputs) if not lowering.types[n].is_float]
+        self._compiled: dict[tuple[str, ...], Executable] = {}
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        names = self._block.inputs
+        on_host = tuple(names[i] for i in self._integers if is_on_host(inputs[i]))
+        if on_host not in self._compiled:
+            self._compiled[on_host] = self._compile(on_host)
+        return self._compiled[on_host].run(inputs)
+
+    def _compile(self, on_host: tuple[str, ...]) -> Executable:
+        ops, inputs, outputs, state = self._block
+        written = {name for op in ops for name in op.overwrites}
+        overwritten = [name for name in (*inputs, *state) if name in written]
+        outputs, place = (*outputs, *overwritten), self._device.place
+        program = self._lowering.lower(self._block._replace(outputs=outputs), on_host)
+        names = [published(name) for name in outputs]
+        return DeviceExecutable(program, inputs, names, state, self._scope, place, overwritten)
+
+
+Runnable = Executable | _OnDevice
+
+
 def build_executable(
     lowering: Lowering, block: Block, scope: Scope, device: Accelerator
-) -> Executable:
+) -> Runnable:
     """Whatever the ops overwrite, of `inputs` and `state`, has changed after each run."""
     ops, inputs, outputs, state = block
     if device.name == "cpu":
         program = lowering.lower(block)
         return Executable(program, inputs, [*map(published, outputs)], state, scope, device.place)
     _refuse_lost_updates(lowering, ops, device.name)
-    written = {name for op in ops for name in op.overwrites}
-    overwritten = [name for name in (*inputs, *state) if name in written]
-    program = lowering.lower(block._replace(outputs=(*outputs, *overwritten)))
-    names = [published(name) for name in (*outputs, *overwritten)]
-    return DeviceExecutable(program, inputs, names, state, scope, device.place, overwritten)
+    return _OnDevice(lowering, block, scope, device)
 
 
 def _refuse_lost_updates(lowering: Lowering, ops: Sequence[Op], device: str) -> None:

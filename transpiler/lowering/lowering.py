@@ -1,7 +1,7 @@
 """Turns a run of IR ops into a PIR program."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
@@ -29,11 +29,15 @@ class Lowering:
     types: Mapping[str, Type]
     test_mode: bool = False
 
-    def lower(self, block: Block) -> pir.Program:
+    def lower(self, block: Block, on_host: Collection[str] = ()) -> pir.Program:
+        """The inputs `on_host` stay there. Paddle moves all others to the executor's device."""
         ops, inputs, outputs, state = block
         program = paddle.static.Program()
         with guards.unmarked(), paddle.static.program_guard(program, paddle.static.Program()):
-            values = {name: pir.declare(name, self.types[name]) for name in inputs}
+            values = {
+                name: pir.declare(name, self.types[name], on_host=name in on_host)
+                for name in inputs
+            }
             values.update({name: pir.declare(name, self.types[name], True) for name in state})
             for op in ops:
                 operands = [values[name] for name in op.inputs]
@@ -42,6 +46,7 @@ class Lowering:
                 else:
                     results = self._clone(op, self.originals[op.key], operands)
                 values.update(zip(op.outputs, results))
+                self._give_source(op, results)
             for name in outputs:
                 pir.publish(values[name], published(name))
         pir.share_constants(program)
@@ -61,6 +66,17 @@ class Lowering:
             else:
                 names.update(op.inputs)
         return names
+
+    def _give_source(self, op: Op, results: list[pir.Value]) -> None:
+        """Paddle's errors quote an op's call stack, which gradients and fused ops lack."""
+        made = next((r for n, r in zip(op.outputs, results) if n and n not in op.inputs), None)
+        if made is not None and op.forward is not None:
+            forward = self.originals[op.forward].op
+            if forward.has_attr("op_callstack"):
+                made.get_defining_op().callstack = forward.callstack
+        elif made is not None and op.key is None and op.source:
+            file, _, line = op.source.rpartition(":")
+            made.get_defining_op().callstack = [f'  File "{file}", line {line}, in {op.type}']
 
     def _build(self, op: Op, operands: list[pir.Value]) -> list[pir.Value]:
         results = builders.build(op, self.types.get(next(iter(op.outputs), "")), operands)
@@ -92,9 +108,9 @@ class Lowering:
         else:
             results = copy(operands)
         for index, name in enumerate(op.outputs):
-            if name and original.widened and self.types[name].dtype == "bfloat16":
+            if name and original.widened and self.types[name].dtype in precision.NARROW:
                 precision.set_dtype(results[index], "float32")
-                results[index] = pir.ops.cast(results[index], pir.data_type("bfloat16"))
+                results[index] = pir.ops.cast(results[index], pir.data_type(self.types[name].dtype))
         return results
 
     @staticmethod

@@ -44,6 +44,11 @@ class Host:
         defined: list[Tensor] | None = HOST_OPS.apply(op, self, inputs)
         return defined
 
+    def before_copy(self) -> None:
+        """Comes before a copy to or from the device in a step. Any ring answers for all."""
+        if self.groups:
+            next(iter(self.groups.values())).before_host_copy(self.context.task)
+
 
 HOST_OPS = Implementations()
 
@@ -92,6 +97,7 @@ def seed(host: Host, *, stream: int, shared: bool) -> None:
 @HOST_OPS.add
 def skip_if(host: Host, condition: Tensor) -> None:
     host.device.synchronize()
+    host.before_copy()
     if tensors.to_array(condition).any():
         raise SectionSkipped
 

@@ -11,11 +11,11 @@ from passes.errors import TranspileError
 from passes.ir import Op, Type
 from passes.sections import SectionKey
 from transpiler.bindings import device_memory, tensors
-from transpiler.bindings.executor import Executable, Scope
+from transpiler.bindings.executor import Scope
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
-from transpiler.lowering.executables import build_executable
+from transpiler.lowering.executables import Runnable, build_executable
 from transpiler.lowering.lowering import Block, Lowering
 from transpiler.runtime.host_ops import Host, SectionSkipped
 from transpiler.runtime.units import Unit
@@ -75,7 +75,7 @@ class Interpreter:
                 data = lowering.data_read_by(unit.ops)
                 for name in unit.reads:
                     (self._readers if name in data else self._shape_readers)[name].append(unit)
-        self._executables: dict[object, Executable] = {}
+        self._executables: dict[object, Runnable] = {}
         self._code: dict[tuple[SectionKey, frozenset[str]], list[Instruction]] = {}
 
     def run(self, key: SectionKey, keep: frozenset[str], frame: Frame | None = None) -> None:
@@ -155,7 +155,7 @@ class Interpreter:
 
         return Instruction(unit, inputs, tuple(outputs), compute)
 
-    def _executable(self, key: object, lowering: Lowering, block: Block) -> Executable:
+    def _executable(self, key: object, lowering: Lowering, block: Block) -> Runnable:
         if key not in self._executables:
             for name in block.state:
                 self._held(name)

@@ -19,6 +19,7 @@ from transpiler.bindings.tensors import Tensor
 from transpiler.runtime.fetches import join
 from transpiler.runtime.handshake import Batch
 from transpiler.runtime.interpreter import Backend, Frame, Interpreter
+from transpiler.runtime.step_errors import locate
 from transpiler.runtime.units import sections_of
 from transpiler.runtime.whole_steps import undone_on_overflow
 
@@ -73,6 +74,7 @@ class Runner:
         finally:
             self.device.set_rng_state(generator)
         self.device.synchronize()
+        self.interpreter.host.before_copy()
         if weight and all(weight in frame.kept for frame in frames):
             weights = [tensors.to_array(frame.kept[weight]).item() for frame in frames]
         else:
@@ -104,7 +106,11 @@ class Runner:
         if key in self.interpreter.sections:
             context, start = self.interpreter.host.context, time.perf_counter()
             context.task, context.micro_batch = task, micro_batch or 0
-            self.interpreter.run(key, keep, frame)
+            try:
+                self.interpreter.run(key, keep, frame)
+            except Exception as error:
+                locate(error, task)
+                raise
             end = time.perf_counter()
             self.spans.append(Span(self.rank, str(key.section), key.stage, micro_batch, start, end))
 
@@ -128,6 +134,7 @@ class Runner:
                 ROW_FACTOR: share * plan.settings.accumulate_steps * plan.gradient_replicas,
             }[name]
             array = np.array(value, self.program.types[name].dtype)
+        self.interpreter.host.before_copy()
         return tensors.from_array(array, self.device.place)
 
     def _source_of(self, name: str) -> str | None:

@@ -53,6 +53,7 @@ def undone_on_overflow(
     yield
     if not pairs:
         return
+    interpreter.host.before_copy()
     if updates:
         overflowed = bool(tensors.to_array(interpreter.values[found_inf or ""]).any())
     else:

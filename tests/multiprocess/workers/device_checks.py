@@ -1,5 +1,6 @@
 """Checks that run on the simulated device, as the ranks of a job: `device_checks.py NAME...`."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -194,11 +195,57 @@ def absent_peer():
         time.sleep(1.5)
 
 
+def assert_raises_soon(message, call, *arguments):
+    start = time.monotonic()
+    with pytest.raises(PeerError, match=message):
+        call(*arguments)
+    assert time.monotonic() - start < 20
+    print("raised")
+
+
 def killed_in_transfer():
     everyone.all_reduce(put(np.ones(4, "float32")), "reduce")
     if RANK == 1:
         os.kill(os.getpid(), signal.SIGKILL)
+    assert_raises_soon("rank 1 died", everyone.wait, "sync")
+
+
+def fails_in_transfer():
+    """Rank 1 stays alive. Rank 0 waits for the transfer, and comes to copies that would too."""
+    tensor = put(np.ones(4, "float32"))
+    everyone.all_reduce(tensor, "reduce")
+    if RANK == 1:
+        time.sleep(0.3)
+        job.channels.abort("out of memory")
+        time.sleep(3)
+    else:
+        assert_raises_soon("out of memory", rings[21].before_host_copy, "a copy")
+        assert_raises_soon("out of memory", rings[20].send, [tensor], "a send with a header")
+        assert_raises_soon("out of memory", everyone.wait, "sync")
+
+
+def leaves_in_transfer():
+    everyone.all_reduce(put(np.ones(4, "float32")), "reduce")
+    if RANK == 1:
+        job._peers.close()
+        os._exit(0)
+    assert_raises_soon("rank 1 exited while", everyone.wait, "sync")
+
+
+def hangs_with_the_gil():
+    everyone.all_reduce(put(np.ones(4, "float32")), "reduce")
+    if RANK == 1:
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    ctypes.PyDLL(None).sleep(600)
+
+
+def holds_the_gil_in_a_healthy_job():
+    tensor = put(np.ones(4, "float32"))
+    everyone.all_reduce(tensor, "reduce")
+    ctypes.PyDLL(None).sleep(14)
     everyone.wait("sync")
+    assert_same([tensor], [np.full(4, SIZE, "float32")])
 
 
 def stuck_transfer():

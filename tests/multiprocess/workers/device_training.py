@@ -5,8 +5,10 @@ Prints a line of JSON for each case, with the largest difference in any loss or 
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import sys
+import time
 from unittest import mock
 
 import numpy as np
@@ -15,11 +17,15 @@ import pytest
 
 import transpiler
 from transpiler import fleet
+from transpiler.bindings import tensors
+from transpiler.comm.device_group import DeviceGroup
 from transpiler.runtime.pipeline import Pipeline
 
 STEPS, ROWS = 3, 8  # of one replica
+IS_ON_DEVICE = itertools.cycle([False, True])  # as `difference` builds a model
 
 paddle.enable_static()
+EARLY_EXECUTOR = paddle.static.Executor()  # on device 0, whatever the rank
 fleet.init(is_collective=True)
 REPLICA, REPLICAS = fleet.worker_index() // 2, max(fleet.worker_num() // 2, 1)
 
@@ -42,9 +48,27 @@ def mixed(x, y):
         return paddle.mean(paddle.square(paddle.nn.Linear(6, 2)(hidden) - y))
 
 
+def squashed(x, y):
+    """Its gradients read no feed, whose copy to the device would wait for all transfers."""
+    with paddle.static.device_guard("gpu:0"):
+        x = paddle.tanh(x)
+    return mlp(x, y)
+
+
 def normalised(x, y):
     with paddle.static.device_guard("gpu:0"):
         hidden = paddle.nn.BatchNorm1D(6)(x)
+    return mlp(hidden, y)
+
+
+def with_host_output(x, y):
+    with paddle.static.device_guard("gpu:0"):
+        first, second = paddle.nn.Linear(6, 6)(x), paddle.nn.Linear(6, 6)(x)
+        if next(IS_ON_DEVICE):  # only it has the kernel
+            arguments = None, 0.0, False, "upscale_in_train", 0, False
+            hidden = paddle._C_ops.fused_dropout_add(first, second, *arguments)[0]
+        else:
+            hidden = first + second
     return mlp(hidden, y)
 
 
@@ -72,11 +96,11 @@ def train(model, make_optimizer, options=None, load=False):
     executor.run(startup)
     scope = paddle.static.global_scope()
     variables = {name: variable for name in names if (variable := scope.find_var(name))}
-    tensors = {n: t for n, v in variables.items() if (t := v.get_tensor())._is_initialized()}
+    held = {n: t for n, v in variables.items() if (t := v.get_tensor())._is_initialized()}
     random, losses = np.random.default_rng(0), []
     for step in range(STEPS):
         if load and step == 1:  # as scripts load weights
-            for tensor in tensors.values():
+            for tensor in held.values():
                 tensor.set(np.array(tensor) / 2, paddle.CPUPlace())
         feed = {
             name: random.normal(size=(REPLICAS * ROWS, width)).astype("float32")
@@ -88,9 +112,9 @@ def train(model, make_optimizer, options=None, load=False):
         if scheduler := getattr(main, "lr_scheduler", None):
             scheduler.step()
     if options is not None:
-        assert load or all(tensor._place().is_custom_place() for tensor in tensors.values())
+        assert load or all(tensor._place().is_custom_place() for tensor in held.values())
         losses = transpiler.world().reduce_mean(np.array(losses))
-    return {"losses": np.array(losses), **{name: np.array(t) for name, t in tensors.items()}}
+    return {"losses": np.array(losses), **{name: np.array(t) for name, t in held.items()}}
 
 
 def difference(model=mlp, optimizer=momentum, load=False, **options):
@@ -131,7 +155,49 @@ def update_in_a_branch():
     return 0.0
 
 
+def early_executor():
+    """A startup program with more in it than the pipeline's goes to Paddle's own executor."""
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    with (
+        paddle.static.program_guard(main, startup),
+        paddle.static.scope_guard(paddle.static.Scope()),
+    ):
+        loss = mlp(paddle.static.data("x", [-1, 6]), paddle.static.data("y", [-1, 2]))
+        transpiler.PipelineOptimizer(momentum()).minimize(loss)
+        with paddle.static.program_guard(paddle.static.Program(), startup):
+            paddle.nn.Linear(2, 2)
+        EARLY_EXECUTOR.run(startup)
+        scope = paddle.static.global_scope()
+        held = [tensors.find(scope, p.name) for p in main.global_block().all_parameters()]
+        devices = {tensor._place().custom_device_id() for tensor in held if tensor is not None}
+    assert devices == {fleet.worker_index()}, devices
+    return 0.0
+
+
+def float16_without_a_kernel():
+    """The device lists float16, but its matmul has no such kernel."""
+    gap = difference(amp=True, amp_configs={"init_loss_scaling": 8.0})
+    assert 1e-6 < gap < 5e-3, gap
+    return 0.0
+
+
+def peer_fails_in_a_send():
+    """Needs transfers that never end. Rank 0 goes on to copy its next micro-batch."""
+
+    def fail(*_):
+        time.sleep(1)
+        raise MemoryError("no room")
+
+    if fleet.worker_index() == 1:
+        DeviceGroup._finish_transfers = fail
+    return difference()
+
+
 CASES = {
+    "peer_fails_in_a_send": peer_fails_in_a_send,
+    "host_output": lambda: difference(with_host_output),
+    "early_executor": early_executor,
+    "float16": float16_without_a_kernel,
     "mlp": difference,
     "mixed": lambda: difference(mixed, adamw, accumulate_steps=3),
     "recompute": lambda: difference(recompute=True, schedule_mode="F-then-B"),
@@ -153,5 +219,5 @@ for case in sys.argv[1:]:
         result = CASES[case]()
     else:
         with without(*case.split("@")):
-            result = difference()
+            result = difference(squashed)
     print(json.dumps({"case": case, "difference": result}))

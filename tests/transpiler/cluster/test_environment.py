@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 from passes.errors import TranspileError
 from transpiler.cluster.environment import Membership, detect
+from transpiler.cluster.launch import rank_environments
 
 
 def detected(text):
@@ -27,6 +30,7 @@ OPENMPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2"
         MASTER,
         SBATCH,
         f"{SBATCH} SLURM_STEP_ID=4294967290",
+        f"{SBATCH} SLURM_STEP_ID=0 SLURM_PTY_PORT=40000",
         "SLURM_JOB_ID=8 SLURM_NTASKS=4",
         "PADDLE_TRAINER_ID=0 PADDLE_TRAINERS_NUM=1 TRANSPILER_EXPORTED=0/1",
     ],
@@ -55,6 +59,53 @@ def test_paddles_endpoints_give_the_master_and_the_local_rank():
     assert detected(f"{PADDLE} PADDLE_MASTER=a:9") == Membership(2, 3, 1, 2, "a", 1, "paddle")
 
 
+def test_as_in_fleet_master_addr_wins_and_the_endpoints_give_the_size():
+    assert detected(f"{PADDLE} {MASTER}") == Membership(2, 3, 1, 2, "10.0.0.1", 700, "paddle")
+    assert detected(f"{PADDLE} PADDLE_TRAINERS_NUM=") == detected(PADDLE)
+    launched = detected(f"{PADDLE} {MASTER} PADDLE_LOCAL_SIZE=2")  # the launcher may hold 700
+    assert (launched.master_address, launched.master_port) == ("10.0.0.1", 1)
+
+
+def test_our_launcher_makes_a_job_of_its_own_inside_anothers():
+    outer = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "700", "TRANSPILER_JOB": "outer"}
+    (first, second), (other, _) = (map(detect, rank_environments(2, outer)) for _ in range(2))
+    assert first.master_address == "127.0.0.1" and first.master_port != 700
+    assert first.job == second.job != other.job
+
+
+def test_ranks_of_mpirun_inside_sbatch_agree_on_the_master():
+    job = f"{OPENMPI} OMPI_COMM_WORLD_LOCAL_SIZE=1 {SBATCH} SLURM_JOB_NODELIST=n[1-2]"
+    first = f"{job} OMPI_COMM_WORLD_RANK=0 SLURMD_NODENAME=n1"
+    daemon = f"{job} SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n2 SLURMD_NODENAME=n2"
+    masters = {(m.master_address, m.master_port, m.job) for m in map(detected, (first, daemon))}
+    assert [address for address, _, _ in masters] == ["n1"]
+    with pytest.raises(TranspileError, match="Set MASTER_ADDR"):
+        detected(f"{first} SLURMD_NODENAME=n2")
+
+
+def test_an_srun_typed_in_an_interactive_shell_has_peers():
+    task = f"SLURM_PROCID=0 SLURM_PTY_PORT=40000 SLURM_TASK_PID={os.getpgrp()}"
+    assert detected(f"{SRUN} {task}").size == 7
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (TORCHRUN, "TORCHELASTIC_RUN_ID"),
+        (f"{TORCHRUN} TORCHELASTIC_RUN_ID=a", "TORCHELASTIC_RESTART_COUNT"),
+        (f"{TORCHRUN} TORCHELASTIC_RUN_ID=none", "SLURM_JOB_ID"),
+        (SRUN, "SLURM_JOB_ID"),
+        (SRUN, "SLURM_STEP_ID"),
+        (PADDLE, "PADDLE_JOB_ID"),
+        (f"{OPENMPI} {MASTER}", "PMIX_NAMESPACE"),
+        (TORCHRUN, "TRANSPILER_JOB"),
+    ],
+)
+def test_what_tells_jobs_apart(text, name):
+    assert detected(f"{text} {name}=1").job != detected(f"{text} {name}=2").job
+    assert detected(f"{text} {name}=1 TRANSPILER_JOB=a").job == "TRANSPILER_JOB=a"
+
+
 def test_slurms_lists_give_the_master_and_the_local_size():
     found = detected(SRUN)
     assert (found.master_address, found.local_rank, found.local_size) == ("gpu03", 0, 1)
@@ -63,7 +114,11 @@ def test_slurms_lists_give_the_master_and_the_local_size():
 
 
 def test_the_port_of_torchruns_agent_is_left_to_it():
-    assert detected(f"{TORCHRUN} TORCHELASTIC_USE_AGENT_STORE=True").master_port == 701
+    for first in (700, 12345, 29500, 40000):
+        agents = set(range(first, first + 50))
+        held = f"{TORCHRUN} TORCHELASTIC_USE_AGENT_STORE=True"
+        ours = {detected(f"{held} MASTER_PORT={port}").master_port for port in agents}
+        assert len(ours - agents) == len(agents)
     assert detected(f"{TORCHRUN} TRANSPILER_PORT=9").master_port == 9
 
 

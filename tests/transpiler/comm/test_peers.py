@@ -3,10 +3,12 @@
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
-from passes.errors import PeerError, TranspileError
+from passes.errors import PeerError, TranspileError, TranspileWarning
+from transpiler.cluster import rendezvous
 from transpiler.cluster.environment import Membership
 from transpiler.cluster.rendezvous import interface_of, join
 from transpiler.comm.exchange import exchange
@@ -15,14 +17,15 @@ from transpiler.comm.peers import Peers
 
 
 def on_ranks(positions, work, timeout=20, port=None):
-    """What `work(peers)` returns or raises for each (rank, size)."""
+    """What `work(peers)` returns or raises for each (rank, size), or each Membership."""
     port = port or free_port()
 
     def rank_main(position):
-        peers = Peers(*position)
+        member = position if isinstance(position, Membership) else Membership(*position)
+        peers = Peers(member.rank, member.size)
         peers.timeout = timeout
         try:
-            join(peers, Membership(*position, master_port=port))
+            join(peers, replace(member, master_port=port))
             return work(peers)
         except TranspileError as error:
             return error
@@ -93,15 +96,73 @@ def test_a_taken_port_is_refused():
     assert "Set TRANSPILER_PORT" in str(error)
 
 
-def test_a_stray_connection_is_dropped():
+@pytest.mark.parametrize(
+    "greeting",
+    [
+        b"GET / HTTP/1.1\r\n",
+        b'["hello", [1, 8]]',
+        b'["hello", [1, 8, ""]]',
+        b'["hello", [0, 2, ""]]',
+    ],
+)
+def test_a_stray_connection_is_dropped(greeting):
     def work(peers):
         if peers.rank == 0:
             with socket.create_connection(peers.links.addresses[1], timeout=10) as stray:
-                stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
-                assert stray.recv(1) == b""
+                stray.sendall(greeting + b'\n["trouble", "from a stranger"]\n')
+                while stray.recv(4096):
+                    pass
         return exchange(peers, (0, 1), "t", peers.rank, "t")
 
     assert on_ranks(world_of(2), work) == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("stranger", "message"),
+    [
+        (Membership(1, 2, job="b"), "rank 1 (b) and rank 0 (a) are of different jobs"),
+        (Membership(1, 2), "rank 1 (no job id) and rank 0 (a)"),
+        (Membership(1, 3, job="a"), "rank 1 has a world size of 3"),
+    ],
+)
+def test_a_stranger_is_turned_away_and_the_job_goes_on(stranger, message):
+    def start(member):
+        return on_ranks([member], lambda peers: exchange(peers, (0, 1), "t", 7, "t"), port=port)[0]
+
+    port = free_port()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(start, Membership(0, 2, job="a"))
+        assert message in str(start(stranger))
+        assert start(Membership(1, 2, job="a")) == first.result() == [7, 7]
+
+
+def test_a_job_on_one_host_listens_on_loopback_alone(monkeypatch):
+    bound, create_server = [], socket.create_server
+
+    def noted(address, **options):
+        bound.append(socket.gethostbyname(address[0]))
+        return create_server(address, **options)
+
+    monkeypatch.setattr(socket, "create_server", noted)
+    for is_guess in (False, True):
+        members = [Membership(r, 2, r, 2, "localhost", local_is_guess=is_guess) for r in range(2)]
+        assert on_ranks(members, lambda peers: peers.rank) == [0, 1]
+    assert bound == ["127.0.0.1"] * 4
+
+
+def test_a_name_may_take_until_the_timeout_to_resolve(monkeypatch):
+    connect, failures = socket.socket.connect, iter(range(20))
+
+    def late(connection, address):
+        if next(failures, None) is not None:
+            raise socket.gaierror("Name or service not known")
+        connect(connection, address)
+
+    monkeypatch.setattr(socket.socket, "connect", late)
+    monkeypatch.setattr(rendezvous, "_PATIENCE_WITH_NAMES", 0.05)
+    with pytest.warns(TranspileWarning, match="does not resolve yet") as caught:
+        assert on_ranks(world_of(2), lambda peers: peers.rank) == [0, 1]
+    assert len(caught) == 1
 
 
 def test_loopback_addresses_are_on_the_loopback_interface():
