@@ -5,6 +5,7 @@ transpiler run -n 2 examples/finetune_gpt2.py -- --text my.txt
 """
 
 import argparse
+import itertools
 import math
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def parser():
     add("--micro-batches", type=count, default=4, help="in a step")
     add("--rate", type=float, default=1e-4, help="the learning rate")
     add("--cut", type=int, help="blocks on the first rank; without it, the planner cuts")
+    add("--checkpoint", help="a folder to resume from, and to save to at the end or on SIGTERM")
     add("--held-out", type=count, default=16, help="rows at the text's end to evaluate on")
     add("--prompt", default="The interpreter", help="the start of the sample")
     add("--sample", type=count, default=30, help="tokens to write")
@@ -106,14 +108,24 @@ def main():
     executor.run(paddle.static.default_startup_program())
     transpiler.set_state_dict(program, gpt2.read_weights(folder), layer=model)
 
+    start = 0
+    if options.checkpoint:
+        start = transpiler.load_checkpoint(options.checkpoint, program, missing_ok=True).step
+
     def evaluate(feed, value):
         return executor.run(transpiler.for_test(program), feed=feed, fetch_list=[value])[0]
 
     say(f"held-out perplexity before: {perplexity(evaluate, loss, held_out, options.rows):.2f}")
     feeds = training_feeds(training, options, transpiler.layout(program).replica)
-    for step, feed in enumerate(feeds, 1):
+    for step, feed in enumerate(itertools.islice(feeds, start, None), start + 1):
         (value,) = executor.run(program, feed=feed, fetch_list=[loss])
         say(f"step {step:3}  loss {value:.6f}")
+        stop = transpiler.world().stop_requested()  # SIGTERM or SIGUSR1, on any rank
+        if options.checkpoint and (stop or step == options.steps):
+            transpiler.save_checkpoint(options.checkpoint, program)
+        if stop:
+            say(f"stopped after step {step}")
+            return
     say(f"held-out perplexity after: {perplexity(evaluate, loss, held_out, options.rows):.2f}")
     say(f"sample: {tokenizer.decode(continue_text(evaluate, logits, prompt, options))}")
 

@@ -3,8 +3,11 @@
 python examples/train_mlp.py                        # both stages in one process
 transpiler run -n 2 examples/train_mlp.py           # a pipeline
 transpiler run -n 4 examples/train_mlp.py           # two replicas of it
+transpiler run -n 2 examples/train_mlp.py -- run/   # saves there, also on SIGTERM, and resumes
 transpiler dump examples/train_mlp.py --world-size 4
 """
+
+import sys
 
 import numpy as np
 import paddle
@@ -34,22 +37,29 @@ main = paddle.static.default_main_program()
 executor = paddle.static.Executor()
 executor.run(paddle.static.default_startup_program())
 
-# The ranks of one replica feed the same rows, and each replica has its own.
-generator = np.random.default_rng(transpiler.layout(main).replica)
+folder = sys.argv[1] if sys.argv[1:] else None
+start = transpiler.load_checkpoint(folder, main, missing_ok=True).step if folder else 0
 
 
-def batch(rows):
+def batch(step, rows):
     """Points, and whether each lies inside the unit circle."""
+    # The ranks of one replica feed the same rows, and each replica has its own.
+    generator = np.random.default_rng([transpiler.layout(main).replica, step])
     x = generator.normal(size=(rows, 2)).astype("float32")
     return {"points": x, "inside": (np.linalg.norm(x, axis=1, keepdims=True) < 1).astype("int64")}
 
 
-for step in range(101):
-    (value,) = executor.run(main, feed=batch(64), fetch_list=[loss])
+for step in range(start, 101):
+    (value,) = executor.run(main, feed=batch(step, 64), fetch_list=[loss])
     if step % 20 == 0 and fleet.is_first_worker():
         print(f"step {step:3}  loss {value:.4f}")
+    stop = transpiler.world().stop_requested()  # SIGTERM or SIGUSR1, on any rank
+    if folder and (stop or step % 50 == 0):
+        transpiler.save_checkpoint(folder, main)
+    if stop:
+        sys.exit()
 
-held_out = batch(1000)
+held_out = batch(101, 1000)
 (scores,) = executor.run(transpiler.for_test(main), feed=held_out, fetch_list=[logits])
 if fleet.is_first_worker():
     print(f"accuracy {np.mean(scores.argmax(axis=1) == held_out['inside'][:, 0]):.3f}")

@@ -52,6 +52,20 @@ def test_one_nan_is_not_lost_among_the_differences():
     assert all(map(math.isnan, differences([1, np.nan], broken, [1, 2], plain)))
 
 
+@pytest.mark.slow
+def test_the_short_example_saves_when_asked_to_stop_and_resumes(tmp_path):
+    example, folder = ROOT / "examples/train_mlp.py", tmp_path / "checkpoint"
+    straight, _ = run_ok([example], 2, tmp_path)
+    asked = "import os, runpy, signal, sys, transpiler; transpiler.world().stop_requested(); "
+    asked += "signal.raise_signal(signal.SIGTERM); sys.argv.pop(0); runpy.run_path(sys.argv[0])"
+    stopped, _ = run_ok(["-c", asked, example, folder], 2, tmp_path)
+    resumed, _ = run_ok([example, folder], 2, tmp_path)
+    lines = [
+        re.findall("^(?:step|accuracy).*", o.output, re.M) for o in (straight, stopped, resumed)
+    ]
+    assert len(lines[1]) == 1 and lines[1] + lines[2] == lines[0]
+
+
 def test_the_short_example_learns(tmp_path):
     first, _ = run_ok([ROOT / "examples/train_mlp.py"], 2, tmp_path)
     assert float(re.search(r"accuracy (\S+)", first.output)[1]) > 0.95
