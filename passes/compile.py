@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from passes.analysis.batch import BatchAnalysis, analyse_batch, likely_batch_inputs
+from passes.analysis.batch import BatchAnalysis, likely_batch_inputs
 from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for
+from passes.analysis.phases import Phases
 from passes.errors import TranspileError
-from passes.ir import Pass, Program
+from passes.ir import Op, Pass, Program
 from passes.mesh import Mesh
 from passes.planner.plan import Observer, Plan, make_plan
 from passes.rewrites.backward.accumulate import Accumulate
@@ -24,6 +25,7 @@ from passes.rewrites.cpu.bias_gradients import BiasGradients
 from passes.rewrites.cpu.faster_kernels import FasterKernels
 from passes.rewrites.cpu.fuse_linear import FuseLinear
 from passes.rewrites.loss.expose_count import ExposeCount
+from passes.rewrites.loss.gather_rows import GatherRows
 from passes.rewrites.loss.hoist_state import HoistState
 from passes.rewrites.loss.scale_loss import ScaleLoss
 from passes.rewrites.loss.weigh_loss import WeighLoss
@@ -48,9 +50,13 @@ from passes.verifier import Summary, verify
 class Compiled:
     program: Program
     plan: Plan
-    analysis: BatchAnalysis
+    phases: Phases
     batch_inputs: frozenset[str]  # the inputs that were taken to have rows
     summary: Summary  # of what the verifier checked
+
+    @property
+    def analysis(self) -> BatchAnalysis:
+        return self.phases.analysis
 
     @functools.cached_property
     def feeds_by_rank(self) -> list[set[str]]:
@@ -70,36 +76,48 @@ def compile_job(
 
 
 def compile_training(
-    plan: Plan, batch_inputs: Collection[str] | None = None, observe: Observer | None = None
+    plan: Plan,
+    batch_inputs: Collection[str] | None = None,
+    observe: Observer | None = None,
+    fetched: Collection[str] = (),
 ) -> Compiled:
-    """`batch_inputs` are the inputs that have rows, if a feed has shown that."""
+    """`batch_inputs` are the inputs that have rows, if a feed has shown that.
+
+    A value that must be computed from all rows, and that training does not need, is left out unless
+    it is among the `fetched`.
+    """
     if plan.placed.loss_gradient is None:
         return _compile_inference(plan, batch_inputs, observe)
     inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
-    program, analysis = _sections(plan, plan.placed, inputs, plan.gradient_replicas, observe)
+    program, phases = _sections(plan, inputs, fetched, observe)
     program = _apply(_training_passes(plan), program, observe)
     program = _apply(plan.settings.passes, program, observe, run_users_pass)
-    return Compiled(program, plan, analysis, inputs, verify(program, plan, inputs))
+    return Compiled(program, plan, phases, inputs, verify(program, plan, inputs, fetched))
 
 
 def _sections(
-    plan: Plan, program: Program, inputs: frozenset[str], replicas: int, observe: Observer | None
-) -> tuple[Program, BatchAnalysis]:
+    plan: Plan, inputs: frozenset[str], fetched: Collection[str], observe: Observer | None
+) -> tuple[Program, Phases]:
     """Cuts the graph into sections whose micro-batches add up to the whole batch."""
     settings = plan.settings
     first: list[Pass] = [CopyShared(), CutSections(plan.schedule, plan.layout.mesh)]
-    program = _apply(first, program, observe)
-    analysis = analyse_batch(program, inputs)
-    inferred = not (settings.loss_reduction or settings.loss_weight)
-    several = settings.accumulate_steps * replicas > 1
-    if program.loss and inferred and several and analysis.facts[program.loss].kind is Kind.QUOTIENT:
-        program = _apply([ExposeCount(analysis)], program, observe)
-        analysis = analyse_batch(program, inputs)
-    weight = settings.loss_weight if program.loss else None
+    program = _apply(first, plan.placed, observe)
+    phases = plan.phases(program, inputs, fetched)
+    is_inferred = phases.is_split and not phases.is_given and not phases.tail.moved
+    if program.loss and is_inferred and phases.analysis.facts[program.loss].kind is Kind.QUOTIENT:
+        program = _apply([ExposeCount(phases.analysis)], program, observe)
+        phases = plan.phases(program, inputs, fetched)
     weigh = WeighLoss(
-        analysis, settings.accumulate_steps, replicas, settings.loss_reduction, weight
+        phases.analysis,
+        settings.accumulate_steps,
+        plan.gradient_replicas,
+        settings.loss_reduction,
+        settings.loss_weight if program.loss else None,
+        phases.fetched,
     )
-    return _apply([HoistState(analysis), weigh], program, observe), analysis
+    return _apply(
+        [GatherRows(phases), HoistState(phases.analysis), weigh], program, observe
+    ), phases
 
 
 def _training_passes(plan: Plan) -> Iterator[Pass]:
@@ -150,10 +168,8 @@ def compile_evaluation(
     graph, settings = plan.placed, plan.settings
     loss = graph.loss if graph.loss in wanted else None
     roots = [*wanted, *([settings.loss_weight] if loss and settings.loss_weight else [])]
-    ops = [
-        replace(op, random=False) if "is_test" in op.attrs else op
-        for op in needed_for(forward_ops(graph), roots, given=graph.state)
-    ]
+    ops = map(_in_test_mode, needed_for(forward_ops(graph), roots, given=graph.state))
+    graph = replace(graph, inner=tuple(map(_in_test_mode, graph.inner)))
     inputs = likely_batch_inputs(graph) if batch_inputs is None else frozenset(batch_inputs)
     forward_only = Schedule(
         plan.schedule.placement,
@@ -166,10 +182,15 @@ def compile_evaluation(
     program = graph.with_ops(ops, startup=(), loss=loss, loss_gradient=None, gradients={})
     program = replace(program, given=frozenset())
     pruned = replace(plan, placed=program)
-    program, analysis = _sections(plan, program, inputs, 1, observe)
+    program, phases = _sections(pruned, inputs, wanted, observe)
     last: list[Pass] = [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
     program = _apply(last, program, observe)
-    return Compiled(program, plan, analysis, inputs, verify(program, pruned, inputs))
+    return Compiled(program, plan, phases, inputs, verify(program, pruned, inputs, wanted))
+
+
+def _in_test_mode(op: Op) -> Op:
+    is_affected = "is_test" in op.attrs
+    return replace(op, random=False, attrs={**op.attrs, "is_test": True}) if is_affected else op
 
 
 def _compile_inference(

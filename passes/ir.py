@@ -15,12 +15,12 @@ from typing import Any
 
 from passes.mesh import Ring
 from passes.schedules.tasks import Order, Schedule
-from passes.sections import AFTER_TASKS, TASKS, Section, SectionKey, StrEnum
+from passes.sections import AFTER_TASKS, ONCE, TASKS, Section, SectionKey, StrEnum
 
 FORWARD, BACKWARD, OPTIMIZE = "forward", "backward", "optimize"
 # The role that ops have in each section, where it is not FORWARD. Transfers may have either.
 ROLES: dict[Section | None, str] = dict.fromkeys((Section.B, Section.BW, Section.W), BACKWARD)
-ROLES.update(dict.fromkeys(AFTER_TASKS, OPTIMIZE))
+ROLES.update(dict.fromkeys(set(AFTER_TASKS) - {Section.METRICS}, OPTIMIZE))
 
 EVERYWHERE = -1  # the stage mark of "gpu:all"
 
@@ -28,7 +28,10 @@ EVERYWHERE = -1  # the stage mark of "gpu:all"
 REPLICA_SHARE = "@replica_share"  # n / the replica's rows
 GLOBAL_SHARE = "@global_share"  # n / the rows of all replicas that share a gradient
 ROW_FACTOR = "@row_weight"  # GLOBAL_SHARE * micro-batches * replicas: 1 when all are equal
+ROWS = "@rows"  # n
+REPLICA_ROWS, GLOBAL_ROWS = "@replica_rows", "@global_rows"  # these last for the whole step
 ROW_SCALARS = (REPLICA_SHARE, GLOBAL_SHARE, ROW_FACTOR)
+ROW_COUNTS = (ROWS, REPLICA_ROWS, GLOBAL_ROWS)
 
 OPAQUE = "opaque"  # the dtype of a control-flow stack or tensor array, which cannot leave a section
 _ITEM_BYTES = {
@@ -71,12 +74,18 @@ class Type:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
+def row_types(loss: Type | None) -> dict[str, Type]:
+    """The types of the scalars that the runtime gives. Shares are as precise as the loss."""
+    share = Type("float64" if loss and loss.dtype == "float64" else "float32")
+    return dict.fromkeys(ROW_SCALARS, share) | dict.fromkeys(ROW_COUNTS, Type("int64"))
+
+
 class Trait(StrEnum):
     """What the compiler has noted of an op."""
 
     SNAPSHOT = "snapshot"  # it copies state that the forward pass goes on to change
-    LINEAR = "linear"  # a branch whose two sides are linear
     ONLY_STATISTICS = "overwrites_only_statistics"  # control flow that may run again
+    ONE_DRAW = "one_draw"  # its random numbers are the same for the whole batch
     AMP = "amp"  # it works in 16 bits
     MAY_BE_EMPTY = "may_be_empty"  # the data decides an operand's size, which may be 0
     EVERYWHERE = "everywhere"  # each stage that uses it is to get a copy
@@ -102,6 +111,7 @@ class Op:
     replica: int | None = None  # the only one that runs it
     traits: frozenset[Trait] = frozenset()
     sublayer: str | None = None  # the path of the traced Layer that made it
+    slots: tuple[str, ...] = ()  # of a forward op: Paddle's names for its inputs, then its outputs
 
     @property
     def origin(self) -> str:
@@ -119,6 +129,11 @@ class Op:
         marks = {"peer_stage": self.peer_stage, "replica": self.replica}
         given = {name: value for name, value in marks.items() if value is not None}
         return {**self.attrs, **{t.value: True for t in Trait if t in self.traits}, **given}
+
+    @property
+    def draws_once(self) -> bool:
+        """Whether its random numbers are the same for all micro-batches and replicas."""
+        return self.role == OPTIMIZE or self.section in ONCE or Trait.ONE_DRAW in self.traits
 
     @property
     def overwrites(self) -> tuple[str, ...]:
@@ -199,6 +214,12 @@ class Program:
     scaling: Scaling = Scaling()
     # The state that a Layer puts in the scope before the startup program runs.
     given: frozenset[str] = frozenset()
+    # The blocks of control flow, for analysis only. An op's `forward` is the key of the op that
+    # holds it. A block starts with "enter", which names that op's inputs and then the block's
+    # arguments, and ends with "yield", which has its results and then the inputs' last values.
+    inner: tuple[Op, ...] = ()
+    primals: Mapping[str, str] = field(default_factory=dict)  # what each gradient is of
+    batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # as the user gave them
 
     @property
     def placement(self) -> tuple[int, ...]:
@@ -210,6 +231,9 @@ class Program:
         """The number of pipeline ranks."""
         assert self.schedule is not None
         return len(self.schedule.ranks)
+
+    def batch_axis(self, feed: str) -> int | None:
+        return self.batch_axes.get(feed, 0)
 
     def stages_on(self, pipeline_rank: int) -> list[int]:
         return [stage for stage, rank in enumerate(self.placement) if rank == pipeline_rank]

@@ -20,11 +20,13 @@ class Section(StrEnum):
     TOTAL = "total"
     RECV = "RECV"
     F = "F"
+    WHOLE = "whole"  # once, on all rows, between the forward and the backward tasks
     B = "B"  # input gradients
     BW = "BW"
     W = "W"  # weight gradients
     SEND = "SEND"
     REDUCE = "reduce"
+    METRICS = "metrics"
     UPDATE = "update"
     REPORT = "report"
 
@@ -32,7 +34,8 @@ class Section(StrEnum):
 F, B, W, BW = Section.F, Section.B, Section.W, Section.BW  # as the literature writes schedules
 BEFORE_TASKS = (Section.BEGIN, Section.COUNT, Section.TOTAL)
 TASKS = (Section.RECV, F, B, BW, W, Section.SEND)
-AFTER_TASKS = (Section.REDUCE, Section.UPDATE, Section.REPORT)
+AFTER_TASKS = (Section.REDUCE, Section.METRICS, Section.UPDATE, Section.REPORT)
+ONCE = (Section.BEGIN, Section.TOTAL, Section.WHOLE, *AFTER_TASKS)
 
 
 class SectionKey(NamedTuple):

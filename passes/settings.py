@@ -27,6 +27,16 @@ _PLAN = Check(
     lambda x: isinstance(x, str | os.PathLike) and x,
     os.fspath,
 )
+_AXES = Check(
+    "a dict from the names of inputs to an axis, or to None",
+    lambda x: (
+        isinstance(x, Mapping)
+        and all(
+            isinstance(n, str) and (a is None or whole(-64, 64).accepts(a)) for n, a in x.items()
+        )
+    ),
+    dict,
+)
 _STAGE = Check(
     "1: only stage 1, which splits the optimizer's state, is supported, and a longer pipeline "
     "splits parameters and gradients",
@@ -121,6 +131,8 @@ class Settings:
     chunks: int | None = option(None, COUNT)
     loss_reduction: str | None = option(None, _REDUCTION)
     loss_weight: str | None = option(None, _ANY)
+    whole_batch: bool = option(False, _FLAG)
+    batch_axes: Mapping[str, int | None] | None = option(None, _AXES)
     recompute: bool = option(False, _ANY)
     checkpoints: tuple[str, ...] = option(
         (), list_of("values of the program", _ANY.accepts), "recompute_configs.checkpoints"

@@ -28,6 +28,7 @@ _BARE = re.compile(r"(?!_$)[A-Za-z_@][\w.@]*", re.ASCII)
 _CLASSES = {
     c.__name__: c for c in (State, Shard, Scaling, Ring, Schedule, Task, Transfer, frozenset)
 }
+_LISTS = ("startup", "ops", "inner")
 _IN_BRACES = [
     f for f in fields(Op) if f.name not in "type inputs outputs attrs section stage".split()
 ]
@@ -52,17 +53,20 @@ def format_op(op: Op, types: Mapping[str, Type] | None = None) -> str:
 
 
 def format_program(program: Program) -> str:
-    defined = {name for op in (*program.startup, *program.ops) for name in op.outputs}
+    defined = {
+        name for op in (*program.startup, *program.ops, *program.inner) for name in op.outputs
+    }
     others = replace(program, types={n: t for n, t in program.types.items() if n not in defined})
     lines = []
     for each in fields(Program):
         value = getattr(others, each.name)
         if isinstance(value, Mapping):
             lines += [f"{each.name} {_name(key)} = {_value(item)}" for key, item in value.items()]
-        elif each.name not in ("startup", "ops") and value != each.default:
+        elif each.name not in _LISTS and value != each.default:
             lines.append(f"{each.name} = {_value(value)}")
-    for heading, ops in (("startup:", program.startup), ("ops:", program.ops)):
-        lines += [heading, *(f"  {format_op(op, program.types)}" for op in ops)]
+    for name in _LISTS:
+        if ops := getattr(program, name):
+            lines += [f"{name}:", *(f"  {format_op(op, program.types)}" for op in ops)]
     return "\n".join(lines)
 
 
@@ -73,7 +77,7 @@ def parse_program(text: str) -> Program:
     for number, line in enumerate(text.split("\n"), 1):
         reader = _Reader(line)
         try:
-            if line.strip() in ("startup:", "ops:"):
+            if line.strip().removesuffix(":") in _LISTS:
                 ops = lists[line.strip(" :")] = []
             elif ops is not None and reader.tokens:
                 ops.append(reader.op(found["types"]))

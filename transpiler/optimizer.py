@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 
 from passes.compile import Compiled, compile_job
+from passes.doubts import doubts
 from passes.errors import TranspileError, TranspileWarning
 from passes.layout import resolve_mesh
 from passes.settings import Settings
@@ -116,13 +117,5 @@ def on_this_device(settings: Settings) -> Settings:
 
 
 def warn_of_mixed_rows(compiled: Compiled) -> None:
-    plan = compiled.plan
-    places = list(dict.fromkeys(f"`{op.type}` at {op.origin}" for op in compiled.analysis.mixing))
-    if places and plan.settings.accumulate_steps * plan.layout.mesh.data > 1:
-        more = f" and {len(places) - 3} more" if len(places) > 3 else ""
-        warnings.warn(
-            f"Some ops mix the rows of a batch: {', '.join(places[:3])}{more}. They will see one "
-            "micro-batch at a time, as under gradient accumulation, unlike in one process.",
-            TranspileWarning,
-            stacklevel=3,
-        )
+    for doubt in doubts(compiled.phases):
+        warnings.warn(doubt, TranspileWarning, stacklevel=3)

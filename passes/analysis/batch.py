@@ -2,208 +2,416 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from passes.analysis import batch_axis
-from passes.analysis.batch_facts import STATISTICS, BatchFact, Kind, Statistic
+from passes.analysis import sizes
+from passes.analysis.batch_facts import KNOWN, STATISTICS, BatchFact, Kind, MixesRows, Statistic
 from passes.analysis.combining import combine
-from passes.analysis.dataflow import forward_ops
-from passes.analysis.sizes import SIZE_ARITHMETIC, powers_after
-from passes.ir import OPAQUE, Op, Program
+from passes.analysis.constants import describe_constant
+from passes.analysis.control_flow import ControlFlow
+from passes.analysis.gradient_ops import GradientOps
+from passes.analysis.pointers import pointers_after
+from passes.analysis.rows import RowFlow
+from passes.analysis.selections import Selections
+from passes.analysis.shapes import Shapes
+from passes.analysis.sizes import has_rows, row_symbol
+from passes.ir import BACKWARD, FORWARD, ROW_COUNTS, Op, Program
+from passes.ops import structures as s
+from passes.ops.dims import Dims
+from passes.ops.registry import dims_of
 
-_SELECTING = {"masked_select": 1, "nonzero": 0}  # the input that is the mask
-_SHAPES = ("shape", "shape64", "numel")
-_SUMS = frozenset(
-    "sum nansum squared_l2_norm l1_norm matmul dot einsum count_nonzero count_labels".split()
-)
-_MEANS = ("mean", "mean_all", "accuracy")
-Facts = Sequence[BatchFact]
+_SIZE_SLOTS = frozenset("shape repeat_times sections starts ends strides start end step".split())
 
 
 @dataclass
 class BatchAnalysis:
+    """Ops go by their index in the program."""
+
+    shapes: Shapes
     facts: dict[str, BatchFact] = field(default_factory=dict)
     statistics: dict[str, Statistic] = field(default_factory=dict)
-    mixing: list[Op] = field(default_factory=list)  # ops through which rows see each other
+    mixing: set[int] = field(default_factory=set)  # these need all rows at once
+    early: set[int] = field(default_factory=set)  # so do these, but only those of the feed
+    unknown: set[int] = field(default_factory=set)  # of `mixing`, those that have no rule
+    baked: set[int] = field(default_factory=set)  # these work only on the declared number of rows
+    # By an op's first result, the sizes that it takes for numbers, and so for the whole batch's.
+    whole_sizes: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def denominator(self, quotient: Op) -> str:
         """The count that the cause of a QUOTIENT divides by."""
         counter = quotient.type != "divide" and self.statistics[quotient.outputs[0]].counter
         return counter.outputs[0] if counter else quotient.inputs[1]
 
+    def adds_up(self, name: str) -> bool:
+        """Whether the micro-batches' values, as they are, add up to the batch's."""
+        return self.facts[name].kind in (Kind.PARTIAL_COUNT, Kind.SIZE)
+
+    def sizes_read_by(self, op: Op) -> tuple[str, ...]:
+        return self.whole_sizes.get(op.outputs[0], ()) if op.outputs else ()
+
+    def powers(self, name: str) -> tuple[int, ...] | None:
+        """The power of the batch's rows in each element of a size, if it has no other rows."""
+        batch, contents = self.shapes.symbols.batch, self.shapes.known.get(name)
+        rows = [sizes.as_size(each).rows for each in contents or ()]
+        fits = contents and all(each.keys() <= {batch} and each.get(batch, 0) >= 0 for each in rows)
+        return tuple(each.get(batch, 0) for each in rows) if fits else None
+
+    def coefficients(self, name: str) -> tuple[int, ...] | None:
+        """What those powers are multiplied by, if that is known before the program runs."""
+        contents = [sizes.as_size(each) for each in self.shapes.known.get(name, ())]
+        fixed = all(not each.lengths and each.coefficient.denominator == 1 for each in contents)
+        known = fixed and self.powers(name) is not None
+        return tuple(int(each.coefficient) for each in contents) if known else None
+
+    def blocks(self, name: str) -> int | None:
+        """If its micro-batches can be joined: how many runs of them lie along its axis."""
+        fact = self.facts[name]
+        if fact.kind is not Kind.ROWS or fact.axis is None or fact.pointer:
+            return None
+        shape, outer = self.shapes.of[name], fact.outer or 1
+        symbol = row_symbol(shape[fact.axis])
+        is_dense = len(shape) == len(self.shapes.types[name].shape)
+        return outer if symbol and symbol.ordered and is_dense and isinstance(outer, int) else None
+
+    def has_batch_rows(self, name: str) -> bool:
+        """Whether each row of the batch has an equal part of it."""
+        axis = self.facts[name].axis
+        is_rows = self.blocks(name) is not None and axis is not None
+        return is_rows and row_symbol(self.shapes.of[name][axis or 0]) is self.shapes.symbols.batch
+
 
 def likely_batch_inputs(program: Program) -> frozenset[str]:
-    """The inputs that have rows. For those of a fixed first size, only a feed can tell."""
+    """The inputs that have rows. For those of a fixed size, only a feed can tell."""
+    axes = {name: program.batch_axis(name) for name in program.feeds}
     shapes = {name: program.types[name].shape for name in program.feeds}
-    first = Counter(s[0] for s in sorted(shapes.values(), key=len, reverse=True) if s)
-    rows = -1 if -1 in first or not first else max(first, key=lambda n: (n > 1, first[n]))
-    return frozenset(name for name, shape in shapes.items() if shape[:1] == (rows,))
+    rows = {n: shapes[n][axis] for n, axis in axes.items() if axis is not None and shapes[n]}
+    counts = Counter(rows[name] for name in sorted(rows, key=lambda name: -len(shapes[name])))
+    size = -1 if -1 in counts or not counts else max(counts, key=lambda n: (n > 1, counts[n]))
+    return frozenset(name for name in rows if rows[name] == size or name in program.batch_axes)
 
 
-def analyse_batch(program: Program, batch_inputs: Collection[str]) -> BatchAnalysis:
-    return _Analyser(program, batch_inputs).run()
+def analyse_batch(
+    program: Program, batch_inputs: Collection[str], exact: bool = True, rows: int = 1
+) -> BatchAnalysis:
+    """Unless `exact`, no op is early, and sums on sizes go by the micro-batch's own rows.
+
+    A micro-batch is likely to have `rows` rows.
+    """
+    return _Analyser(program, batch_inputs, exact, rows).run()
 
 
 class _Analyser:
-    def __init__(self, program: Program, batch_inputs: Collection[str]) -> None:
-        self.ops, self.types, self.analysis = forward_ops(program), program.types, BatchAnalysis()
-        self.facts = self.analysis.facts
+    def __init__(self, program: Program, inputs: Collection[str], exact: bool, rows: int) -> None:
+        self.program, self.types, self.exact = program, program.types, exact
+        self.shapes = Shapes(program, inputs, rows)
+        self.analysis = BatchAnalysis(self.shapes)
+        self.facts = facts = self.analysis.facts
+        self.selections = Selections(self.shapes, facts)
+        self.selections.hidden.update(name for op in program.inner for name in op.outputs)
+        self.control = ControlFlow(program, facts, self.shapes, self._visit)
+        self.gradient_ops = GradientOps(facts, self.shapes)
         self.differentiated = {op.forward for op in program.ops} - {None}
-        written = {name for op in self.ops for name in op.overwrites}
-        for name in program.feeds:
-            kind = Kind.ROWS if name in batch_inputs else Kind.INVARIANT
-            self.facts[name] = BatchFact(kind, axis=0, feed_only=True)
+        self.index, self.depth = -1, 0  # the program's op, and how far inside its blocks
+        self.in_backward = False
+        written = {name for op in program.ops if op.role == FORWARD for name in op.overwrites}
+        for name in (*program.feeds, *ROW_COUNTS):
+            kind, axis = (
+                (Kind.ROWS, program.batch_axis(name)) if name in inputs else (Kind.INVARIANT, None)
+            )
+            facts[name] = BatchFact(kind, axis, feed_only=True, early=True)
         for name in program.state:
             # A frozen vector, such as class weights, is as good as a constant.
             frozen = name not in written and name not in program.gradients
-            is_vector = len(self.types[name].shape) < 2
-            self.facts[name] = BatchFact(Kind.INVARIANT, feed_only=frozen and is_vector)
+            constant = frozen and len(self.types[name].shape) < 2
+            facts[name] = BatchFact(Kind.INVARIANT, feed_only=constant, early=constant)
 
     def run(self) -> BatchAnalysis:
-        for op in self.ops:
-            inputs = [self.facts[name] for name in op.inputs]
-            feed_only = all(fact.feed_only for fact in inputs) and not op.random
-            feed_only = feed_only and op.key not in self.differentiated and not op.overwrites
-            # State that follows the data moves with each micro-batch. Batch norm may be frozen.
-            changes_state = op.overwrites and op.type not in batch_axis.BATCH_NORMS
-            if changes_state and any(fact.kind is not Kind.INVARIANT for fact in inputs):
-                self.analysis.mixing.append(op)
-            for index, name in enumerate(op.outputs):
-                if name not in op.inputs:
-                    self.facts[name] = self._result(op, inputs, index, feed_only)
+        for index, op in enumerate(self.program.ops):
+            self.index = index
+            if op.role == FORWARD:
+                self._visit(op)
+            elif op.role == BACKWARD and op.key in self.control.blocks:
+                self._check_own_backward(op)
         return self.analysis
 
-    def _result(self, op: Op, inputs: Facts, index: int, feed_only: bool) -> BatchFact:
-        kinds = {fact.kind for fact in inputs}
+    def _visit(self, op: Op) -> None:
+        inputs = [self.facts[name] for name in op.inputs]
+        dims = dims_of(op, self.types)
+        self.shapes.infer(op, dims)
+        self.selections.made_by.update(dict.fromkeys(op.outputs, op))
+        free = op.key not in self.differentiated and not op.overwrites
+        feed_only = free and not op.random and all(fact.feed_only for fact in inputs)
+        early = free and all(fact.early for fact in inputs)
+        try:
+            results = self._results(op, dims, inputs, feed_only, early)
+            if op.overwrites and not (dims and dims.unchanged):
+                _check_state(op, results)
+        except MixesRows:
+            self._mixes(op, dims, inputs, early)
+            return
+        feed_only &= not self.analysis.sizes_read_by(op)
+        for name, fact in zip(op.outputs, results):
+            if name not in op.inputs:
+                is_size = fact.kind is not Kind.BATCH_CONSTANT and name in self.shapes.known
+                fixed = is_size and self.analysis.coefficients(name) is not None
+                self.facts[name] = replace(
+                    fact,
+                    feed_only=feed_only and fact.kind not in STATISTICS,
+                    early=fixed or (early and not (op.random and fact.kind is Kind.ROWS)),
+                )
+
+    def _results(
+        self, op: Op, dims: Dims | None, inputs: list[BatchFact], feed_only: bool, early: bool
+    ) -> Sequence[BatchFact]:
+        kinds, count = {fact.kind for fact in inputs}, len(op.outputs)
         if kinds <= {Kind.INVARIANT}:
-            return BatchFact(Kind.INVARIANT, feed_only=feed_only)
-        if Kind.ROWS in kinds:
-            if index == 0 and kinds & (STATISTICS - {Kind.BATCH_CONSTANT}):
-                self.analysis.mixing.append(op)
-            return self._from_rows(op, inputs, index, feed_only)
-        if Kind.SIZE in kinds:
-            return self._from_sizes(op, inputs, index, feed_only)
-        fact = combine(op, inputs, self.types)
-        if fact.kind is Kind.LINEAR and Kind.PARTIAL_COUNT in kinds:
-            self.analysis.statistics[op.outputs[0]] = Statistic(op, mean=False)
-        return fact
+            fact = BatchFact(Kind.INVARIANT)
+            if dims and count and self.shapes.symbols.batch.declared and not op.overwrites:
+                return [
+                    describe_constant(fact, op, dims, inputs, self.shapes),
+                    *[fact] * (count - 1),
+                ]
+            return [fact] * count
+        if op.key in self.control.blocks:
+            return self._through_blocks(op)
+        of_sizes = kinds <= {Kind.SIZE, *KNOWN} or (dims and isinstance(dims.structure, s.SizeOf))
+        if of_sizes and count and (found := self._sizes(op, inputs)):
+            return found
+        makes_rows = Kind.SIZE in kinds and any(
+            has_rows(size) for name in op.outputs for size in self.shapes.of.get(name, ())
+        )
+        if Kind.ROWS in kinds or makes_rows:
+            if kinds & (STATISTICS - KNOWN):
+                raise MixesRows
+            if dims is None:
+                return self._of_gradient_op(op)
+            return self._from_rows(op, dims, inputs, feed_only, early)
+        inputs = self._as_numbers(op, inputs, early, range(len(inputs)))
+        fact = combine(op, dims, inputs, self.types)
+        if fact.kind is Kind.LINEAR and any(each.kind is Kind.PARTIAL_COUNT for each in inputs):
+            self._add(Statistic(op, mean=False))
+        return [fact] * count
 
-    def _from_sizes(self, op: Op, inputs: Facts, index: int, feed_only: bool) -> BatchFact:
-        result = self.types[op.outputs[index]]
-        size = next(fact for fact in inputs if fact.kind is Kind.SIZE)
-        if op.type == "cast" and result.is_float:
-            if size.powers != (1,):
-                return BatchFact(Kind.OPAQUE, cause=op)
-            # Scaled up like any sum, a count of rows is the whole batch's exactly.
-            self.analysis.statistics[op.outputs[0]] = Statistic(op, mean=False)
-            return BatchFact(Kind.BATCH_CONSTANT)
-        if op.type in SIZE_ARITHMETIC and not result.is_float and result.is_static:
-            powers = powers_after(op, inputs, self.types, index)
-            kind = Kind.SIZE if powers is None or any(powers) else Kind.INVARIANT
-            return BatchFact(kind, powers=powers, feed_only=feed_only)
-        if result.is_scalar:
-            return BatchFact(Kind.OPAQUE, cause=op)
-        if any(fact.kind in STATISTICS - {Kind.BATCH_CONSTANT} for fact in inputs):
-            self.analysis.mixing.append(op)
-        axis = self._axis_in_shape(inputs, len(result.shape))
-        return BatchFact(Kind.ROWS, axis, positional=op.type == "arange", feed_only=feed_only)
+    def _sizes(self, op: Op, inputs: Sequence[BatchFact]) -> list[BatchFact] | None:
+        """The results, if they are sizes that each micro-batch computes for itself."""
+        steady = (
+            Kind.BATCH_CONSTANT
+            if any(f.kind is Kind.BATCH_CONSTANT for f in inputs)
+            else Kind.INVARIANT
+        )
+        if not self.exact and any(fact.kind is Kind.SIZE for fact in inputs):
+            for name in op.outputs:
+                if name not in self.shapes.known and (unknown := self.shapes.contents(name)):
+                    own = (self.shapes.symbols.rows((each,), 1, additive=False) for each in unknown)
+                    self.shapes.known[name] = tuple(own)
+        if not all(name in self.shapes.known for name in op.outputs):
+            return None
+        varying = (any(map(has_rows, self.shapes.known[name])) for name in op.outputs)
+        return [BatchFact(Kind.SIZE if each else steady) for each in varying]
 
-    @staticmethod
-    def _axis_in_shape(inputs: Facts, rank: int) -> int | None:
-        """The batch axis of a result whose shape is the op's last input, or last `rank` inputs."""
-        last = inputs[-1].powers if inputs else None
-        if last and len(last) == rank:
-            return last.index(1) if 1 in last else None
-        places = [i for i, fact in enumerate(inputs[-rank:]) if fact.powers == (1,)]
-        if rank == 1:
-            return 0
-        return places[0] if places and len(inputs) >= rank else None
+    def _as_numbers(
+        self, op: Op, inputs: list[BatchFact], early: bool, positions: Collection[int]
+    ) -> list[BatchFact]:
+        """What the sizes among these operands are to an op that computes with them."""
+        numbers, whole = list(inputs), []
+        for position in positions:
+            if inputs[position].kind is not Kind.SIZE:
+                continue
+            name = op.inputs[position]
+            symbols = [row_symbol(each) for each in self.shapes.known[name]]
+            if self.analysis.powers(name) is not None and not self.depth and op.outputs:
+                numbers[position] = BatchFact(Kind.BATCH_CONSTANT)
+                whole.append(name)
+            elif early and self.exact:
+                raise MixesRows
+            elif all(symbol and symbol.additive for symbol in symbols):
+                numbers[position] = BatchFact(Kind.PARTIAL_COUNT)
+            else:
+                numbers[position] = BatchFact(Kind.OPAQUE, cause=op)
+        if whole:
+            self.analysis.whole_sizes[op.outputs[0]] = tuple(dict.fromkeys(whole))
+        return numbers
 
-    def _from_rows(self, op: Op, inputs: Facts, index: int, feed_only: bool) -> BatchFact:
-        output = op.outputs[index]
-        rows = {name: fact for name, fact in zip(op.inputs, inputs) if fact.kind is Kind.ROWS}
-        axes = {name: fact.axis for name, fact in rows.items()}
-        first, fact = next(iter(rows.items()))
-        selector = next((fact.selector for fact in rows.values() if fact.selector), None)
-        if op.type in _SHAPES:
-            return self._size_of(op, fact, feed_only)
-        if op.type in _SELECTING:
-            mask = op.inputs[_SELECTING[op.type]]
-            selector = mask if mask in rows else None
-            return BatchFact(Kind.ROWS, 0, selector, positional=True, feed_only=feed_only)
-        if self._reduces(op, axes, output):
-            return self._statistic(op, index, selector, feed_only)
-        positional = any(fact.positional for fact in rows.values())
-        picks = batch_axis.picks_rows(op, axes, self.types)
-        if (picks and not any(fact.positional for fact in inputs[1:])) or (
-            index == 0 and batch_axis.mixes_rows(op, axes, self.types)
+    def _from_rows(
+        self, op: Op, dims: Dims, inputs: list[BatchFact], feed_only: bool, early: bool
+    ) -> list[BatchFact]:
+        slots = op.slots or [""] * len(inputs)
+        data = [n for n in range(len(inputs)) if not (dims.structure and slots[n] in _SIZE_SLOTS)]
+        if (
+            Kind.SIZE in {fact.kind for fact in inputs}
+            and isinstance(dims.structure, s.Sized)
+            and dims.needed
         ):
-            self.analysis.mixing.append(op)
-        axis = self._axis_in_shape(inputs[1:], len(self.types[output].shape))
-        if axis is None or op.type not in ("reshape", "expand"):
-            axis = batch_axis.output_axis(op, op.inputs.index(first), fact.axis, output, self.types)
-        positional = positional and not self.types[output].is_float
-        return BatchFact(Kind.ROWS, axis, selector, positional, feed_only=feed_only)
+            raise MixesRows
+        computes = any(inputs[n].kind is Kind.SIZE for n in data) and op.outputs
+        if computes and not self.exact and not self.types[op.outputs[0]].is_float:
+            raise MixesRows  # perhaps on row numbers, which only a micro-batch's size goes with
+        inputs = self._as_numbers(op, inputs, early, data)
+        if any(fact.kind in STATISTICS - KNOWN for fact in inputs):
+            raise MixesRows
+        flow = RowFlow(op, dims, inputs, self.selections)
+        if flow.is_baked:
+            self.analysis.baked.add(self.index)
+        pointers = pointers_after(op, dims, flow.inputs, self.shapes, flow.used_indexes)
+        if not (flow.summed and dims.mean):
+            self.gradient_ops.row_wise[op.type].append(op)
+        # A result that the rule says nothing of is for the op's own gradient.
+        rest = BatchFact(Kind.INVARIANT if dims.unchanged else Kind.ROWS)
+        results = [
+            BatchFact(Kind.ROWS, *rows, pointer) if rows else rest
+            for rows, pointer in zip(flow.results, pointers)
+        ]
+        if flow.summed:
+            counter = self.selections.counter(op, flow.summed.size) if dims.mean else None
+            if dims.counter:
+                counting, name = dims.counter, f"{op.outputs[0]}@COUNT"
+                counter = op.beside(counting.type, counting.inputs, name, **counting.attrs)
+            feed_only &= not self.analysis.sizes_read_by(op)
+            results[0] = self._statistic(
+                Statistic(op, dims.mean, counter=counter), feed_only, early
+            )
+        return results
 
-    def _size_of(self, op: Op, fact: BatchFact, feed_only: bool) -> BatchFact:
-        if op.type == "numel" and fact.selector:
-            return BatchFact(Kind.PARTIAL_COUNT)
-        if op.type == "numel":
-            return BatchFact(Kind.SIZE, powers=(1,), feed_only=feed_only)
-        rank = len(self.types[op.inputs[0]].shape)
-        powers = tuple(int(axis == fact.axis) for axis in range(rank))
-        known = fact.axis is not None and not fact.selector
-        return BatchFact(Kind.SIZE, powers=powers if known else None, feed_only=feed_only)
-
-    def _reduces(self, op: Op, axes: dict[str, int | None], output: str) -> bool:
-        """Whether the batch axis is gone from the output. `axes` has the inputs with rows.
-
-        Reductions and products say which axes they remove. For any other op the shapes must tell:
-        rows of unknown number are gone if the result's size is known, and rows of a fixed number
-        only if the result is a single number.
-        """
-        result = self.types[output]
-        name, axis = next(iter(axes.items()))
-        shape = self.types[name].shape
-        if result.dtype == OPAQUE or op.type in batch_axis.RESHAPES:
-            return False
-        if axis is not None:
-            if op.type in batch_axis.REDUCTIONS and (along := batch_axis.axes_of(op, len(shape))):
-                return axis in along
-            contracted = batch_axis.is_contracted(op, op.inputs.index(name), axis, len(shape))
-            if contracted is not None:
-                return contracted
-            if shape[axis] != -1:
-                return not result.shape or (result.is_scalar and shape[axis] > 1)
-        if -1 not in shape:
-            return result.is_scalar
-        # Beside an input of fixed rows, Paddle infers a static shape although the rows remain.
-        pinned = any(a is not None and self.types[n].shape[a] > 0 for n, a in axes.items())
-        return result.is_static and not pinned
-
-    def _statistic(self, op: Op, index: int, selector: str | None, feed_only: bool) -> BatchFact:
-        output = op.outputs[index]
-        reduction = op.attrs.get("reduction")
-        mean = (op.type in _MEANS or reduction == "mean") and index == 0
-        if op.type == "accuracy" and index:
-            return BatchFact(Kind.PARTIAL_COUNT)
-        if not mean and (index or not (op.type in _SUMS or reduction == "sum")):
-            return BatchFact(Kind.OPAQUE, cause=op)
-        counter = self._counter(op, selector) if mean else None
-        if feed_only and self.types[output].is_static and counter is None and len(op.outputs) == 1:
-            self.analysis.statistics[output] = Statistic(op, mean, feed_only=True)
+    def _statistic(self, statistic: Statistic, feed_only: bool, early: bool) -> BatchFact:
+        op, counter, result = statistic.op, statistic.counter, self.types[statistic.name]
+        if (
+            feed_only
+            and result.is_static
+            and not counter
+            and len(op.outputs) == 1
+            and not self.depth
+        ):
+            self._add(replace(statistic, feed_only=True))
             return BatchFact(Kind.BATCH_CONSTANT)
-        if not self.types[output].is_float:
-            return BatchFact(Kind.PARTIAL_COUNT)
+        if early and self.exact and not self.depth:
+            raise MixesRows
+        if not result.is_float:
+            return (
+                BatchFact(Kind.OPAQUE, cause=op)
+                if statistic.mean
+                else BatchFact(Kind.PARTIAL_COUNT)
+            )
+        self._add(statistic)
         counted = counter is None or all(self.facts[name].feed_only for name in counter.inputs)
-        self.analysis.statistics[output] = Statistic(op, mean, counter=counter)
         kind = Kind.LINEAR if counted else Kind.QUOTIENT
         return BatchFact(kind, requires_grad=op.key in self.differentiated, cause=op)
 
-    @staticmethod
-    def _counter(op: Op, selector: str | None) -> Op | None:
-        name = f"{op.outputs[0]}@COUNT"
-        if op.type == "nll_loss":
-            ignored = op.attrs["ignore_index"]
-            return op.beside("count_labels", op.inputs[1:], name, ignore_index=ignored)
-        return op.beside("count_nonzero", [selector], name) if selector else None
+    def _add(self, statistic: Statistic) -> None:
+        if not self.depth:
+            self.analysis.statistics[statistic.name] = statistic
+        elif not self.in_backward and (statistic.counter or not statistic.mean):
+            raise MixesRows  # no pass can scale it in there
+
+    def _of_gradient_op(self, op: Op) -> list[BatchFact]:
+        if not op.type.endswith("_grad"):
+            raise MixesRows
+        results = self.gradient_ops.results(op)
+        self.gradient_ops.row_wise[op.type].append(op)
+        return [each or BatchFact(Kind.OPAQUE, cause=op) for each in results]
+
+    def _through_blocks(self, op: Op) -> list[BatchFact]:
+        self.depth += 1
+        try:
+            results = self.control.results(op)
+        finally:
+            self.depth -= 1
+        learns = op.key in self.differentiated
+        return [replace(f, requires_grad=learns and f.kind in STATISTICS) for f in results]
+
+    def _check_own_backward(self, op: Op) -> None:
+        """A backward function of the user's can mix rows that its forward function keeps apart."""
+        given = [self.control.traced(self.program.primals.get(name, name)) for name in op.inputs]
+        self.depth, self.in_backward = 1, True
+        try:
+            for block in self.control.blocks[op.key]:
+                self.control.through(block, given)
+        except MixesRows:
+            ops = enumerate(self.program.ops)
+            self.analysis.mixing.update(n for n, each in ops if each.key == op.forward)
+        self.depth, self.in_backward = 0, False
+
+    def _mixes(self, op: Op, dims: Dims | None, inputs: list[BatchFact], early: bool) -> None:
+        """Notes the op, and guesses where a micro-batch's results would have their rows."""
+        analysis, batch = self.analysis, self.shapes.symbols.batch
+        if op.outputs:
+            analysis.whole_sizes.pop(op.outputs[0], None)
+        fresh = [name for name in op.outputs if name not in op.inputs]
+        rows = {n: [size for size in self.shapes.of[n] if has_rows(size)] for n in fresh}
+        shareable = all(
+            len(own) <= 1 and all(row_symbol(x) is batch for x in own) for own in rows.values()
+        )
+        is_early = early and self.exact and shareable and not self.depth and dims is not None
+        for name in fresh:
+            self.shapes.known.pop(name, None)
+            fact = self._guess(op, name, inputs, keep_shape=is_early)
+            if is_early and fact.kind is not Kind.ROWS:
+                fact = BatchFact(Kind.BATCH_CONSTANT)
+            self.facts[name] = replace(fact, early=is_early)
+        has_results = any(self.facts[name].kind is Kind.ROWS for name in fresh)
+        if self.depth:
+            if (has_results or op.overwrites) and not (self.in_backward and dims is None):
+                raise MixesRows
+            return
+        (analysis.early if is_early else analysis.mixing).add(self.index)
+        if dims is None and op.key not in self.control.blocks and not op.type.endswith("_grad"):
+            analysis.unknown.add(self.index)
+        if batch.declared and self._has_baked_size(op, dims, inputs):
+            analysis.baked.add(self.index)
+
+    def _has_baked_size(self, op: Op, dims: Dims | None, inputs: Sequence[BatchFact]) -> bool:
+        """Whether a constant size, or a constant's, may be the declared number of rows."""
+        declared = self.shapes.symbols.batch.declared or 1
+        asked = [n for slot in ("shape", "sections") for n in self.shapes.asked(op, slot) or ()]
+        if dims is not None:
+            given = list(zip(op.inputs, dims.inputs, inputs))
+            rows = {
+                own[f.axis]
+                for _, own, f in given
+                if f.kind is Kind.ROWS and f.axis is not None and own
+            }
+            for name, own, fact in given:
+                if fact.kind is not Kind.ROWS and (fact.pointer or rows.intersection(own) - {None}):
+                    asked += self.shapes.of.get(name, ())
+        return (
+            any(isinstance(n, int) and n > 1 and not n % declared for n in asked)
+            and -1 not in asked
+        )
+
+    def _guess(self, op: Op, name: str, inputs: Sequence[BatchFact], keep_shape: bool) -> BatchFact:
+        shape, declared = self.shapes.of[name], self.types[name].shape
+        axes = [axis for axis, size in enumerate(shape) if has_rows(size)]
+        if not axes and not keep_shape and len(shape) == len(declared):
+            source = (self.shapes.of[n] for n, f in zip(op.inputs, inputs) if f.kind is Kind.ROWS)
+            before = [sizes.as_declared(x) for each in source for x in each if has_rows(x)]
+            unknown = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+            fixed = [n for n, size in enumerate(shape) if isinstance(size, int) and size in before]
+            is_fixed = any(isinstance(size, int) for size in before)
+            axes = fixed or unknown or [0] * (is_fixed and not self.types[name].is_scalar)
+        if not axes:
+            requires_grad = op.key in self.differentiated
+            return BatchFact(Kind.OPAQUE, requires_grad=requires_grad, cause=op)
+        lengths = [
+            self.shapes.symbols.length((name, n), sizes.likely(x)) if has_rows(x) else x
+            for n, x in enumerate(shape)
+        ]
+        own = shape[axes[0]]
+        if not row_symbol(own) or not (
+            keep_shape
+            or sizes.may_be_whole(
+                sizes.over(own, sizes.Size.of(row_symbol(own) or self.shapes.symbols.batch))
+            )
+        ):
+            each = sizes.likely(own) / self.shapes.symbols.batch.likely
+            own = sizes.times(
+                self.shapes.batch, self.shapes.symbols.length((name, "per row"), each)
+            )
+        self.shapes.of[name] = (*lengths[: axes[0]], own, *lengths[axes[0] + 1 :])
+        outers = (fact.outer for fact in inputs if fact.kind is Kind.ROWS)
+        return BatchFact(Kind.ROWS, axes[0], next(outers, 1) if keep_shape else None)
+
+
+def _check_state(op: Op, results: Sequence[BatchFact]) -> None:
+    """State that follows the data must move once, by the whole batch."""
+    for name, fact in zip(op.outputs, results):
+        if name in op.inputs and fact.kind is not Kind.INVARIANT:
+            raise MixesRows

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from passes.analysis.sizes import Extent
 from passes.ir import Op
 
 
 class Kind(Enum):
     INVARIANT = auto()  # the same in every micro-batch
     ROWS = auto()  # a part for each row
-    SIZE = auto()  # integers taken from the shape of rows
+    SIZE = auto()  # integers in proportion to the number of rows
     BATCH_CONSTANT = auto()  # of the whole batch, and known before the model runs
     PARTIAL_COUNT = auto()  # an integer sum over rows, which adds up over micro-batches
     LINEAR = auto()  # linear in sums and means over rows, so micro-batches can share it out
@@ -18,14 +19,32 @@ class Kind(Enum):
     OPAQUE = auto()  # combines rows in some other way
 
 
+STATISTICS = frozenset(Kind) - {Kind.INVARIANT, Kind.ROWS, Kind.SIZE}
+KNOWN = frozenset((Kind.INVARIANT, Kind.BATCH_CONSTANT))  # to every micro-batch
+INEXACT = frozenset((Kind.NONLINEAR, Kind.OPAQUE))  # which micro-batches cannot share out
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """Each element is a position within its own row, along a dimension of the micro-batch."""
+
+    size: Extent  # of that dimension
+    outer: Extent | None = 1
+    column: tuple[int, int] | None = None  # only the elements at this axis and index are
+    has_room: bool = False  # it points at the start of a row's entries, and an offset may follow
+
+
 @dataclass(frozen=True, slots=True)
 class BatchFact:
     kind: Kind
-    axis: int | None = None  # ROWS: the batch axis, if it is known
-    selector: str | None = None  # ROWS: the mask that chose them, if their number is up to data
-    positional: bool = False  # ROWS: made from row numbers within the micro-batch
-    powers: tuple[int, ...] | None = None  # SIZE: the power of the row count in each element
-    feed_only: bool = False  # can be computed from the feed, without the model
+    # ROWS: their axis, if it is known. That dimension may be a product, with the rows as a factor
+    # after `outer`: time-major tokens have the length there. None fits any.
+    axis: int | None = None
+    outer: Extent | None = 1
+    pointer: Pointer | None = None
+    feed_only: bool = False  # each micro-batch can compute it from its feed, without the model
+    early: bool = False  # it can be computed from the whole batch's feed, without the model
+    flat: frozenset[int] = frozenset()  # INVARIANT: the axes along which any order would do
     requires_grad: bool = False  # a gradient flows back through its sums
     cause: Op | None = None  # the op that made it a QUOTIENT, NONLINEAR or OPAQUE
 
@@ -45,4 +64,5 @@ class Statistic:
         return self.op.outputs[0]
 
 
-STATISTICS = frozenset(Kind) - {Kind.INVARIANT, Kind.ROWS, Kind.SIZE}
+class MixesRows(Exception):
+    """An op's result for one row depends on other rows, or on the row's place in the batch."""

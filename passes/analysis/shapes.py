@@ -1,160 +1,190 @@
-"""A likely size for every dimension that is only known at run time.
-
-An input's first dimension is the micro-batch's rows, and its others are `ASSUMED_SIZE`. From there
-sizes follow the ops. They feed estimates only: a wrong one costs speed, never correctness.
-"""
+"""The shape of each value, and the contents of those that hold sizes, in symbols."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
-from itertools import chain, repeat
+from collections.abc import Collection, Sequence
 
-from passes.analysis.batch_axis import RESHAPES, axes_of
-from passes.ir import FORWARD, Op, Program
+from passes.analysis import sizes
+from passes.analysis.size_arithmetic import Contents, evaluate
+from passes.analysis.sizes import Extent, Size, has_rows, likely, over, product, times
+from passes.analysis.symbols import ASSUMED_SIZE, Symbols
+from passes.ir import Op, Program, Type
+from passes.ops import structures as s
+from passes.ops.dims import Dims
 
-ASSUMED_SIZE = 128
-
-Shape = tuple[int, ...]
-
-_TAKING_A_SHAPE = frozenset(
-    "reshape expand full full_with_tensor uniform gaussian randint empty".split()
-)
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": lambda a, b: a // (b or 1),
-}
+Extents = tuple[Extent, ...]
+Partial = list[Extent | None]
+_MOST_SIZES = 16  # in a tensor that holds a shape
+_ENDLESS = 10**9  # the end of a slice that has none
 
 
-def likely_shapes(program: Program, rows: int) -> dict[str, Shape]:
-    return _Guesser(program, rows).run()
+class Shapes:
+    def __init__(self, program: Program, batch_inputs: Collection[str], rows: int) -> None:
+        self.types = program.types
+        axes = {name: program.batch_axis(name) or 0 for name in batch_inputs}
+        declared = {name: self.types[name].shape[axis] for name, axis in axes.items()}
+        fixed = math.gcd(*(size for size in declared.values() if size > 0))
+        self.symbols = Symbols(fixed or rows, fixed or None)
+        self.batch = Size.of(self.symbols.batch)
+        self.of: dict[str, Extents] = {}
+        self.known: dict[str, Contents] = {}
+        for name in (*program.feeds, *program.state):
+            found: Partial = [None] * len(self.types[name].shape)
+            if name in axes:
+                found[axes[name]] = times(self.batch, max(declared[name] // (fixed or 1), 1))
+            self.settle(name, found, name)
 
+    def infer(self, op: Op, dims: Dims | None) -> None:
+        by_label = self._by_label(op, dims) if dims else {}
+        for index, name in enumerate(op.outputs):
+            if not name or name in op.inputs:
+                continue
+            labels = dims.outputs[index] if dims else (None,) * len(self.types[name].shape)
+            found = [by_label.get(label) for label in labels]
+            if dims and dims.structure and (not index or isinstance(dims.structure, s.Split)):
+                found = self._structured(op, dims, index, found)
+            if dims and isinstance(dims.structure, s.TensorArray) and not found and not index:
+                self.of[name] = self.of[op.inputs[dims.structure.operand]]
+            else:
+                self.settle(name, found, op)
+        if dims and op.outputs and all(_holds_sizes(self.types.get(n)) for n in op.outputs):
+            self._evaluate(op, dims)
 
-class _Guesser:
-    def __init__(self, program: Program, rows: int) -> None:
-        self.program, self.rows = program, rows
-        self.declared = {name: type.shape for name, type in program.types.items()}
-        self.shapes = {
-            name: _fill(shape, [rows] if shape[0] == -1 else []) if -1 in shape else shape
-            for name, shape in self.declared.items()
-        }
-        self.numbers: dict[str, Shape] = {}  # the contents of tensors that hold sizes
+    def settle(self, name: str, found: Partial, origin: Op | str) -> None:
+        """Paddle's types can be wrong about rows, but have the last word on any other size."""
+        declared = self.types[name].shape
+        if len(found) != len(declared):
+            found = [None] * len(declared)
+        shape = []
+        for axis, (size, stated) in enumerate(zip(found, declared)):
+            if stated >= 0 and not has_rows(size):
+                size = stated
+            shape.append(self._new_length(origin, name, axis) if size is None else size)
+        self.of[name] = tuple(shape)
 
-    def run(self) -> dict[str, Shape]:
-        forward = {op.key: op for op in self.program.ops if op.role == FORWARD}
-        for op in self.program.ops:
-            for index, name in enumerate(op.outputs):
-                declared = self.declared.get(name, ())
-                if -1 in declared and name not in op.inputs:
-                    twin = None if op.forward is None else forward.get(op.forward)
-                    guess = self._gradient(op, twin, index) if twin else self._result(op, declared)
-                    if len(guess) == len(declared):
-                        sizes = (max(g, 1) if d == -1 else d for d, g in zip(declared, guess))
-                        self.shapes[name] = tuple(sizes)
-            if op.role == FORWARD and op.outputs and (numbers := self._evaluate(op)):
-                self.numbers[op.outputs[0]] = numbers
-        return self.shapes
+    def contents(self, name: str) -> Contents | None:
+        if name not in self.known and _holds_sizes(self.types[name]):
+            count = self.types[name].size
+            return tuple(self.symbols.length((name, "holds", n)) for n in range(count))
+        return self.known.get(name)
 
-    def _gradient(self, op: Op, forward: Op, index: int) -> Shape:
-        declared = self.declared[op.outputs[index]]
-        for name in (*forward.inputs[index : index + 1], *forward.inputs):
-            if self.declared[name] == declared:
-                return self.shapes[name]
-        return self._result(op, declared)
+    def asked(self, op: Op, slot: str) -> Contents | None:
+        """The sizes that an op takes in a slot."""
+        if slot in op.attrs:
+            given = op.attrs[slot]
+            values = given if isinstance(given, tuple) else (given,)
+            return tuple(map(int, values)) if all(_is_whole(each) for each in values) else None
+        parts = [self.contents(name) for name, own in zip(op.inputs, op.slots) if own == slot]
+        return sum(filter(None, parts), ()) if parts and None not in parts else None
 
-    def _result(self, op: Op, declared: Shape) -> Shape:
-        given = [self.shapes[name] for name in op.inputs]
-        if op.type in _TAKING_A_SHAPE:
-            asked = tuple(chain.from_iterable(self.numbers.get(name, ()) for name in op.inputs))
-            asked = asked or op.attrs.get("shape", ())
-            if isinstance(asked, tuple) and len(asked) >= len(declared):
-                old = chain(given[0] if given else (), repeat(-1))
-                pairs = zip(declared, asked[-len(declared) :], old)
-                declared = tuple(d if d != -1 else max(int(a), -1) or o for d, a, o in pairs)
-        if not given or -1 not in declared:
-            return _fill(declared, [self.rows])
-        first = given[0]
-        if op.type == "arange" and all(name in self.numbers for name in op.inputs[-1:]):
-            return (max(self.numbers.get(name, (1,))[0] for name in op.inputs),)
-        if op.type in RESHAPES:
-            return self._reshaped(op.inputs[0], declared)
-        if op.type == "transpose" and "perm" in op.attrs:
-            return tuple(first[int(axis)] for axis in op.attrs["perm"])
-        if op.type in ("matmul", "bmm") and min(map(len, given)) > 1:
-            outer = first[-1 if op.attrs.get("transpose_x") else -2]
-            inner = given[1][-2 if op.attrs.get("transpose_y") else -1]
-            return (*max(given, key=len)[:-2], outer, inner)
-        return self._along_axes(op, self._inherited(op, declared), given)
-
-    def _inherited(self, op: Op, declared: Shape) -> list[int]:
-        """Unknown sizes come from inputs of as many dimensions, or else in the order they had."""
-        alike = [self.shapes[name] for name in op.inputs if self._lines_up(name, declared)]
-        if alike:
-            return [max(sizes) for sizes in zip(*alike)]
-        return list(_fill(declared, max(map(self._unknown, op.inputs), key=len) or [self.rows]))
-
-    def _lines_up(self, name: str, declared: Shape) -> bool:
-        return len(self.declared[name]) == len(declared) and -1 in self.declared[name]
-
-    @staticmethod
-    def _along_axes(op: Op, shape: list[int], given: Sequence[Shape]) -> Shape:
-        if len(given[0]) != len(shape):
-            return tuple(shape)
-        if op.type in ("concat", "split", "split_with_num"):
-            for axis in axes_of(op, len(shape)) or ():
-                joined = sum(each[axis] for each in given if len(each) == len(shape))
-                shape[axis] = joined // len(op.outputs)
-        elif "conv" in op.type or "pool" in op.type:
-            strides = op.attrs.get("strides", ())
-            start = 1 if str(op.attrs.get("data_format")).endswith("C") else 2
-            for axis, stride in zip(range(start, len(shape)), strides):
-                grows = "transpose" in op.type
-                shape[axis] = int(shape[axis] * stride if grows else shape[axis] / max(stride, 1))
-        return tuple(shape)
-
-    def _reshaped(self, source: str, declared: Shape) -> Shape:
-        """The last unknown size takes the elements that the others leave."""
-        left = math.prod(self.shapes[source]) // max(abs(math.prod(declared)), 1)
-        count, before = declared.count(-1), self._unknown(source)
-        hints = before if len(before) >= count else [self.rows, *[ASSUMED_SIZE] * count]
-        sizes = []
-        for hint in hints[: count - 1]:
-            sizes.append(math.gcd(hint, left))
-            left //= sizes[-1]
-        return _fill(declared, [*sizes, left])
-
-    def _unknown(self, name: str) -> list[int]:
-        return [size for size, known in zip(self.shapes[name], self.declared[name]) if known == -1]
-
-    def _evaluate(self, op: Op) -> Shape | None:
-        """Follows the arithmetic that models do on shapes."""
-        if op.type in ("shape", "shape64"):
-            return self.shapes[op.inputs[0]]
-        if op.type == "full":
-            value = op.attrs.get("value")
-            is_size = isinstance(value, int | float) and abs(value) < 2**40
-            is_size = is_size and self.shapes[op.outputs[0]] in ((), (1,))
-            return (int(value or 0),) if is_size else ()
-        if not op.inputs or any(name not in self.numbers for name in op.inputs):
+    def bounds(self, op: Op, number: int, size: Extent) -> tuple[Extent, Extent] | None:
+        """Where a slice starts and ends on its `number`-th axis, if it takes every element."""
+        starts, ends, strides = (self.asked(op, slot) for slot in ("starts", "ends", "strides"))
+        if (
+            not starts
+            or not ends
+            or (op.type == "strided_slice" and (strides or ())[number:][:1] != (1,))
+        ):
             return None
-        known = [self.numbers[name] for name in op.inputs]
-        if op.type in ("stack", "concat"):
-            return tuple(chain.from_iterable(known))
-        if op.type in ("cast", "assign", "reshape", "squeeze", "unsqueeze"):
-            return known[0]
-        if op.type == "slice" and op.attrs.get("starts") and op.attrs.get("ends"):
-            return known[0][int(op.attrs["starts"][0]) : int(op.attrs["ends"][0])]
-        if op.type == "scale":
-            scale, bias = op.attrs.get("scale", 1), op.attrs.get("bias", 0)
-            results = [size * scale + bias for size in known[0]]
-        elif op.type in _ARITHMETIC:
-            results = list(map(_ARITHMETIC[op.type], *known))
+        start, end = starts[number], ends[number]
+        end = size if isinstance(end, int) and end >= _ENDLESS else end
+        first, last = (
+            self.symbols.add(size, each) if sizes.as_size(each).coefficient < 0 else each
+            for each in (start, end)
+        )
+        return None if first is None or last is None else (first, last)
+
+    def _by_label(self, op: Op, dims: Dims) -> dict[str | None, Extent]:
+        found: dict[str | None, Extent] = {}
+        for name, labels in zip(op.inputs, dims.inputs):
+            for label, size in zip(labels, self.of.get(name, ())):
+                known = found.get(label, 1)
+                if label and (known == 1 or (has_rows(size) and not has_rows(known))):
+                    found[label] = size
+        return found
+
+    def _new_length(self, origin: Op | str, name: str, axis: int) -> Size:
+        if isinstance(origin, str):
+            return self.symbols.length((name, axis))
+        given = tuple(self.of.get(each, ()) for each in origin.inputs)
+        guess: float = ASSUMED_SIZE
+        if given and len(given[0]) == len(self.types[name].shape):
+            strides = origin.attrs.get("strides") or (1,)
+            stride = max(strides[0], 1) ** (-1 if "transpose" in origin.type else 1)
+            guess = likely(given[0][axis]) / stride
+        return self.symbols.length((origin.type, given, axis, guess), guess)
+
+    def _structured(self, op: Op, dims: Dims, index: int, found: Partial) -> Partial:
+        x = self.of.get(op.inputs[0], ()) if op.inputs else ()
+        match dims.structure:
+            case s.Reshape(None, merged):
+                return [*x[: merged.start], product(x[n] for n in merged if x), *x[merged.stop :]]
+            case s.Reshape(str(slot)):
+                return self._reshaped(x, self.asked(op, slot), self.types[op.outputs[0]])
+            case s.Sized(slot) if len(asked := self.asked(op, slot) or ()) == len(found):
+                return [old if new == -1 else new for old, new in zip(found, asked)]
+            case s.Sized():
+                return [size if size != 1 else None for size in found]
+            case s.Tile(slot):
+                counts = [*[1] * len(found), *(self.asked(op, slot) or [None] * len(found))]
+                pairs = zip(found, counts[len(counts) - len(found) :])
+                return [None if n is None else times(size or 1, n) for size, n in pairs]
+            case s.Interleave(axis, slot):
+                count = self.asked(op, slot) if slot in op.attrs else None
+                found[axis] = times(x[axis], count[0]) if count else None
+            case s.Concat(axis, False):
+                found[axis] = self.symbols.total((self.of[n] or (1,))[axis] for n in op.inputs)
+            case s.Split(axis, slot) if len(found) == len(x):
+                sections = (
+                    self.asked(op, slot) if slot else [over(x[axis], len(op.outputs))] * (index + 1)
+                )
+                found[axis] = sections[index] if sections and sections[index] != -1 else None
+            case s.Slice(axes):
+                for number, axis in enumerate(axes):
+                    if dims.inputs[0][axis] in dims.outputs[0]:
+                        bounds = self.bounds(op, number, x[axis])
+                        length = bounds and self.symbols.add(bounds[1], bounds[0], -1)
+                        found[dims.outputs[0].index(dims.inputs[0][axis])] = length
+            case s.Range():
+                start, end, step = (self.asked(op, slot) for slot in ("start", "end", "step"))
+                span = start and end and self.symbols.add(end[0], start[0], -1)
+                return [over(span, step[0]) if span and step else None]
+            case s.TensorArray(operand, stacked_at, joined_at) if found:
+                found = list(self.of[op.inputs[operand]])
+                if stacked_at is not None:
+                    found.insert(stacked_at, None)
+                elif joined_at is not None and joined_at < len(found):
+                    found[joined_at] = None
+        return found
+
+    def _reshaped(self, x: Extents, asked: Sequence[Extent] | None, result: Type) -> Partial:
+        given = result.shape if asked is None or len(asked) != len(result.shape) else asked
+        found = [x[n] if size == 0 and n < len(x) else size for n, size in enumerate(given)]
+        if found.count(-1) != 1:
+            return [None if size == -1 else size for size in found]
+        rest = over(product(x), product(size for size in found if size != -1))
+        return [rest if size == -1 else size for size in found]
+
+    def _evaluate(self, op: Op, dims: Dims) -> None:
+        counts = [self.types[name].size for name in op.outputs]
+        if isinstance(dims.structure, s.SizeOf):
+            shape = self.of[op.inputs[0]]
+            results: Sequence[Contents] | None = [
+                (product(shape),) if dims.structure.total else shape
+            ]
         else:
-            return None
-        return tuple(map(int, results)) if all(abs(each) < 2**40 for each in results) else None
+            given = [each for name in op.inputs if (each := self.contents(name))]
+            complete = len(given) == len(op.inputs)
+            results = evaluate(op, dims, given, counts, self.symbols) if complete else None
+        if results and list(map(len, results)) == counts:
+            self.known.update(zip(op.outputs, results))
+        else:
+            for name in op.outputs:  # an earlier round of a loop may have known it
+                self.known.pop(name, None)
 
 
-def _fill(declared: Shape, sizes: Sequence[int]) -> Shape:
-    supply = chain(sizes, repeat(ASSUMED_SIZE))
-    return tuple(next(supply) if size == -1 else size for size in declared)
+def _holds_sizes(type: Type | None) -> bool:
+    return bool(type and "int" in type.dtype and type.is_static and 0 < type.size <= _MOST_SIZES)
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, int) or (isinstance(value, float) and value.is_integer())

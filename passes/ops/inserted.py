@@ -13,11 +13,13 @@ from passes.ir import OPAQUE, Op, Type
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-TRANSFERS, COLLECTIVES = ("send_v2", "recv_v2"), ("all_reduce", "broadcast")
+TRANSFERS, COLLECTIVES = ("send_v2", "recv_v2"), ("all_reduce", "broadcast", "all_gather_rows")
 COMMUNICATION = (*TRANSFERS, *COLLECTIVES)
 GATES = ("skip_if", "skip_unless_due")  # each may end its section early
 SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
-ON_HOST = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed", "zero_bucket"))  # not the executor
+NO_VALUES = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed"))  # they compute nothing
+_ON_ROWS = ("no_rows", "collect_rows", "join_batch", "own_rows")
+ON_HOST = NO_VALUES.union(_ON_ROWS, ["zero_bucket"])  # the executor does not run these
 DECLARED: dict[str, Callable[..., Any]] = {}
 
 
@@ -156,6 +158,61 @@ def count_nonzero(result: Type, x: Type) -> Type:
 def count_labels(result: Type, y: Type, weights: Type | None = None, *, ignore_index: int) -> Type:
     """What `nll_loss` divides by."""
     return Type(result.dtype)
+
+
+@_declare
+def count_elements(result: Type, x: Type) -> Type:
+    return Type(result.dtype)
+
+
+@_declare
+def count_rows(result: Type, *masks: Type, factors: tuple[float, ...]) -> Type:
+    """The weighted total of what each mask selects. A single number stands for as many rows."""
+    return Type(result.dtype)
+
+
+@_declare
+def scale_size(result: Type, x: Type, own: Type, rows: Type, *, powers: tuple[int, ...]) -> Type:
+    """Sizes of a micro-batch with `own` rows, as those of a batch: x * (rows / own) ** powers."""
+    return x
+
+
+@_declare
+def batch_size(
+    result: Type, rows: Type, *, factors: tuple[int, ...], powers: tuple[int, ...]
+) -> Type:
+    """factors * rows ** powers."""
+    return result
+
+
+@_declare
+def no_rows(result: Type, *, axis: int, blocks: int) -> Type:
+    """An empty list of a value's micro-batches. They have `blocks` runs of rows along `axis`."""
+    return result
+
+
+@_declare
+def collect_rows(result: Type, parts: Type, x: Type) -> Type:
+    """Adds a micro-batch to the list."""
+    return parts
+
+
+@_declare
+def all_gather_rows(result: Type, parts: Type, *, ring_id: int) -> Type:
+    """Adds the other replicas' micro-batches."""
+    return parts
+
+
+@_declare
+def join_batch(result: Type, parts: Type) -> Type:
+    """The list as one tensor, with its rows in the batch's order."""
+    return parts
+
+
+@_declare
+def own_rows(result: Type, x: Type, parts: Type | None = None, *, axis: int, blocks: int) -> Type:
+    """This micro-batch's part of a whole batch's value: as in `parts`, or by its share of rows."""
+    return Type(x.dtype, (*x.shape[:axis], -1, *x.shape[axis + 1 :]))
 
 
 @_declare

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from passes.analysis.shapes import likely_shapes
+from passes.analysis.likely_shapes import likely_shapes
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout

@@ -1,8 +1,9 @@
 """From an imported program to its stages and its schedule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from passes.analysis.phases import Phases
 from passes.ir import Program
 from passes.layout import Layout
 from passes.mesh import Mesh
@@ -29,6 +30,10 @@ class Plan:
     def gradient_replicas(self) -> int:
         """How many replicas share a gradient. Under local SGD, each has its own."""
         return 1 if self.settings.localsgd else self.layout.mesh.data
+
+    def phases(self, program: Program, inputs: Collection[str], fetched: Collection[str]) -> Phases:
+        replicas = self.gradient_replicas, self.layout.mesh.data
+        return Phases(program, inputs, self.settings, replicas, fetched)
 
 
 def make_plan(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from passes.analysis.dataflow import fed_ops
-from passes.analysis.shapes import Shape
+from passes.analysis.likely_shapes import Shape
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
 from passes.rewrites.backward.split_backward import DIVISIBLE
 

@@ -15,7 +15,7 @@ class Task(NamedTuple):
 
     @property
     def section_key(self) -> SectionKey:
-        return SectionKey(self.kind, self.stage)
+        return SectionKey(self.kind, None if self.kind == Section.WHOLE else self.stage)
 
 
 class Transfer(NamedTuple):

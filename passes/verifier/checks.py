@@ -8,6 +8,7 @@ from passes.analysis.batch import likely_batch_inputs
 from passes.errors import VerificationError
 from passes.ir import Program
 from passes.planner.plan import Plan
+from passes.rewrites.loss.gather_rows import GatherRows
 from passes.sections import Section
 from passes.verifier import results, structure
 from passes.verifier.deadlock import Matcher, simulate_blocking
@@ -38,7 +39,12 @@ class Summary:
         return ", ".join(f"{n:,} {what[:-1] if n == 1 else what}" for what, n in vars(self).items())
 
 
-def verify(program: Program, plan: Plan, batch_inputs: Collection[str] | None = None) -> Summary:
+def verify(
+    program: Program,
+    plan: Plan,
+    batch_inputs: Collection[str] | None = None,
+    fetched: Collection[str] = (),
+) -> Summary:
     """Raises VerificationError unless `program` does on all ranks what `plan.placed` does on one.
 
     `batch_inputs` are the inputs that have rows.
@@ -50,7 +56,7 @@ def verify(program: Program, plan: Plan, batch_inputs: Collection[str] | None = 
         else "The program cannot be pipelined as it is, or this is a fault of the transpiler."
     )
     try:
-        return _verify(program, plan, inputs)
+        return _verify(program, plan, inputs, fetched)
     except VerificationError as error:
         error.args = (f"{error}\n{advice}",)
         raise
@@ -61,9 +67,14 @@ def verify(program: Program, plan: Plan, batch_inputs: Collection[str] | None = 
         ) from error
 
 
-def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
+def _verify(
+    program: Program, plan: Plan, inputs: Collection[str], fetched: Collection[str]
+) -> Summary:
     graph, settings, replicas = plan.placed, plan.settings, plan.layout.mesh.data
-    operators = Operators(graph, program.types, Terms(settings.accumulate_steps, replicas))
+    phases = plan.phases(graph, inputs, fetched)
+    operators = Operators(
+        GatherRows(phases)(graph), program.types, Terms(settings.accumulate_steps, replicas)
+    )
     structure.check_declarations(program, graph, plan.layout.mesh.pipeline)
     ranks = read_ranks(program, plan.layout.mesh)
     for rank in ranks:
@@ -83,7 +94,7 @@ def _verify(program: Program, plan: Plan, inputs: Collection[str]) -> Summary:
         check_streams(rank.step(chain.from_iterable(table.routes)))
 
     check_startup(program, plan, ranks, held)
-    reference = Reference(operators, settings, plan.gradient_replicas, inputs)
+    reference = Reference(operators, settings, plan.gradient_replicas, phases)
     _check_step(program, reference, tables, held)
     copies = sum(len(program.holders[name]) for name in graph.gradients)
     size, ops = plan.layout.mesh.size, len(program.startup) + len(program.ops)
@@ -99,6 +110,7 @@ def _check_step(
         for holding in holdings:
             value = holding.part_of(reference.initial_value(holding.whole), reference.terms)
             env.set(holding.name, value, holding.replica)
+        env.values.update(reference.lasting)
         processes.append(Process(table.rank, env, reference.operators))
         scripts.append(processes[-1].step(table.first_route, reference.given, reference.changing))
     execute(processes, scripts)

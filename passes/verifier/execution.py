@@ -1,11 +1,12 @@
 """Runs the emitted ops of all ranks on terms, for one micro-batch that stands for all."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from passes.errors import VerificationError
 from passes.ir import Op
 from passes.mesh import Mesh
-from passes.ops.inserted import COMMUNICATION, GATES, ON_HOST
+from passes.ops.inserted import COMMUNICATION, GATES, NO_VALUES
 from passes.sections import AFTER_TASKS, BW, B, Section, W
 from passes.verifier.deadlock import Call, simulate_blocking
 from passes.verifier.environment import TermEnvironment
@@ -33,7 +34,11 @@ class Process:
         yield from self.run(self.rank.once([Section.BEGIN]))
         yield from self._repeat(self.rank.once([Section.COUNT]), given, changing)
         yield from self.run(self.rank.once([Section.TOTAL]))
-        yield from self._repeat(route, {**given, **self.env.expired}, changing)
+        for is_whole, part in groupby(route, lambda each: each.key.section == Section.WHOLE):
+            if is_whole:
+                yield from self.run(part)
+            else:
+                yield from self._repeat(list(part), {**given, **self.env.expired}, changing)
         yield from self.run(self.rank.once(AFTER_TASKS))
 
     def _repeat(
@@ -82,7 +87,7 @@ class Process:
     def run(self, sections: Iterable[RankSection]) -> Iterator[Call]:
         for section in sections:
             for op in section.ops:
-                if op.type not in ON_HOST or op.type == "zero_bucket":
+                if op.type not in NO_VALUES:
                     self._compute(op, section)
                 elif op.type in COMMUNICATION:
                     yield Call(op, self.rank.rings[op.attrs["ring_id"]], section)
@@ -145,7 +150,7 @@ def _delivered(calls: list[Call], envs: list[TermEnvironment], terms: Terms) -> 
         sent = envs[root].read(calls[root].op, calls[root].section, replica)
         return [terms.gathered(("on replica", replica), term) for term in sent]
     given = [env.read(call.op, call.section) for env, call in zip(envs, calls)]
-    if op.type != "all_reduce":
+    if op.type not in ("all_reduce", "all_gather_rows"):
         return given[op.attrs["root"] if op.type == "broadcast" else 0]
     how = op.attrs.get("reduce", "sum")
     if how == "max":

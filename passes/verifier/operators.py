@@ -22,7 +22,9 @@ class UnknownOp(NamedTuple):
 class Operators:
     def __init__(self, graph: Program, types: Mapping[str, Type], terms: Terms) -> None:
         self.graph, self.types, self.terms = graph, {**graph.types, **types}, terms
-        self.originals = {op.key: op for op in (*graph.startup, *graph.ops) if op.key is not None}
+        self.originals = {
+            op.key: op for op in (*graph.startup, *graph.ops[::-1]) if op.key is not None
+        }
         self.zeros: set[Term] = set()
         self.named_by: dict[Term, tuple[Op, int]] = {}  # what rules made of results, for messages
         # While training, what these ops return does not depend on the running statistics.
@@ -121,6 +123,15 @@ def _check_finite_and_unscale(site: Site, *operands: Term) -> list[Term]:
     return [*(terms.ratio(gradient, scale) for gradient in gradients), flag]
 
 
+def rows_of(terms: Terms, x: Term) -> Term:
+    """A micro-batch in its place among all. The list of them is the sum of these."""
+    return terms.apply("rows of", (x, terms.rows))
+
+
+def _own_rows(site: Site, x: Term, *parts: Term, axis: int, blocks: int) -> Term:
+    return site.value(("own rows", axis, blocks), x, *parts, site.terms.rows)
+
+
 def _convert(site: Site, x: Term) -> Term:
     """Rounding is ignored, but not the loss of a fraction."""
     if site.input(0).is_float and not site.output().is_float:
@@ -149,6 +160,9 @@ _INSERTED = Implementations(
     add_scalars=lambda site, *scalars: site.terms.plus(scalars),
     nonzero_or_one=lambda site, x: x,
     check_finite_and_unscale=_check_finite_and_unscale,
+    no_rows=lambda site, axis, blocks: site.terms.apply(("no rows", axis, blocks)),
+    collect_rows=lambda site, parts, x: site.terms.plus([parts, rows_of(site.terms, x)]),
+    own_rows=_own_rows,
     take_rows=take_rows,
     join_rows=join_rows,
 )

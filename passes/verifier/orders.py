@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from passes.errors import VerificationError
 from passes.schedules.tasks import Order
-from passes.sections import AFTER_TASKS, BEFORE_TASKS, TASKS
+from passes.sections import AFTER_TASKS, BEFORE_TASKS, TASKS, Section
 from passes.verifier.deadlock import Call
 from passes.verifier.sections import Rank, RankSection
 
@@ -17,18 +17,23 @@ class Timetable:
 
     def __init__(self, rank: Rank, order: Order, micro_batches: int) -> None:
         self.rank = rank
-        self.entries: list[tuple[RankSection, int]] = []
+        self.entries: list[tuple[RankSection, int | None]] = []
         routes: dict[int, list[RankSection]] = {index: [] for index in range(micro_batches)}
         for task in order:
+            if task.kind == Section.WHOLE:  # it is on the way of every micro-batch
+                for section in rank.once([Section.WHOLE]):
+                    self.entries.append((section, None))
+                    for route in routes.values():
+                        route.append(section)
+                continue
             if task.kind not in TASKS or task.micro_batch not in routes:
                 raise VerificationError(
                     f"Rank {rank.pipeline_rank}'s order has {task}, which is not a task of one "
                     f"of the step's {micro_batches} micro-batches."
                 )
-            section = rank.sections.get(task.section_key)
-            if section is not None:
-                self.entries.append((section, task.micro_batch))
-                routes[task.micro_batch].append(section)
+            if own := rank.sections.get(task.section_key):
+                self.entries.append((own, task.micro_batch))
+                routes[task.micro_batch].append(own)
         # Each distinct route, with the first micro-batch that takes it.
         self.routes: dict[Route, int] = {}
         for index, route in routes.items():
@@ -49,6 +54,7 @@ class Timetable:
 
     def _check_complete(self) -> None:
         tasks = [section for key, section in self.rank.sections.items() if key.section in TASKS]
+        tasks += self.rank.once([Section.WHOLE])
         for route, index in self.routes.items():
             if len(route) != len(tasks) or len(set(route)) != len(tasks):
                 wrong = next(section for section in tasks if route.count(section) != 1)
@@ -77,9 +83,10 @@ def calls_of(sections: Sequence[RankSection]) -> Iterator[Call]:
 
 
 def _conflicts(route: Route, totals: set[str]) -> dict[tuple[RankSection, RankSection], str]:
+    joined = {name for each in route if each.key.section == Section.WHOLE for name in each.reads}
     writers: dict[str, list[int]] = defaultdict(list)
     for number, section in enumerate(route):
-        for name in section.writes - totals:
+        for name in section.writes - (totals - joined):
             writers[name].append(number)
     found: dict[tuple[RankSection, RankSection], str] = {}
     for number, section in enumerate(route):

@@ -5,15 +5,26 @@ mean of the estimates `s / share`. So a loss that is linear in sums and means is
 mean of its value on those estimates, and so is its gradient.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from passes.analysis.batch import analyse_batch
 from passes.analysis.batch_facts import STATISTICS, Kind, Statistic
 from passes.analysis.dataflow import downstream, forward_ops, needed_for
-from passes.ir import BACKWARD, GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR, Op, Program
+from passes.analysis.phases import Phases
+from passes.ir import (
+    BACKWARD,
+    GLOBAL_ROWS,
+    GLOBAL_SHARE,
+    REPLICA_ROWS,
+    REPLICA_SHARE,
+    ROW_FACTOR,
+    ROWS,
+    Op,
+    Program,
+)
+from passes.sections import ONCE
 from passes.settings import Settings
-from passes.verifier.operators import Operators
+from passes.verifier.operators import Operators, rows_of
 from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, VARYING, Term, Terms
 
 
@@ -54,31 +65,39 @@ def _alike_on_all_replicas(graph: Program, changing: set[str]) -> set[str]:
 
 class Reference:
     def __init__(
-        self, operators: Operators, settings: Settings, replicas: int, inputs: Collection[str]
+        self, operators: Operators, settings: Settings, replicas: int, phases: Phases
     ) -> None:
-        """`replicas` share a gradient, and `inputs` have rows."""
+        """`replicas` share a gradient. The operators' graph has the ops of `phases` in place."""
         graph, terms = operators.graph, operators.terms
         self.operators, self.graph, self.terms, self.settings = operators, graph, terms, settings
-        self.forward, self.analysis = forward_ops(graph), analyse_batch(graph, inputs)
-        self.changing = {name for op in self.forward for name in op.overwrites}
+        self.forward, self.analysis = forward_ops(graph), phases.analysis
+        self.changing = {name for op in self.forward for name in op.overwrites} & graph.state.keys()
         self._drifting = self.changing - _alike_on_all_replicas(graph, self.changing)
         self.own = BatchView(terms, False)
         self.everyone = BatchView(terms, True) if replicas > 1 else self.own
         slots = settings.accumulate_steps * replicas
         self.given = {
-            name: terms.apply(("input", name), (), VARYING if name in inputs else REPLICA)
-            for name in graph.feeds
+            name: terms.apply(("input", name), (), VARYING) for name in sorted(phases.inputs)
         } | {
+            ROWS: terms.rows,
             REPLICA_SHARE: self.own.share,
             GLOBAL_SHARE: self.everyone.share,
             ROW_FACTOR: terms.times(self.everyone.share, terms.constant(slots)),
         }
+        whole = (name for name in graph.feeds if name not in phases.inputs)
+        self.lasting = {name: terms.apply(("input", name), (), REPLICA) for name in whole} | {
+            REPLICA_ROWS: self.own.total(terms.rows),
+            GLOBAL_ROWS: BatchView(terms, True).total(terms.rows),
+        }
+        self.is_whole = bool(phases.tail.moved)  # the loss is computed once
+        self._sizes: dict[int | None, dict[str, Term]] = {}  # what an op read for them, by its key
         self.initial = {name: self.initial_value(name) for name in graph.state}
         self.weight = settings.loss_weight if graph.loss else None
-        self.inferred = not (settings.loss_reduction or self.weight) and slots > 1
+        self.inferred = phases.is_split and (self.is_whole or not phases.is_given)
         self._factors: dict[int | None, Term] = {}  # what a statistic is scaled by, by its key
         self._run_forward()
         self.fetched = dict(self.own.values)
+        self.fetched.update((n, self.fetched[graph.aliases[n][0]]) for n in phases.fetched)
         self.loss = self._loss() if graph.loss else None
         self.gradients = self._gradients() if graph.gradients else {}
 
@@ -90,7 +109,29 @@ class Reference:
     def run(self, ops: Iterable[Op], values: dict[str, Term]) -> None:
         for op in ops:
             operands = tuple([values[name] for name in op.inputs])
-            values.update(zip(op.outputs, self.operators.results(op, operands)))
+            if op.type == "collect_rows":
+                added = self.terms.total(rows_of(self.terms, operands[1]), MICRO_BATCH)
+                results: Sequence[Term] = [self.terms.plus([operands[0], added])]
+            elif op.type == "all_gather_rows":
+                results = [self.terms.total(operands[0], REPLICA)]
+            else:
+                results = self.operators.results(op, operands)
+            values.update(zip(op.outputs, results))
+
+    def _run_in(self, op: Op, batch: BatchView, takes_sizes: bool) -> dict[str, Term]:
+        """Returns the batch's sizes that the op has read in the place of the micro-batch's."""
+        sizes = {}
+        for name in self.analysis.sizes_read_by(op)[: None if takes_sizes else 0]:
+            rows = GLOBAL_ROWS if batch.across_replicas else REPLICA_ROWS
+            attrs = {"powers": self.analysis.powers(name)}
+            scaling = Op("scale_size", (name, ROWS, rows), (name,), attrs)
+            operands = tuple(batch.values[each] for each in scaling.inputs)
+            sizes[name] = self.operators.results(scaling, operands)[0]
+        own = {name: batch.values[name] for name in sizes}
+        batch.values.update(sizes)
+        self.run([op], batch.values)
+        batch.values.update(own)
+        return sizes
 
     def _run_forward(self) -> None:
         """Fills in both views. With one replica they are the same object.
@@ -101,22 +142,31 @@ class Reference:
         """
         own, everyone, facts = self.own, self.everyone, self.analysis.facts
         for batch in (own, everyone):
-            batch.values = {**self.given, **self.initial}
+            batch.values = {**self.given, **self.lasting, **self.initial}
         objective = [name for name in (self.graph.loss, self.weight) if name]
         in_loss = {id(op) for op in needed_for(self.forward, objective)}
         for op in self.forward:
             for_loss = id(op) in in_loss
-            statistic = self.analysis.statistics.get(op.outputs[0]) if op.outputs else None
+            is_local = op.section not in ONCE and all(name in facts for name in op.outputs)
+            statistic = (
+                self.analysis.statistics.get(op.outputs[0]) if op.outputs and is_local else None
+            )
+            # If the user says how micro-batches combine, the loss's sums stay as they are.
+            estimates = is_local and (self.inferred or not for_loss)
             first, other = (everyone, own) if for_loss else (own, everyone)
-            self.run([op], first.values)
+            if sizes := self._run_in(op, first, estimates):
+                self._sizes[op.key] = sizes
             if other is not first:
-                of_sums = for_loss and all(facts[name].kind in STATISTICS for name in op.outputs)
+                of_sums = (
+                    for_loss
+                    and is_local
+                    and all(facts[name].kind in STATISTICS for name in op.outputs)
+                )
                 if of_sums and not statistic and not op.overwrites:
-                    self.run([op], other.values)
+                    self._run_in(op, other, estimates)
                 else:
                     other.values.update((name, first.values[name]) for name in op.outputs)
-            # If the user says how micro-batches combine, the loss's sums stay as they are.
-            if statistic and (self.inferred or not for_loss):
+            if statistic and estimates:
                 self._estimate(statistic, own)
                 if for_loss and everyone is not own:
                     self._estimate(statistic, everyone)
@@ -142,6 +192,8 @@ class Reference:
         """What a micro-batch's loss counts for, and what the weighted total is divided by."""
         assert self.graph.loss is not None
         terms, fact = self.terms, self.analysis.facts[self.graph.loss]
+        if self.is_whole:
+            return terms.one, terms.one
         if self.settings.loss_reduction == "sum":
             return batch.values[self.weight] if self.weight else terms.one, terms.one
         if self.weight:
@@ -162,12 +214,14 @@ class Reference:
         steps = needed_for(self.forward, [name], given=sums)
         values = {}
         for each in sorted(sums & {name, *(read for op in steps for read in op.inputs)}):
-            whole = batch.total if facts[each].kind is Kind.PARTIAL_COUNT else batch.mean
+            whole = batch.total if self.analysis.adds_up(each) else batch.mean
             values[each] = whole(batch.values[each])
         self.run(steps, values)
         return values[name]
 
     def _loss(self) -> Term:
+        if self.is_whole:
+            return self.own.values[self.graph.loss or ""]
         factor, divisor = self._loss_factors(self.own)
         weighted = self.terms.times(self.own.values[self.graph.loss or ""], factor)
         return self.terms.ratio(self.own.total(weighted), divisor)
@@ -195,7 +249,8 @@ class Reference:
         for op in self.graph.ops:
             if op.role != BACKWARD or self.graph.loss_gradient in op.outputs:
                 continue
-            operands = [values[name] for name in op.inputs]
+            sizes = self._sizes.get(op.forward, {}) if op.forward is not None else {}
+            operands = [sizes.get(name) or values[name] for name in op.inputs]
             if op.forward is not None and (factor := self._factors.get(op.forward)):
                 for index, name in enumerate(op.inputs):
                     if operands[index].depends & GRADIENT and of.get(name) != op.forward:

@@ -84,6 +84,7 @@ def _fetchable(reference: Reference, aliases: Mapping[str, tuple[str, ...]]) -> 
     unsure = {name for op in sums for name in op.outputs}
     if unsure:
         unsure.update(name for op in downstream(reference.forward, unsure) for name in op.outputs)
-    names = (name for op in reference.forward for name in op.outputs if name not in unsure)
+    names = [name for op in reference.forward for name in op.outputs if name not in unsure]
+    names += graph.aliases
     plain = (name for name in names if name != graph.loss and name not in graph.state)
     return {alias: name for name in plain for alias in aliases.get(name, (name,))}

@@ -7,7 +7,7 @@ from passes.errors import VerificationError
 from passes.ir import Op, Program
 from passes.mesh import Mesh, Ring
 from passes.ops.inserted import COMMUNICATION, GATES, ON_HOST, SYNCS, TRANSFERS
-from passes.sections import AFTER_TASKS, BEFORE_TASKS, TASKS, Section, SectionKey
+from passes.sections import AFTER_TASKS, BEFORE_TASKS, ONCE, TASKS, Section, SectionKey
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ def read_ranks(program: Program, mesh: Mesh) -> list[Rank]:
     for op in program.startup:
         _add(op, op.rank, SectionKey(Section.STARTUP), ranks)
     placement: dict[int | None, int] = dict(enumerate(program.placement))
-    once = {SectionKey(kind) for kind in (*BEFORE_TASKS, *AFTER_TASKS)}
+    once = {SectionKey(kind) for kind in (*ONCE, Section.COUNT)}
     for op in program.ops:
         key = op.section_key
         where = placement.get(op.stage) if op.rank is None else op.rank

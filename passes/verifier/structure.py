@@ -1,9 +1,10 @@
 """Checks that ops stand for their originals, and that state and stacks stay where they are."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from passes.errors import VerificationError
-from passes.ir import OPAQUE, OPTIMIZE, Op, Program
+from passes.ir import OPAQUE, Op, Program
 from passes.ops import inserted
 from passes.sections import Section
 from passes.verifier.precision import check_precision
@@ -77,7 +78,7 @@ def check_section(section: RankSection, program: Program, originals: Mapping[int
             if op.type == "seed":
                 seed = op.attrs
         if original.random and section.key.section != Section.STARTUP:
-            wanted = {"stream": op.key, "shared": original.role == OPTIMIZE}
+            wanted = {"stream": op.key, "shared": replace(original, section=op.section).draws_once}
             if op.key is not None and seed != wanted:
                 raise section.refusal(op, f"draws numbers, but does not follow seed({wanted}).")
             seed = None

@@ -30,5 +30,5 @@ def test_the_ir_is_well_formed_after_every_pass(name):
 def test_the_check_of_the_ir_can_fail(change):
     program = compiled("two-by-two").program
     ops = [change(op) if (op.type, op.key) == ("scale", None) else op for op in program.ops]
-    with pytest.raises(Exception, match=r"after a pass|is not IR"):
+    with pytest.raises(Exception, match=r"after.*a pass|is not IR"):
         check_ir("a pass", program.with_ops(ops))

@@ -42,6 +42,7 @@ ops = st.builds(
     *[maybe(small)] * 2,
     st.frozensets(st.sampled_from(Trait)),
     maybe(st.text()),
+    slots=tuples(names),
 )
 tasks = st.builds(Task, sections, small, small)
 
@@ -69,6 +70,8 @@ programs = st.builds(
     by_name(tuples(names)),
     st.builds(Scaling, maybe(names), st.booleans(), *[maybe(names)] * 3),
     st.frozensets(names),
+    inner=tuples(ops),
+    batch_axes=by_name(maybe(small)),
 )
 
 

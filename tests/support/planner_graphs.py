@@ -27,10 +27,11 @@ class Net:
         return name
 
     def op(self, type, *inputs, shape=None, stage=None, dtype="float32", writes=(), **attrs):
+        slots = ("x", "shape", "out") if type == "reshape" and len(inputs) > 1 else ()
         key = len(self.ops)
         shape = self.types[inputs[0]].shape if shape is None else shape
         name = self._value(f"{type}{key}", shape, dtype)
-        self.ops.append(Op(type, inputs, (name, *writes), attrs, stage=stage, key=key))
+        self.ops.append(Op(type, inputs, (name, *writes), attrs, stage=stage, key=key, slots=slots))
         return name
 
     def dense(self, x, width, weight=None, stage=None):

@@ -40,6 +40,8 @@ def _watch_vjp(
     # Operands such as indices have no place among the gradients.
     if len(inputs) > len(gradients) and not op.num_regions() and op.name().startswith("pd_op."):
         inputs = itertools.compress(inputs, op.get_input_grad_semantics())
+    elif op.num_regions():  # nor has a condition
+        inputs = inputs[len(inputs) - len(gradients) :]
     for values, results in zip(inputs, gradients):
         for value, result in zip(values, results):
             if result is not None and result.initialized():

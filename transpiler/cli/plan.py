@@ -10,7 +10,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from passes.analysis.shapes import ASSUMED_SIZE
+from passes.analysis.symbols import ASSUMED_SIZE
 from passes.compile import compile_training
 from passes.errors import TranspileError
 from passes.layout import resolve_mesh

@@ -1,15 +1,10 @@
-"""Sums up the blocks of a control-flow op, which the IR does not look into."""
+"""Sums up the blocks of a control-flow op."""
 
 from dataclasses import dataclass
 
 from passes.ir import Trait
 from transpiler.bindings import pir
 from transpiler.frontend.attributes import is_random, source_line
-
-_LINEAR = frozenset(
-    "pd_op.add pd_op.subtract pd_op.add_n pd_op.scale pd_op.assign pd_op.reshape pd_op.full "
-    "pd_op.full_int_array builtin.combine cf.yield cf.tuple_push".split()
-)
 
 
 @dataclass(frozen=True)
@@ -23,15 +18,12 @@ class Inside:
 def look_inside(op: pir.Operation) -> Inside:
     ops = [(inner, inner.attrs()) for inner in pir.nested_ops(op)]
     writes = [(inner, i) for inner, _ in ops for i in pir.overwritten_operands(inner).values()]
-    traits = {
-        # Running it again then gives the same results.
-        Trait.ONLY_STATISTICS: {inner.name() for inner, _ in writes} == {"pd_op.batch_norm_"},
-        Trait.LINEAR: op.name() == "pd_op.if" and all(inner.name() in _LINEAR for inner, _ in ops),
-    }
+    # Running it again then gives the same results.
+    repeatable = {inner.name() for inner, _ in writes} == {"pd_op.batch_norm_"}
     lines = (source_line(attrs.get("op_callstack", ())) for _, attrs in ops)
     return Inside(
         [pir.identity(inner.operand_source(index)) for inner, index in writes],
         any(is_random(inner.name().removeprefix("pd_op."), attrs) for inner, attrs in ops),
         next(filter(None, lines), None),
-        frozenset(trait for trait, holds in traits.items() if holds),
+        frozenset([Trait.ONLY_STATISTICS] * repeatable),
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import paddle
 
-from passes.ir import FORWARD, ROW_SCALARS, Program, Type
+from passes.ir import FORWARD, Program, row_types
 from passes.settings import Settings
 from transpiler.bindings import guards, pir
 from transpiler.bindings.autodiff import AutodiffTrace
@@ -13,7 +13,7 @@ from transpiler.frontend.amp import AmpRewrite, cast_forward
 from transpiler.frontend.corrections import correct_shapes
 from transpiler.frontend.emptiness import with_empty_marks
 from transpiler.frontend.importer import Importer
-from transpiler.frontend.program import ImportedProgram
+from transpiler.frontend.program import ImportedProgram, checked_axes
 from transpiler.frontend.refusals import refuse_collectives
 from transpiler.frontend.snapshots import with_snapshots
 
@@ -37,16 +37,18 @@ def import_forward(
         for value in results:  # a constant becomes an op only when it is asked for
             importer.name_of(mapping.look_up(value))
     loss_name = None if loss is None else importer.name_of(mapping.look_up(loss))
-    is_double = loss_name and importer.types[loss_name].dtype == "float64"
-    scalars = dict.fromkeys(ROW_SCALARS, Type("float64" if is_double else "float32"))
     graph = Program(
         tuple(importer.ops),
-        {**importer.types, **scalars},
+        importer.types | row_types(importer.types[loss_name] if loss_name else None),
         tuple(importer.feeds),
         importer.state,
         initialisers,
         loss=loss_name,
+        inner=tuple(importer.inner),
     )
+    # A batch for prediction may lack inputs that training has, such as the labels.
+    axes = {n: axis for n, axis in (settings.batch_axes or {}).items() if n in graph.feeds}
+    graph = replace(graph, batch_axes=checked_axes(axes, graph))
     weight = settings.loss_weight if loss_name and settings.loss_weight in graph.types else None
     return ImportedProgram(
         amp.mark(with_snapshots(with_empty_marks(graph)), importer),

@@ -19,14 +19,17 @@ from transpiler.frontend.originals import Original
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
 _DATA_OPERANDS = frozenset(("", *("x y input output label out out_grad condition cond".split())))
 _STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
-_IGNORED = ("builtin.combine", "cf.stack_create", "pd_op.fetch")
+_IGNORED = ("builtin.combine", "cf.stack_create", "cf.tuple_push", "pd_op.fetch")
 
 
 class Importer:
     """Takes the ops of the startup program and then of the main program, one by one."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        """`prefix` starts the names inside a block."""
+        self.prefix = prefix
         self.ops: list[Op] = []
+        self.inner: list[Op] = []
         self.types: dict[str, Type] = {}
         self.state: dict[str, State] = {}
         self.declared: set[str] = set()  # the state that the main program names
@@ -41,7 +44,7 @@ class Importer:
         self._lists: dict[int, list[pir.Value]] = {}
         self._constants: dict[int, tuple[pir.Operation, dict[str, Any]]] = {}
         self._constant_roles: dict[int, str] = {}
-        self._primals: dict[str, str] = {}  # by the name of a gradient, what it is of
+        self.primals: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
         self._read_by: dict[int | None, dict[int, str]] = {}
 
@@ -122,7 +125,7 @@ class Importer:
         slots = self._collect_operands(op, original, attrs)
         stacks = self._collect_captures(op, original) if op.num_regions() else []
         inputs = tuple(self._input(value, role, forward) for value in original.inputs)
-        self._collect_results(op, original, slots)
+        results = self._collect_results(op, original, slots)
         original.outputs += stacks
         random, traits = is_random(type, attrs), frozenset[Trait]()
         source = source_line(raw.get("op_callstack", ())) if role != BACKWARD else None
@@ -144,21 +147,55 @@ class Importer:
             self._read_by[key] = {pir.identity(v): n for v, n in made if v is not None} | read
         stage = self._mark(raw.get("chunk_id")) if role == FORWARD else None
         origin = key, forward, source, random
-        self.ops.append(
-            Op(type, inputs, outputs, attrs, role, None, stage, None, *origin, traits=traits)
-        )
+        named = _slot_names(op, slots, results) if role == FORWARD else ()
+        marks: dict[str, Any] = {"traits": traits, "slots": named}
+        self.ops.append(Op(type, inputs, outputs, attrs, role, None, stage, None, *origin, **marks))
+        if op.num_regions() and (role == FORWARD or type == "pylayer"):
+            for number, block in enumerate(op.blocks()):
+                self._read_block(block, original.inputs, key, f"{self.prefix}{key}.{number}/")
+
+    def _read_block(self, block: Any, given: list[pir.Value], key: int, prefix: str) -> None:
+        reader = Importer(prefix)
+        names = []
+        for number, value in enumerate([*given, *block.args()]):
+            names.append(f"{prefix}{number}")
+            reader.names[pir.identity(value)] = names[-1]
+            reader.types[names[-1]] = pir.type_of(value)
+        reader.ops.append(Op("enter", (), tuple(names)))
+        try:
+            for op in block.ops:
+                if op.name() == "cf.yield":
+                    values = [*op.operands_source(), *given]
+                    results = [reader.name_of(v) if v.initialized() else "" for v in values]
+                    reader.ops.append(Op("yield", tuple(results)))
+                else:
+                    reader.read(op, FORWARD)
+        except TranspileError:
+            return  # the op then has no blocks to go by, and counts as one without a rule
+        # Keys stay apart from those of the program, and from those of other blocks.
+        first = -1 - len(self.inner)
+        keys: dict[Any, int] = {
+            op.key: first - n for n, op in enumerate(reader.ops) if op.key is not None
+        }
+        start = first - len(reader.ops)
+        deeper = {op.key: start - n for n, op in enumerate(reader.inner) if op.key is not None}
+        self.inner += [replace(op, key=keys.get(op.key), forward=key) for op in reader.ops]
+        owners = keys | deeper
+        self.inner += [
+            replace(op, key=owners.get(op.key), forward=owners[op.forward]) for op in reader.inner
+        ]
+        self.types.update(reader.types)
 
     def _collect_operands(
         self, op: pir.Operation, original: Original, attrs: dict[str, Any]
     ) -> dict[int, range]:
         """Returns the positions among the inputs that each operand takes."""
         slots = {}
-        labels: list[str] | None = None
         for index, value in enumerate(op.operands_source()):
             if not value.initialized():
                 continue
             if (constant := self._constants.get(pir.identity(value))) is not None:
-                labels = _operand_labels(op) if labels is None else labels
+                labels = _labels(op)[0]
                 label = labels[index] if index < len(labels) else ""
                 if _is_setting(label, *constant):
                     original.before.append(constant[0])
@@ -192,14 +229,17 @@ class Importer:
 
     def _collect_results(
         self, op: pir.Operation, original: Original, slots: dict[int, range]
-    ) -> None:
-        overwritten = pir.overwritten_operands(op)
+    ) -> list[int]:
+        """Returns the result that each output is, or is a part of."""
+        overwritten, results = pir.overwritten_operands(op), []
         for index, result in enumerate(op.results()):
             if not result.initialized():
                 continue
             parts = [result]
             if pir.is_list(result):
                 splits = [user for user in result.all_used_ops() if user.name() == "builtin.split"]
+                if not splits and self.prefix:  # nothing in the block reads it
+                    continue
                 if not splits:
                     splits = [pir.ops.builtin_split(result)[0].get_defining_op()]
                 original.after.append(splits[0])
@@ -210,6 +250,8 @@ class Importer:
                     if position < len(sources):
                         original.overwrites[len(original.outputs)] = sources[position]
                     original.outputs.append(part)
+                    results.append(index)
+        return results
 
     def _name_outputs(
         self, type: str, original: Original, inputs: tuple[str, ...], role: str
@@ -231,10 +273,10 @@ class Importer:
             else:
                 of = self.names.get(self.gradient_of.get(known, -1))
                 if type == "add_n" and role == BACKWARD:
-                    of = self._primals.get(inputs[0], of)
+                    of = self.primals.get(inputs[0], of)
                 name = self._fresh(f"{of}@GRAD", ".") if of else f"{stem}.tmp_{position}"
                 if of:
-                    self._primals[name] = of
+                    self.primals[name] = of
                 like = original.inputs[target or 0] if value is None else value
                 self.types[name] = pir.type_of(like)
             if value is not None:
@@ -271,7 +313,7 @@ class Importer:
     def _fresh(self, stem: str, separator: str, always: bool = False) -> str:
         count = self._counts[stem]
         self._counts[stem] += 1
-        return f"{stem}{separator}{count}" if count or always else stem
+        return self.prefix + (f"{stem}{separator}{count}" if count or always else stem)
 
     def _mark(self, chunk_id: int | None) -> int | None:
         stage = guards.stage_of(chunk_id)
@@ -280,9 +322,25 @@ class Importer:
         return stage
 
 
-def _operand_labels(op: pir.Operation) -> list[str]:
-    described = op.name().startswith("pd_op.") and not op.num_regions()
-    return list(op.get_input_names()) if described else []
+_LABELS: dict[str, tuple[list[str], list[str]]] = {}
+
+
+def _labels(op: pir.Operation) -> tuple[list[str], list[str]]:
+    """Paddle's names for an op's operands, and for its results."""
+    if (name := op.name()) not in _LABELS:
+        described = name.startswith("pd_op.") and not op.num_regions()
+        _LABELS[name] = (op.get_input_names(), op.get_output_names()) if described else ([], [])
+    return _LABELS[name]
+
+
+def _slot_names(op: pir.Operation, slots: dict[int, range], results: list[int]) -> tuple[str, ...]:
+    operands, outputs = _labels(op)
+    if not operands and not outputs:
+        return ()
+    return (
+        *(operands[n] for n, taken in slots.items() for _ in taken),
+        *(outputs[n] for n in results),
+    )
 
 
 def _is_setting(label: str, constant: pir.Operation, attrs: Any) -> bool:

@@ -3,14 +3,22 @@
 import bisect
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import paddle
 
 from passes.errors import TranspileError
-from passes.ir import BACKWARD, EVERYWHERE, FORWARD, OPTIMIZE, ROW_SCALARS, Program, State, Type
+from passes.ir import (
+    BACKWARD,
+    EVERYWHERE,
+    FORWARD,
+    OPTIMIZE,
+    Program,
+    State,
+    row_types,
+)
 from passes.settings import Settings
 from transpiler.bindings import autodiff, guards, in_place, pir
 from transpiler.frontend import optimizers
@@ -154,7 +162,24 @@ def import_program(
         schedulers=trace.schedulers,
         placeholders=_placeholders(user_startup, graph),
     )
-    return replace(imported, settings=_with_ir_names(settings, imported))
+    graph = replace(imported.graph, batch_axes=checked_axes(settings.batch_axes or {}, graph))
+    return replace(imported, graph=graph, settings=_with_ir_names(settings, imported))
+
+
+def checked_axes(given: Mapping[str, int | None], graph: Program) -> dict[str, int | None]:
+    axes = {}
+    for name, axis in given.items():
+        if name not in graph.feeds:
+            raise TranspileError(
+                f"batch_axes has {name!r}, but the inputs are {list(graph.feeds)}."
+            )
+        rank = len(graph.types[name].shape)
+        if axis is not None and not -rank <= axis < rank:
+            raise TranspileError(
+                f"batch_axes gives `{name}` axis {axis}, but it is {graph.types[name]}."
+            )
+        axes[name] = None if axis is None else int(axis) % rank
+    return axes
 
 
 def _with_ir_names(settings: Settings, imported: ImportedProgram) -> Settings:
@@ -244,10 +269,9 @@ def _import(
     guarded = {name for op in importer.ops if op.stage is not None for name in op.inputs}
     # A layer that is built under a guard, and called under none, runs where it was built.
     built_on = {importer.state[name].stage for name in declared & (used - guarded)}
-    real = Type("float64" if importer.types[loss_name].dtype == "float64" else "float32")
     graph = Program(
         tuple(importer.ops),
-        {**importer.types, **dict.fromkeys(ROW_SCALARS, real)},
+        importer.types | row_types(importer.types[loss_name]),
         tuple(importer.feeds),
         _own_state(importer),
         initialisers,
@@ -255,5 +279,7 @@ def _import(
         loss_name,
         next(op.outputs[0] for op in importer.ops if op.role == BACKWARD),
         {p.name: importer.name_of(gradient) for p, gradient in trace.gradients},
+        inner=tuple(importer.inner),
+        primals=importer.primals,
     )
     return with_snapshots(with_empty_marks(graph))

@@ -1,5 +1,6 @@
 """Builds, from Paddle's ops, the ops that passes insert."""
 
+import functools
 from collections.abc import Sequence
 
 import paddle
@@ -142,6 +143,40 @@ def nonzero_or_one(result: Type, x: pir.Value) -> pir.Value:
 @builder
 def count_nonzero(result: Type, x: pir.Value) -> pir.Value:
     return _cast(_cast(x, "bool"), result.dtype).sum()
+
+
+@builder
+def count_elements(result: Type, x: pir.Value) -> pir.Value:
+    return _cast(_ops.numel(x), result.dtype)
+
+
+@builder
+def count_rows(result: Type, *masks: pir.Value, factors: Sequence[float]) -> pir.Value:
+    counts = [count_nonzero(result, x) if x.shape else _cast(x, result.dtype) for x in masks]
+    return paddle.add_n([count * factor for count, factor in zip(counts, factors)])
+
+
+def _powers(result: Type, rows: pir.Value, powers: Sequence[int]) -> pir.Value:
+    one = paddle.full([], 1, "int64")
+    each = [functools.reduce(_ops.multiply, [rows] * power, one) for power in powers]
+    return _ops.reshape(paddle.stack(each), list(result.shape))
+
+
+@builder
+def scale_size(
+    result: Type, x: pir.Value, own: pir.Value, rows: pir.Value, powers: Sequence[int]
+) -> pir.Value:
+    per_row = _ops.floor_divide(_cast(x, "int64"), _powers(result, own, powers))
+    return _cast(_ops.multiply(per_row, _powers(result, rows, powers)), result.dtype)
+
+
+@builder
+def batch_size(
+    result: Type, rows: pir.Value, factors: Sequence[int], powers: Sequence[int]
+) -> pir.Value:
+    each = paddle.stack([paddle.full([], factor, "int64") for factor in factors])
+    sizes = _ops.multiply(_ops.reshape(each, list(result.shape)), _powers(result, rows, powers))
+    return _cast(sizes, result.dtype)
 
 
 @builder

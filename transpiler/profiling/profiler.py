@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from passes.analysis.shapes import ASSUMED_SIZE, likely_shapes
+from passes.analysis.batch import likely_batch_inputs
+from passes.analysis.likely_shapes import likely_shapes
+from passes.analysis.phases import Phases
+from passes.analysis.symbols import ASSUMED_SIZE
 from passes.compile import Plan, compile_training
 from passes.errors import TranspileError
 from passes.layout import Layout
@@ -48,12 +51,17 @@ def profile(
 
 def _corrected(imported: ImportedProgram, planner: Planner, cuts: Cuts, split: bool) -> Planner:
     graph, stages = planner.graph, len(cuts) - 1
+    phases = Phases(graph, likely_batch_inputs(graph), planner.settings, (2, 2))
+    is_whole = any(phase.moved for phase in phases)
     alone = replace(
         planner.settings,
         accumulate_steps=_MICRO_BATCHES,
         sharding=False,
         gradient_merge_configs=GradientMergeConfigs(),
         localsgd=False,
+        # Ranks are timed one by one, so each micro-batch goes through all ops on its own.
+        whole_batch=False,
+        loss_reduction=planner.settings.loss_reduction or ("mean" if is_whole else None),
     )
     schedule = build_schedule("ZBH1" if split else "1F1B", stages, _MICRO_BATCHES)
     layout = Layout(Mesh(pipeline=stages), stages, stages)

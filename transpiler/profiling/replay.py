@@ -16,7 +16,7 @@ import numpy as np
 import paddle
 
 from passes.analysis.dataflow import needed_for
-from passes.analysis.shapes import Shape
+from passes.analysis.likely_shapes import Shape
 from passes.compile import Compiled
 from passes.ir import Type
 from passes.mesh import Axes
@@ -140,9 +140,10 @@ def _fill_missing(scope: Scope, types: Mapping[str, Type]) -> None:
 def _made_up_step(compiled: Compiled, shapes: Mapping[str, Shape]) -> Step:
     program, count = compiled.program, compiled.plan.settings.accumulate_steps
     split = compiled.batch_inputs
+    axes = {name: program.batch_axis(name) or 0 for name in split}
     arrays = {name: _made_up(program.types[name].dtype, shapes[name]) for name in program.feeds}
-    arrays.update({name: np.concatenate([arrays[name]] * count) for name in split})
-    rows = min((len(arrays[name]) for name in split), default=count)
+    arrays.update({name: np.concatenate([arrays[name]] * count, axes[name]) for name in split})
+    rows = min((arrays[name].shape[axes[name]] for name in split), default=count)
     return Step(arrays, Batch(split, frozenset(arrays.keys() - split), rows, rows, count), 0)
 
 

@@ -31,7 +31,7 @@ def read_feed(
     if unknown := sorted(map(str, given.keys() - set(program.feeds))):
         warnings.warn(f"The program has no inputs named {unknown}.", TranspileWarning, stacklevel=2)
     fed = (name for name in program.feeds if name in given)
-    return {name: _checked(name, given[name], program.types[name], micro_batches) for name in fed}
+    return {name: _checked(name, given[name], program, micro_batches) for name in fed}
 
 
 def warn_if_one_micro_batch(rows: int, inputs: Collection[Type], settings: Settings) -> None:
@@ -78,7 +78,7 @@ def _name_by_type(batch: Sequence[Any], program: Program, micro_batches: int) ->
 
     def fits(array: np.ndarray, name: str) -> bool:
         try:
-            _checked(name, array, program.types[name], micro_batches)
+            _checked(name, array, program, micro_batches)
         except FeedError:
             return False
         return True
@@ -125,18 +125,19 @@ def _as_array(name: str, value: Any, declared: Type) -> np.ndarray:
     return array
 
 
-def _checked(name: str, value: Any, type: Type, micro_batches: int) -> np.ndarray:
-    array = _as_array(name, value, type)
-    shape, declared = array.shape, type.shape
-    fits = len(shape) == len(declared)
-    if not (fits and all(want in (-1, got) for want, got in zip(declared[1:], shape[1:]))):
+def _checked(name: str, value: Any, program: Program, micro_batches: int) -> np.ndarray:
+    array, axis = _as_array(name, value, program.types[name]), program.batch_axis(name)
+    shape, declared = array.shape, program.types[name].shape
+    sizes = (pair for n, pair in enumerate(zip(declared, shape)) if n != axis)
+    if len(shape) != len(declared) or not all(want in (-1, got) for want, got in sizes):
         raise FeedError(
             f"`{name}` is declared with shape {list(declared)}, but was fed {list(shape)}."
         )
-    if shape and declared[0] not in (-1, shape[0]) and shape[0] != declared[0] * micro_batches:
+    rows, fed = (declared[axis], shape[axis]) if shape and axis is not None else (-1, 0)
+    if rows not in (-1, fed) and fed != rows * micro_batches:
         raise FeedError(
-            f"`{name}` is declared with {declared[0]} rows, so with {micro_batches} micro-batches "
-            f"it takes {declared[0] * micro_batches} (or {declared[0]}, to go whole to each), but "
-            f"was fed {shape[0]}. Declare its first dimension as -1 to allow any number."
+            f"`{name}` is declared with {rows} rows, so with {micro_batches} micro-batches it "
+            f"takes {rows * micro_batches} (or {rows}, to go whole to each), but was fed {fed}. "
+            f"Declare its {'first dimension' if not axis else 'rows'} as -1 to allow any number."
         )
     return array

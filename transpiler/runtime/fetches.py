@@ -4,36 +4,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from passes.analysis.batch_facts import BatchFact, Kind
+from passes.analysis.batch import BatchAnalysis
+from passes.analysis.batch_facts import Kind
 from transpiler.bindings.arrays import converted, widened
+from transpiler.runtime.row_parts import join_rows
 
 
 def join(
-    parts: Sequence[np.ndarray], weights: Sequence[float], fact: BatchFact | None
+    name: str, parts: Sequence[np.ndarray], rows: Sequence[int], analysis: BatchAnalysis
 ) -> np.ndarray:
-    """Rows are joined in order, counts are added, and other statistics are averaged."""
-    kind, first = (fact.kind if fact else Kind.ROWS), parts[0]
+    """Rows are joined in order, counts are added, and other statistics are averaged by `rows`."""
+    fact, first = analysis.facts.get(name), parts[0]
     if len(parts) == 1:
         return first
-    if kind is Kind.ROWS and first.ndim:
-        return np.concatenate(parts, _batch_axis(parts, fact))
-    if kind is Kind.PARTIAL_COUNT:
+    if first.ndim and (fact is None or fact.kind is Kind.ROWS):  # a gradient has no fact
+        blocks = analysis.blocks(name) if fact else None
+        return join_rows(parts, (fact.axis if fact else None) or 0, blocks or 1)
+    if fact and fact.kind is Kind.PARTIAL_COUNT:
         return np.asarray(np.sum(parts, axis=0, dtype=first.dtype))
-    if kind is Kind.SIZE and fact and fact.powers:
-        grows = np.reshape(fact.powers, first.shape) == 1
-        return np.where(grows, np.sum(parts, axis=0, dtype=first.dtype), first)
     if all(np.array_equal(part, first) for part in parts):
         return first
-    counted = [(part, weight) for part, weight in zip(parts, weights) if weight]
-    if not counted:
-        return np.zeros_like(first)
-    values = [widened(part) for part, _ in counted]
-    mean = np.asarray(np.average(values, axis=0, weights=[weight for _, weight in counted]))
+    values = [widened(part) for part in parts]
+    mean = np.asarray(np.average(values, axis=0, weights=rows))
     return converted(mean, first.dtype) if values[0].dtype.kind in "fc" else mean
-
-
-def _batch_axis(parts: Sequence[np.ndarray], fact: BatchFact | None) -> int:
-    differing = [a for a in range(parts[0].ndim) if len({part.shape[a] for part in parts}) > 1]
-    if len(differing) == 1:
-        return differing[0]
-    return fact.axis if fact and fact.axis is not None else 0

@@ -23,6 +23,8 @@ class Batch:
     rows: int  # of this replica
     all_rows: int  # of all replicas in the exchange
     micro_batches: int  # of this replica, without the empty ones
+    first_row: int = 0  # of this replica, among all
+    has_empty_replica: bool = False
 
     def bounds(self, micro_batch: int, rows: int) -> tuple[int, int]:
         """The rows of an input that go to a micro-batch. The first ones take the remainder."""
@@ -31,8 +33,10 @@ class Batch:
         return start, start + each + (micro_batch < extra)
 
 
-def describe(arrays: Mapping[str, np.ndarray], compare: bool) -> dict[str, Any]:
-    return {name: [a.shape, fingerprint(a) if compare else 0] for name, a in arrays.items()}
+def describe(arrays: Mapping[str, np.ndarray], compared: Collection[str]) -> dict[str, Any]:
+    return {
+        name: [a.shape, fingerprint(a) if name in compared else 0] for name, a in arrays.items()
+    }
 
 
 def check_same_program(ranks: Sequence[int], program_ids: Sequence[str]) -> None:
@@ -68,8 +72,24 @@ def agree(
         )
     if not (all_rows := sum(part.rows for part in parts)):
         raise FeedError("The batch has no rows.")
-    own = next(part for part, ranks in zip(parts, replicas) if rank in ranks)
-    return Batch(split, whole, own.rows, all_rows, own.micro_batches)
+    index = next(index for index, ranks in enumerate(replicas) if rank in ranks)
+    own, before = parts[index], sum(part.rows for part in parts[:index])
+    has_empty = not all(part.rows for part in parts)
+    return Batch(split, whole, own.rows, all_rows, own.micro_batches, before, has_empty)
+
+
+def check_same_inputs(hellos: Mapping[int, Hello], names: Collection[str]) -> None:
+    """These inputs have no rows, and meet the rows of all replicas."""
+    for name in names:
+        given = {
+            rank: each["inputs"][name] for rank, each in hellos.items() if name in each["inputs"]
+        }
+        first = min(given)
+        if other := next((rank for rank in given if given[rank] != given[first]), None):
+            raise FeedError(
+                f"Ranks {first} and {other} were fed different values of `{name}`, which has no "
+                "rows, but is used with the rows of all replicas at once. Give all the same."
+            )
 
 
 def _check_same_rate(ranks: Sequence[int], rates: Sequence[float]) -> None:
@@ -86,8 +106,9 @@ def _check_same_rate(ranks: Sequence[int], rates: Sequence[float]) -> None:
 def _replica(
     shapes: dict[str, list[int]], program: Program, micro_batches: int, expected: Collection[str]
 ) -> Batch:
-    rows = {name: shape[0] for name, shape in shapes.items() if shape}
-    declared = {name: program.types[name].shape[0] for name in rows}
+    axes = {n: axis for n in shapes if shapes[n] and (axis := program.batch_axis(n)) is not None}
+    rows = {name: shapes[name][axis] for name, axis in axes.items()}
+    declared = {name: program.types[name].shape[axis] for name, axis in axes.items()}
     split = {name for name in rows if rows[name] != declared[name]}
     if not split:
         if micro_batches > 1 and shapes:
@@ -105,8 +126,8 @@ def _replica(
         if rows[name] != rows[leader] and declared[leader] == -1:
             raise FeedError(
                 f"`{leader}` has {rows[leader]} rows and `{name}` has {rows[name]}. Inputs are "
-                "split on axis 0, so give them the same number; declare an input without a "
-                "batch axis at its exact shape."
+                "split on axis 0, so give them the same number. For one with its rows on another "
+                "axis, or with none, give batch_axes; or declare the latter at its exact shape."
             )
     if micro_batches == 1:  # an input of fixed rows looks the same whether it is split or not
         split |= {name for name in rows if rows[name] == rows[leader] and name in expected}

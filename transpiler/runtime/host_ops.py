@@ -11,6 +11,7 @@ from transpiler.bindings import tensors
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
+from transpiler.runtime.row_parts import RowParts, cut_rows
 
 
 class SectionSkipped(Exception):
@@ -23,7 +24,10 @@ class StepContext:
 
     seed: int = 0
     step: int = 0
+    shared_seed: int = 0  # the first rank's
     replica: int = 0
+    replicas: int = 1
+    rows: tuple[int, int, int] = (0, 0, 0)  # the micro-batch's start and stop, and the batch's rows
     micro_batch: int = 0
     task: str = ""  # for messages about who waited for whom
 
@@ -88,8 +92,8 @@ def c_sync_comm_stream(host: Host, *, ring_id: int) -> None:
 @HOST_OPS.add
 def seed(host: Host, *, stream: int, shared: bool) -> None:
     context = host.context
-    # Replicas may be seeded differently, but noise in the optimizer must be the same on all.
-    own = () if shared else (context.seed, context.replica, context.micro_batch)
+    # Replicas may be seeded differently, but what has no rows must be the same on all.
+    own = (context.shared_seed,) if shared else (context.seed, context.replica, context.micro_batch)
     text = repr((context.step, stream, *own)).encode()
     host.device.manual_seed(int.from_bytes(hashlib.blake2s(text).digest()[:7], "little"))
 
@@ -107,6 +111,39 @@ def skip_unless_due(host: Host, *, period: int, begin: int) -> None:
     past_begin = host.context.step + 1 - begin
     if past_begin > 0 and past_begin % period:
         raise SectionSkipped
+
+
+@HOST_OPS.add
+def no_rows(host: Host, *, axis: int, blocks: int) -> list[Tensor]:
+    (name,) = host.op.outputs
+    return [RowParts(name, host.types[name], axis, blocks)]
+
+
+@HOST_OPS.add
+def collect_rows(host: Host, parts: RowParts, x: Tensor) -> None:
+    host.device.synchronize()
+    parts.own[host.context.micro_batch] = tensors.to_array(x)
+
+
+@HOST_OPS.add
+def all_gather_rows(host: Host, parts: RowParts, *, ring_id: int) -> None:
+    at = host.context
+    parts.all_gather(host.groups[ring_id], at.replicas, at.replica, host.device, at.task)
+
+
+@HOST_OPS.add
+def join_batch(host: Host, parts: RowParts) -> list[Tensor]:
+    return [tensors.from_array(parts.join(), host.device.place)]
+
+
+@HOST_OPS.add
+def own_rows(
+    host: Host, x: Tensor, parts: RowParts | None = None, *, axis: int, blocks: int
+) -> list[Tensor]:
+    host.device.synchronize()
+    bounds = parts.bounds[host.context.micro_batch] if parts else host.context.rows
+    own = cut_rows(tensors.to_array(x), axis, blocks, bounds)
+    return [tensors.from_array(own, host.device.place)]
 
 
 @HOST_OPS.add

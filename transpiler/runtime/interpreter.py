@@ -67,6 +67,9 @@ class Interpreter:
         self.sections, self.state, self.lowering = sections, state, lowering
         self.host = Host(groups, self.device, lowering.types, self._zeros)
         self.values: Values = {}  # of the whole step
+        self.given: Callable[[str], Tensor] = (
+            self.values.__getitem__
+        )  # makes what lasts for the step
         self.busy_seconds = 0.0
         self._readers: dict[str, list[Unit]] = defaultdict(list)
         self._shape_readers: dict[str, list[Unit]] = defaultdict(list)
@@ -117,8 +120,7 @@ class Interpreter:
             return self.values[name]
         if name in self.state:
             return self._held(name)
-        assert frame is not None, f"{name} is read before it is written"
-        return frame.given(name)
+        return (frame or self).given(name)
 
     def _held(self, name: str) -> Tensor:
         tensor = tensors.find(self.scope, name)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import warnings
 import weakref
 from typing import Any, ClassVar
 
 from passes.compile import Compiled, compile_evaluation, compile_training
-from passes.errors import TranspileError
+from passes.doubts import doubts
+from passes.errors import TranspileError, TranspileWarning
 from transpiler.bindings import pir
 from transpiler.cluster import session
 from transpiler.frontend.program import ImportedProgram
@@ -29,11 +31,11 @@ class Pipeline:
         self.mesh, self.op_count = compiled.plan.layout.mesh, main.global_block().num_ops()
         self.here = RankState(self.program, self.mesh, session.current().membership.rank)
         self.evaluation: Any = None  # made by for_test
-        self._variants: dict[tuple[Names, Names | None], Compiled] = {}
-        self._variants[compiled.batch_inputs, None] = compiled
         self.layer: Any = None  # a trainer's, and the name of the weight under each of its keys
         self.keys: dict[str, str] = {}
         self.attach(main)
+        self._variants: dict[tuple[Names, Names, bool], Compiled] = {}
+        self._variants[compiled.batch_inputs, frozenset(), True] = compiled
         Pipeline.alive.add(self)
 
     def attach(self, target: Any) -> None:
@@ -72,13 +74,16 @@ class Pipeline:
         what = ops, fills, program.types, program.orders, self.compiled.plan.layout
         return hashlib.blake2s(repr(what).encode(), digest_size=8).hexdigest()
 
-    def variant(self, batch_inputs: Names, evaluated: Names | None = None) -> Compiled:
-        """The job for these inputs having rows: for training, or to evaluate some values."""
-        if (key := (batch_inputs, evaluated)) not in self._variants:
-            plan = self.compiled.plan
-            self._variants[key] = (
-                compile_training(plan, batch_inputs)
-                if evaluated is None
-                else compile_evaluation(plan, sorted(evaluated), batch_inputs)
-            )
+    def variant(self, batch_inputs: Names, fetched: Names, trains: bool) -> Compiled:
+        """The job for these inputs having rows. For training, `fetched` need only have metrics."""
+        if (key := (batch_inputs, fetched, trains)) not in self._variants:
+            plan, wanted = self.compiled.plan, sorted(fetched)
+            if trains:
+                self._variants[key] = compile_training(plan, batch_inputs, fetched=wanted)
+            else:
+                self._variants[key] = compile_evaluation(plan, wanted, batch_inputs)
+            said = set(doubts(self.compiled.phases))
+            for doubt in doubts(self._variants[key].phases):
+                if doubt not in said:
+                    warnings.warn(doubt, TranspileWarning, stacklevel=2)
         return self._variants[key]

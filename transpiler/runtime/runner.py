@@ -9,7 +9,7 @@ import numpy as np
 
 from passes.analysis.dataflow import producers
 from passes.compile import Compiled
-from passes.ir import GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR
+from passes.ir import GLOBAL_ROWS, GLOBAL_SHARE, REPLICA_ROWS, REPLICA_SHARE, ROW_FACTOR, ROWS
 from passes.mesh import Axes
 from passes.schedules.timeline import Span
 from passes.sections import AFTER_TASKS, Section, SectionKey
@@ -19,6 +19,7 @@ from transpiler.bindings.tensors import Tensor
 from transpiler.runtime.fetches import join
 from transpiler.runtime.handshake import Batch
 from transpiler.runtime.interpreter import Backend, Frame, Interpreter
+from transpiler.runtime.row_parts import cut_rows
 from transpiler.runtime.step_errors import locate
 from transpiler.runtime.units import sections_of
 from transpiler.runtime.whole_steps import undone_on_overflow
@@ -29,6 +30,7 @@ class Step:
     arrays: Mapping[str, np.ndarray]
     batch: Batch
     number: int
+    shared_seed: int = 0
 
 
 class Runner:
@@ -38,6 +40,7 @@ class Runner:
         ops = [op for op in ops if op.runs_on(at.data)]
         self.interpreter = Interpreter(sections_of(ops), self.program.state, backend)
         self.interpreter.host.context.replica = at.data
+        self.interpreter.host.context.replicas = compiled.plan.layout.mesh.data
         self.rank = compiled.plan.layout.mesh.rank_at(at)
         self.spans: list[Span] = []  # of the latest step, by `time.perf_counter`
         self._computed = producers(op for op in ops if op.type != "recv_v2").keys()
@@ -53,14 +56,16 @@ class Runner:
     def run(self, step: Step, wanted: Collection[str]) -> dict[str, np.ndarray]:
         """Returns those of the wanted values that this rank computes or holds."""
         sources = {name: self._source_of(name) for name in wanted}
-        weight = self._source_of(self.compiled.plan.settings.loss_weight or "")
-        keep = frozenset(name for name in (*sources.values(), weight) if name)
+        keep = frozenset(filter(None, sources.values()))
         frames = [
             Frame(functools.partial(self._given, step, index))
             for index in range(step.batch.micro_batches)
         ]
         context, generator = self.interpreter.host.context, self.device.get_rng_state()
         context.seed, context.step = self.device.initial_seed(), step.number
+        context.shared_seed = step.shared_seed
+        self.interpreter.given = functools.partial(self._given, step, 0)
+        self._batch = step.batch
         self.spans, self.interpreter.busy_seconds = [], 0.0
         self.interpreter.values.clear()
         found_inf = self.program.scaling.found_inf
@@ -75,12 +80,13 @@ class Runner:
             self.device.set_rng_state(generator)
         self.device.synchronize()
         self.interpreter.host.before_copy()
-        if weight and all(weight in frame.kept for frame in frames):
-            weights = [tensors.to_array(frame.kept[weight]).item() for frame in frames]
-        else:
-            weights = [self._rows(step.batch, index) for index in range(len(frames))]
-        found = {n: self._fetch(n, source, step, frames, weights) for n, source in sources.items()}
+        found = {name: self._fetch(name, each, step, frames) for name, each in sources.items()}
         return {name: array for name, array in found.items() if array is not None}
+
+    def take_over(self, other: "Runner") -> None:
+        """Shares the gradients' memory with the runner of the step before."""
+        self.interpreter.host.buckets = other.interpreter.host.buckets
+        other.interpreter.values.clear()
 
     def _run_sections(self, frames: list[Frame], keep: frozenset[str]) -> None:
         self._run(SectionKey(Section.BEGIN), "the start of the step", keep)
@@ -88,10 +94,14 @@ class Runner:
             self._run(SectionKey(Section.COUNT), "counting the batch", keep, index, frame)
         self._run(SectionKey(Section.TOTAL), "counting the batch", keep)
         for key, index, task in self._order:
-            if index < len(frames):
+            if key.section == Section.WHOLE:
+                self._run(key, "the ops on the whole batch", keep)
+            elif index < len(frames):
                 self._run(key, task, keep, index, frames[index])
         for section in AFTER_TASKS:
-            self._run(SectionKey(section), f"the step's {section}", keep)
+            has_rows = frames or self.compiled.phases.metrics.across_replicas
+            if has_rows or section != Section.METRICS:
+                self._run(SectionKey(section), f"the step's {section}", keep)
 
     def _run(
         self,
@@ -106,6 +116,10 @@ class Runner:
         if key in self.interpreter.sections:
             context, start = self.interpreter.host.context, time.perf_counter()
             context.task, context.micro_batch = task, micro_batch or 0
+            if frame and self.compiled.phases.early.moved:
+                context.rows = self._bounds(
+                    *self._batch.bounds(context.micro_batch, self._batch.rows)
+                )
             try:
                 self.interpreter.run(key, keep, frame)
             except Exception as error:
@@ -113,6 +127,13 @@ class Runner:
                 raise
             end = time.perf_counter()
             self.spans.append(Span(self.rank, str(key.section), key.stage, micro_batch, start, end))
+
+    def _bounds(self, start: int, stop: int) -> tuple[int, int, int]:
+        """Where some of this replica's rows lie among those that share a gradient."""
+        batch = self._batch
+        if self.compiled.plan.gradient_replicas == 1:
+            return start, stop, batch.rows
+        return batch.first_row + start, batch.first_row + stop, batch.all_rows
 
     @staticmethod
     def _rows(batch: Batch, micro_batch: int) -> int:
@@ -124,11 +145,16 @@ class Runner:
         if name in step.arrays:
             array = step.arrays[name]
             if name in batch.split:
-                array = array[slice(*batch.bounds(micro_batch, len(array)))]
+                axis = self.program.batch_axis(name) or 0
+                taken = slice(*batch.bounds(micro_batch, array.shape[axis]))
+                array = array[(slice(None),) * axis + (taken,)]
+        elif name in (REPLICA_ROWS, GLOBAL_ROWS):
+            array = np.array(batch.all_rows if name == GLOBAL_ROWS else batch.rows, "int64")
         else:
             rows = self._rows(batch, micro_batch)
             share = rows / (batch.all_rows if plan.gradient_replicas > 1 else batch.rows)
             value = {
+                ROWS: rows,
                 REPLICA_SHARE: rows / batch.rows,
                 GLOBAL_SHARE: share,
                 ROW_FACTOR: share * plan.settings.accumulate_steps * plan.gradient_replicas,
@@ -142,8 +168,9 @@ class Runner:
         return next((each for each in names if each in self._computed), None)
 
     def _fetch(
-        self, name: str, source: str | None, step: Step, frames: list[Frame], weights: list[float]
+        self, name: str, source: str | None, step: Step, frames: list[Frame]
     ) -> np.ndarray | None:
+        analysis = self.compiled.analysis
         if name in self.program.state:
             tensor = tensors.find(self.interpreter.scope, name)
             return None if tensor is None else tensors.to_array(tensor)
@@ -151,7 +178,13 @@ class Runner:
             return step.arrays[name].copy() if name in step.arrays else None
         if source in self.interpreter.values:
             array = tensors.to_array(self.interpreter.values[source])
-            as_declared = self.program.types[name].dtype.replace("bfloat16", "float32")
-            return array.astype(as_declared) if array.dtype.kind == "f" else array
+            if self.compiled.phases.has_all_rows(name):
+                axis, blocks = analysis.facts[name].axis or 0, analysis.blocks(name) or 1
+                array = cut_rows(array, axis, blocks, self._bounds(0, step.batch.rows))
+            declared = self.program.types[name]  # totals are kept in a wider type
+            if declared.is_float and array.dtype.kind == "f":
+                return array.astype(declared.dtype.replace("bfloat16", "float32"))
+            return array
         parts = [tensors.to_array(frame.kept[source]) for frame in frames if source in frame.kept]
-        return join(parts, weights, self.compiled.analysis.facts.get(name)) if parts else None
+        rows = [self._rows(step.batch, index) for index in range(len(frames))]
+        return join(name, parts, rows, analysis) if parts else None

@@ -13,6 +13,7 @@ from transpiler.cluster.all_gather import all_gather
 from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime import freshness, handshake
+from transpiler.runtime.empty_replicas import borrow_means
 from transpiler.runtime.feeds import read_feed, warn_if_one_micro_batch
 from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.pipeline import Names, Pipeline
@@ -61,22 +62,33 @@ def run_step(
             "program": pipeline.id,
             "rates": list(rates.values()),
             "blank": here.is_blank(placeholders),
+            "seed": accelerator().initial_seed(),
         }
-        wanted, expected = fetches(), pipeline.variant(guess, evaluated)
+        wanted, expected = fetches(), pipeline.variant(guess, evaluated or frozenset(), trains)
+        hellos.own["fetches"] = wanted
         freshness.check_not_stale(here.scope, here.held, expected.program)
         needed = expected.feeds_by_rank[here.at.pipeline]
         arrays = read_feed(feed, expected.program, needed, micro_batches)
-        hellos.own["inputs"] = handshake.describe(arrays, compare=len(here.own_replica) > 1)
+        compared = arrays.keys() - (guess if len(here.own_replica) == 1 else ())
+        hellos.own["inputs"] = handshake.describe(arrays, compared)
     if all(hello["blank"] for hello in hellos.all):
         raise freshness.blank_weights(placeholders)
     by_rank = dict(zip(ranks, hellos.all))
     batch = handshake.agree(by_rank, replicas, here.rank, pipeline.program, micro_batches, guess)
     # The feed settles which inputs have rows. A wrong guess means compiling again.
-    runner = _runner(pipeline, (guess - batch.whole) | batch.split, evaluated, ranks)
+    inputs = (guess - batch.whole) | batch.split
+    fetched = frozenset(name for hello in hellos.all for name in hello["fetches"])
     if trains and not here.was_fed:
         here.was_fed, types = True, [pipeline.program.types[name] for name in batch.split]
         warn_if_one_micro_batch(batch.rows, types, pipeline.settings)
     if trains:
+        phases = pipeline.variant(inputs, frozenset(), True).phases
+        fetched = frozenset(filter(phases.is_metric, fetched))
+    runner = _runner(pipeline, (inputs, fetched, trains), ranks)
+    handshake.check_same_inputs(by_rank, runner.compiled.phases.shared_feeds())
+    if trains:
+        if here.last_runner and here.last_runner is not runner:
+            runner.take_over(here.last_runner)
         here.last_runner, runner.before_writing = runner, here.tear
         freshness.mark_stale(here.scope, here.changed_elsewhere)
     else:
@@ -86,21 +98,22 @@ def run_step(
             array = np.array(rates[name], pipeline.program.types[name].dtype)
             tensors.store(here.scope, name, tensors.from_array(array, accelerator().place))
         # Negative step numbers keep an evaluation's draws apart from those of training.
-        found = runner.run(Step(arrays, batch, here.steps if trains else -here.evaluations), wanted)
+        number = here.steps if trains else -here.evaluations
+        found = runner.run(Step(arrays, batch, number, hellos.all[0]["seed"]), wanted)
+        if batch.has_empty_replica:
+            found = borrow_means(found, runner.compiled, here.rank, batch.rows)
     return [found.get(name) for name in wanted]
 
 
-def _runner(
-    pipeline: Pipeline, inputs: Names, evaluated: Names | None, ranks: Sequence[int]
-) -> Runner:
+def _runner(pipeline: Pipeline, key: tuple[Names, Names, bool], ranks: Sequence[int]) -> Runner:
     here = pipeline.here
-    if (inputs, evaluated) not in here.runners:
-        compiled = pipeline.variant(inputs, evaluated)
-        groups, test_mode = open_rings(compiled, ranks), evaluated is not None
+    if key not in here.runners:
+        compiled = pipeline.variant(*key)
+        groups, test_mode = open_rings(compiled, ranks), not key[2]
         lowering = Lowering(pipeline.imported.originals, compiled.program.types, test_mode)
         backend = Backend(lowering, here.scope, groups, accelerator())
-        here.runners[inputs, evaluated] = Runner(compiled, here.at, backend)
-    return here.runners[inputs, evaluated]
+        here.runners[key] = Runner(compiled, here.at, backend)
+    return here.runners[key]
 
 
 def _checked_fetches(

@@ -60,7 +60,7 @@ def further(programs: LayerPrograms, call: TrainerCall, trace: Trace, first: Pip
     stages = plan.layout.stages
     placed = PlaceStages(stages)(cut_like(imported.graph, plan.placed, stages))
     compiled = compile_training(replace(plan, placed=placed, settings=imported.settings))
-    if not compiled.analysis.mixing or not first.compiled.analysis.mixing:
+    if not compiled.phases.approximated or not first.compiled.phases.approximated:
         warn_of_mixed_rows(compiled)
     pipeline = Pipeline(trace.main, imported, compiled)
     if trains:

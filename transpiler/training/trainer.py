@@ -23,7 +23,7 @@ class Trainer:
     """
 
     def __init__(self, programs: LayerPrograms, example: Any, cuts: Sequence[str] | None) -> None:
-        self._programs, self._axes = programs, dict(getattr(programs.settings, "batch_axes", ()))
+        self._programs, self._axes = programs, dict(programs.settings.batch_axes or {})
         call = TrainerCall.STEP if programs.optimizers else TrainerCall.PREDICT
         batch = shapes.agree_on_example(example, self._axes)
         with pipelines.refusing_together("parallelize"):

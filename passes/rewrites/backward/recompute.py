@@ -2,7 +2,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from passes.ir import BACKWARD, OPAQUE, Op, Program, Trait
+from passes.ir import BACKWARD, FORWARD, OPAQUE, Op, Program, Trait
 from passes.rewrites.builder import Builder
 from passes.sections import Section
 
@@ -28,7 +28,7 @@ class Recompute:
     def __call__(self, program: Program) -> Program:
         repeatable: dict[str, int] = {}
         for index, op in enumerate(program.ops):
-            if op.section == Section.F:
+            if op.role == FORWARD and op.section in (Section.F, Section.WHOLE):
                 for name in op.outputs:
                     if name not in op.inputs and self._is_dropped(name, op, program):
                         repeatable[name] = index
@@ -50,7 +50,7 @@ class Recompute:
         if program.types[name].dtype == OPAQUE:
             return True
         stateful = (op.overwrites and op.type not in _REPEATABLE) or Trait.SNAPSHOT in op.traits
-        kept = name in self.checkpoints or op.key is None
+        kept = name in self.checkpoints or op.key is None or op.section == Section.WHOLE
         return self.everything and not stateful and not kept
 
     @staticmethod

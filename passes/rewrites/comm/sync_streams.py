@@ -19,7 +19,7 @@ class SyncStreams:
     """
 
     def __call__(self, program: Program) -> Program:
-        sends = [op for op in program.ops if op.type == "send_v2"]
+        sends = [op for op in program.ops if op.section == Section.SEND]
         used = {(program.rank_of(op), op.attrs["ring_id"]) for op in sends}
         drained = [
             at(rank, Section.REDUCE).beside("c_sync_comm_stream", (), ring_id=ring_id)
@@ -45,7 +45,7 @@ def _with_syncs(ops: Iterable[Op], program: Program) -> list[Op]:
         if op.type in COMMUNICATION and op.inputs:
             synced.append(_sync(op, "c_sync_calc_stream", op.inputs))
         synced.append(op)
-        if op.type == "recv_v2":
+        if op.type == "recv_v2" or (op.type == "send_v2" and op.section != Section.SEND):
             wait([op])
         elif op.type in COLLECTIVES:
             in_flight.setdefault(place, []).append(op)

@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 from passes.analysis.batch import BatchAnalysis
 from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for
-from passes.ir import Program
+from passes.ir import Program, Trait
 from passes.sections import Section
 
 
@@ -18,11 +18,16 @@ class HoistState:
     analysis: BatchAnalysis
 
     def __call__(self, program: Program) -> Program:
-        forward = forward_ops(program)
+        forward = [
+            op
+            for op in forward_ops(program)
+            if op.section == Section.F or Trait.SNAPSHOT in op.traits
+        ]
         steady: dict[str, bool] = {}
         for op in forward:
-            for name in op.overwrites:
-                fixed = all(self.analysis.facts[read].kind is Kind.INVARIANT for read in op.inputs)
+            for name in program.state.keys() & op.overwrites:
+                facts = (self.analysis.facts[read] for read in op.inputs)
+                fixed = all(fact.kind is Kind.INVARIANT for fact in facts)
                 steady[name] = fixed and steady.get(name, True)
         names = {name for name, is_steady in steady.items() if is_steady}
         if not names:

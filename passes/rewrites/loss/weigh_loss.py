@@ -1,13 +1,14 @@
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from passes.analysis.batch import BatchAnalysis
-from passes.analysis.batch_facts import BatchFact, Kind
+from passes.analysis.batch_facts import INEXACT, BatchFact, Kind
 from passes.analysis.dataflow import forward_ops, needed_for, producers
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, REPLICA_SHARE, ROW_FACTOR, Op, Program, Scaling
 from passes.mesh import REPLICAS_RING
 from passes.rewrites.builder import Builder, at
-from passes.rewrites.loss.whole_batch import View, WholeBatch
+from passes.rewrites.loss.estimates import Estimates, View
 from passes.sections import Section
 
 FACTOR = "@loss_weight"
@@ -18,7 +19,7 @@ DIVISOR, STEP_LOSS = "@weight_total", "@step_loss"
 class WeighLoss:
     """Decides what each micro-batch counts for, in the gradient and in the fetched loss.
 
-    Most losses are a mean over rows once `WholeBatch` has rewritten them. If the factors are known
+    Most losses are a mean over rows once `Estimates` has rewritten them. If the factors are known
     only after the forward pass (`weight`, or a count that the model decides), their total is
     divided out of the gradients at the end of the step.
 
@@ -32,14 +33,22 @@ class WeighLoss:
     replicas: int
     reduction: str | None = None
     weight: str | None = None
+    metrics: Collection[str] = ()  # fetched values that are computed once already
 
     def __call__(self, program: Program) -> Program:
         out = Builder(program)
+        maker = producers(program.ops).get(program.loss or "")
+        is_whole = bool(maker and maker.section == Section.WHOLE)
         given = bool(self.reduction or self.weight) or self.micro_batches * self.replicas == 1
+        given = given and not is_whole
         objective = [name for name in (program.loss, self.weight) if name]
         untouched = {id(op) for op in needed_for(forward_ops(program), objective) if given}
-        batch = WholeBatch(out, self.analysis, self.replicas, untouched)
-        if program.loss and not given and self.analysis.facts[program.loss].kind is Kind.QUOTIENT:
+        batch = Estimates(out, self.analysis, self.replicas, untouched)
+        if (
+            program.loss
+            and not (given or is_whole)
+            and self.analysis.facts[program.loss].kind is Kind.QUOTIENT
+        ):
             # The count is the gradient's factor, even where the loss does not read it.
             quotient = self.analysis.facts[program.loss].cause
             objective += [self.analysis.denominator(quotient)] if quotient else []
@@ -48,12 +57,14 @@ class WeighLoss:
         first = next((i for i, op in enumerate(out.ops) if op.role == BACKWARD), len(out.ops))
         out.ops, later = out.ops[:first], out.ops[first:]
         aliases = {**program.aliases, **{old: (new,) for old, new in batch.replica.names.items()}}
+        aliases.update((name, program.aliases[name]) for name in self.metrics)
         scaling = Scaling()
         if program.loss:
-            maker = producers(program.ops).get(program.loss)
             where = Op("", section=Section.F, stage=maker.stage if maker else 0)
             fact = self.analysis.facts[program.loss]
-            if given:
+            if is_whole:
+                scaling = self._once(out, replace(where, section=Section.WHOLE), program.loss)
+            elif given:
                 scaling = self._as_given(out, where, program.loss)
             elif fact.kind is Kind.QUOTIENT:
                 scaling = self._by_count(out, where, batch, fact)
@@ -67,16 +78,24 @@ class WeighLoss:
         return out.finish(aliases=aliases, scaling=scaling)
 
     def _refuse_inexact(self, program: Program, fact: BatchFact) -> None:
-        if fact.kind not in (Kind.NONLINEAR, Kind.OPAQUE) or not program.gradients:
+        if fact.kind not in INEXACT or not program.gradients:
             return
         assert fact.cause is not None
         raise TranspileError(
             f"The loss cannot be split into micro-batches exactly: `{fact.cause.type}` makes it "
             "something else than a weighted total of means and sums over rows.\n"
-            'Rewrite the loss as such a total, or pass loss_reduction="mean" or "sum", or a '
-            "loss_weight, to say how the micro-batches' losses should be combined.",
+            "Pass whole_batch=True to compute it on all rows at once. Or rewrite it as such a "
+            'total, or pass loss_reduction="mean" or "sum", or a loss_weight, to say how the '
+            f"micro-batches' losses should be combined.{_hint(program)}",
             fact.cause.source,
         )
+
+    def _once(self, out: Builder, where: Op, loss: str) -> Scaling:
+        """The loss is the whole batch's already, and so its gradient's seed is 1."""
+        slots = float(self.micro_batches * self.replicas)
+        out.add(where, "fill_constant", (), FACTOR, out.real, value=slots)
+        out.add(where, "convert", [loss], STEP_LOSS, out.types[loss])
+        return Scaling(FACTOR)
 
     def _by_rows(self, out: Builder, where: Op, loss: str) -> Scaling:
         out.add(where, "convert", [ROW_FACTOR], FACTOR, out.real)
@@ -105,7 +124,7 @@ class WeighLoss:
             out.share(DIVISOR, rank, Section.REDUCE)
         return Scaling(FACTOR, True, DIVISOR)
 
-    def _by_count(self, out: Builder, where: Op, batch: WholeBatch, fact: BatchFact) -> Scaling:
+    def _by_count(self, out: Builder, where: Op, batch: Estimates, fact: BatchFact) -> Scaling:
         """Takes a micro-batch's denominator for its factor, and divides by the whole batch's."""
         assert fact.cause is not None and out.program.loss is not None
         count, rank = self.analysis.denominator(fact.cause), out.program.rank_of(where)
@@ -130,7 +149,7 @@ class WeighLoss:
         names: dict[str, str] = {}
         for name in dict.fromkeys([count, *(name for op in steps for name in op.inputs)]):
             if name in sums:
-                share = None if facts[name].kind is Kind.PARTIAL_COUNT else view.share
+                share = None if self.analysis.adds_up(name) else view.share
                 total = out.total(where, view[name], f"{name}{view.suffix}.sum", share)
                 if across:
                     out.update(after, "all_reduce", total, ring_id=REPLICAS_RING)
@@ -144,3 +163,15 @@ class WeighLoss:
         weighted = out.total(where, loss, f"{STEP_LOSS}.weighted", factor)
         report = at(out.program.rank_of(where), Section.REPORT)
         out.add(report, "ratio", (weighted, total), STEP_LOSS, out.types[weighted])
+
+
+def _hint(program: Program) -> str:
+    """Old scripts declare an input without its batch axis."""
+    shapes = {name: program.types[name].shape for name in program.feeds}
+    if not shapes or any(len(shape) > 1 or -1 in shape for shape in shapes.values()):
+        return ""
+    name = max(shapes, key=shapes.__getitem__)
+    return (
+        f"\nThe input `{name}` is declared as {list(shapes[name])}, and that axis is taken for its "
+        f"rows. If it is one row, declare it as {[-1, *shapes[name]]}."
+    )

@@ -1,14 +1,14 @@
 from dataclasses import dataclass
 
-from passes.ir import OPTIMIZE, Op, Program
+from passes.ir import Op, Program
 
 
 @dataclass(frozen=True)
 class SeedRandom:
     """Seeds the generator before each random op, from the step, replica, micro-batch and op.
 
-    A draw then does not depend on the schedule or the layout, and recompute repeats it. Noise in
-    the optimizer is the same on all replicas, which keeps them equal.
+    A draw then does not depend on the schedule or the layout, and recompute repeats it. What has no
+    rows, such as noise in the optimizer, is drawn alike everywhere.
 
     Before: y = dropout(x)
     After:  seed(stream=7)    y = dropout(x)
@@ -18,6 +18,6 @@ class SeedRandom:
         ops: list[Op] = []
         for op in program.ops:
             if op.random:
-                ops.append(op.beside("seed", (), stream=op.key, shared=op.role == OPTIMIZE))
+                ops.append(op.beside("seed", (), stream=op.key, shared=op.draws_once))
             ops.append(op)
         return program.with_ops(ops)

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from passes.analysis.shapes import ASSUMED_SIZE, likely_shapes
+from passes.analysis.likely_shapes import likely_shapes
+from passes.analysis.symbols import ASSUMED_SIZE
 from passes.errors import TranspileError
 from passes.planner.calibration import calibrated
 from passes.planner.timings import Rates
@@ -79,7 +80,9 @@ def test_unknown_sizes_follow_the_ops():
     heads = net.op("transpose", h, shape=(-1, -1, 32), perm=(1, 0, 2))
     scores = net.op("matmul", h, h, shape=(-1, -1, -1), transpose_y=True)
     flat = net.op("reshape", h, shape=(-1, 32))
-    back = net.op("reshape", flat, shape=(-1, -1, 32))
+    back = net.op(
+        "reshape", flat, net.op("shape64", h, shape=(3,), dtype="int64"), shape=(-1, -1, 32)
+    )
     sizes = net.op("shape64", heads, shape=(3,), dtype="int64")
     asked = net.op("reshape", flat, sizes, shape=(-1, -1, -1))
     twice = net.op("concat", h, back, axis=1)

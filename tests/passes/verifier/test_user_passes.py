@@ -116,4 +116,5 @@ def test_a_users_pass_finds_the_compilers_marks_in_attrs():
     case = Case("marks", m.chain, m.vectors, 2, 2, options={"passes": [watch]})
     program = compile_case(case).program
     assert sorted(peers) == [0, 1]
-    assert program.ops == compile_case(replace(case, options={})).program.ops
+    untouched = compile_case(replace(case, options={})).program
+    assert program.ops == tuple(replace(op, slots=()) for op in untouched.ops)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from passes.ir import Op
 from passes.ops.inserted import COMMUNICATION, SYNCS
+from passes.sections import Section
 from transpiler.cli.dumps.listing import Listing, RankListing
 
 _COLOURS = {"forward": "#dbeafe", "backward": "#fee2e2", "optimize": "#ede9fe"}
@@ -49,9 +50,9 @@ def _transfers(listing: Listing) -> Iterator[str]:
     sends, receives = {}, {}
     for rank in listing.distinct_ranks:
         for node, op in _nodes(rank):
-            if op.type == "send_v2":
+            if op.section == Section.SEND and op.type == "send_v2":
                 sends[rank.replica, op.stage, op.peer_stage] = node
-            elif op.type == "recv_v2":
+            elif op.section == Section.RECV and op.type == "recv_v2":
                 receives[rank.replica, op.peer_stage, op.stage] = node
     for message, node in sends.items():
         if message in receives:

@@ -21,6 +21,8 @@ _SECTIONS: dict[str, str] = {
     Section.COUNT: "for each micro-batch, before the pipeline starts",
     Section.TOTAL: "once a step",
     Section.F: "forward",
+    Section.WHOLE: "once a step, on all rows, when the forward tasks are done",
+    Section.METRICS: "once a step, for fetches",
     Section.B: "input gradients",
     Section.W: "weight gradients",
     Section.BW: "backward",
@@ -127,6 +129,8 @@ def _some(items: Sequence[object], separator: str = ", ") -> str:
 
 def _order(rank: RankListing) -> Iterator[str]:
     def token(task: Issued) -> str:
+        if task.kind == Section.WHOLE:
+            return task.kind
         stage = f"@{task.stage}" if len(rank.stages) > 1 else ""
         peer = {Section.SEND: f">{task.peer}", Section.RECV: f"<{task.peer}"}.get(task.kind, "")
         return f"{task.kind.lower() if peer else task.kind}{task.micro_batch}{stage}{peer}"

@@ -1,5 +1,6 @@
 """Sorts a program's ops by rank, in the order in which one micro-batch meets them."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -156,6 +157,8 @@ def _turn(key: SectionKey) -> tuple[int, ...]:
         return 0, BEFORE_TASKS.index(section)
     if section in (Section.F, Section.RECV if peer < stage else Section.SEND):
         return 1, stage, TASKS.index(section), peer
+    if section == Section.WHOLE:
+        return 1, sys.maxsize
     if section in TASKS:
         return 2, -stage, _BACKWARDS.index(section), -peer
     return (3, AFTER_TASKS.index(section)) if section in AFTER_TASKS else (4,)

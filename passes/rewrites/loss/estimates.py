@@ -4,10 +4,19 @@ from dataclasses import dataclass, field
 from passes.analysis.batch import BatchAnalysis
 from passes.analysis.batch_facts import STATISTICS, Statistic
 from passes.analysis.dataflow import forward_ops, needed_for, producers
-from passes.ir import BACKWARD, FORWARD, GLOBAL_SHARE, REPLICA_SHARE, Op
+from passes.ir import (
+    BACKWARD,
+    FORWARD,
+    GLOBAL_ROWS,
+    GLOBAL_SHARE,
+    REPLICA_ROWS,
+    REPLICA_SHARE,
+    ROWS,
+    Op,
+)
 from passes.mesh import REPLICAS_RING
 from passes.rewrites.builder import Builder, at
-from passes.sections import Section
+from passes.sections import AFTER_TASKS, Section
 
 
 @dataclass
@@ -16,13 +25,14 @@ class View:
 
     suffix: str
     share: str
+    rows: str
     names: dict[str, str] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> str:
         return self.names.get(name, name)
 
 
-class WholeBatch:
+class Estimates:
     """Rewrites sums and counts over rows, so that each micro-batch speaks for the whole batch.
 
     A sum is scaled up by the micro-batch's share of the rows. A count that needs only the feed is
@@ -41,10 +51,11 @@ class WholeBatch:
         """`untouched` holds the ids of ops to leave as they are."""
         self.out, self.program = out, out.program
         self.analysis, self.untouched = analysis, untouched
-        self.replica = View("@BATCH", REPLICA_SHARE)
-        self.everyone = View("@GLOBAL", GLOBAL_SHARE) if replicas > 1 else self.replica
+        self.replica = View("@BATCH", REPLICA_SHARE, REPLICA_ROWS)
+        self.everyone = View("@GLOBAL", GLOBAL_SHARE, GLOBAL_ROWS) if replicas > 1 else self.replica
         self.forward = forward_ops(self.program)
         self._factors: dict[int | None, str] = {}  # by the key of a scaled statistic
+        self._sizes: dict[int | None, dict[str, str]] = {}  # what each op read, by its key
         self._totals: list[tuple[str, int]] = []
         self._counted: dict[int | None, dict[str, str]] = defaultdict(dict)
 
@@ -52,7 +63,9 @@ class WholeBatch:
         for_gradient = {id(op) for op in needed_for(self.forward, objective)}
         made_by = producers(self.program.ops)
         for op in self.program.ops:
-            if op.role == FORWARD and id(op) not in self.untouched:
+            if op.section in (Section.TOTAL, Section.WHOLE, *AFTER_TASKS, Section.COUNT):
+                self.out.ops.append(op)
+            elif op.role == FORWARD and id(op) not in self.untouched:
                 both = id(op) in for_gradient and self.everyone is not self.replica
                 self._forward(op, [self.everyone, self.replica] if both else [self.replica])
             elif op.role == BACKWARD:
@@ -66,16 +79,32 @@ class WholeBatch:
             for view in views:
                 view.names[statistic.name] = self._count(op, view, statistic.mean)
             return
-        self.out.ops.append(op.reading(views[0].names))
+        self._sizes[op.key] = self._whole_sizes(op, views[0])
+        self.out.ops.append(op.reading(self._sizes[op.key]).reading(views[0].names))
         if statistic:
             for view in views:
                 self._scale(statistic, view, leads=view is views[0])
         elif len(views) > 1 and self._is_tail(op):
-            self.out.copy(op, self.replica.names, self.replica.suffix)
+            own = op.reading(self._whole_sizes(op, self.replica))
+            self.out.copy(own, self.replica.names, self.replica.suffix)
+
+    def _whole_sizes(self, op: Op, view: View) -> dict[str, str]:
+        """The batch's own, for the sizes that an op computes with."""
+        names = {}
+        for name in self.analysis.sizes_read_by(op):
+            new = names[name] = f"{name}{view.suffix}.{op.stage}"
+            if new not in self.out.types:
+                operands, powers = (name, ROWS, view.rows), self.analysis.powers(name)
+                self.out.add(op, "scale_size", operands, new, self.out.types[name], powers=powers)
+        return names
 
     def _is_tail(self, op: Op) -> bool:
-        differs = not self.replica.names.keys().isdisjoint(op.inputs) and not op.overwrites
-        return differs and all(self.analysis.facts[name].kind in STATISTICS for name in op.outputs)
+        differs = self.analysis.sizes_read_by(op) or self.replica.names.keys() & op.inputs
+        return (
+            bool(differs)
+            and not op.overwrites
+            and all(self.analysis.facts[name].kind in STATISTICS for name in op.outputs)
+        )
 
     def _scale(self, statistic: Statistic, view: View, leads: bool) -> None:
         op, name, out = statistic.op, statistic.name, self.out
@@ -97,6 +126,8 @@ class WholeBatch:
 
     def _backward(self, op: Op, made_by: dict[str, Op]) -> None:
         factor = self._factors.get(op.forward)
+        if op.forward is not None:
+            op = op.reading(self._sizes.get(op.forward, {}))
         if factor is None:
             self.out.ops.append(op.reading(self.everyone.names))
             return

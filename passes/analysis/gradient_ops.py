@@ -1,0 +1,68 @@
+"""Follows the batch through gradient ops that the user's own graph has, as for a penalty."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from passes.analysis.batch_facts import BatchFact, Kind, MixesRows
+from passes.analysis.shapes import Shapes
+from passes.ir import Op
+
+
+class GradientOps:
+    """If an op keeps rows apart, or sums them, each gradient has the rows of what it is of."""
+
+    def __init__(self, facts: Mapping[str, BatchFact], shapes: Shapes) -> None:
+        self.facts, self.shapes = facts, shapes
+        self.row_wise: dict[str, list[Op]] = defaultdict(list)  # by type
+
+    def results(self, op: Op) -> list[BatchFact | None]:
+        """None stands for a sum over rows, which is the gradient of a value that has none."""
+        forward = self._forward_of(op)
+        values = {
+            _plain(slot): name
+            for slot, name in zip(forward.slots, forward.inputs + forward.outputs)
+        }
+        for name, slot in zip(op.inputs, op.slots):
+            if name not in values.values():
+                given, primal = self.facts[name], self.facts.get(values.get(_primal(slot), ""))
+                has_rows = primal is not None and primal.kind is Kind.ROWS
+                if (given.kind is Kind.ROWS) != has_rows or given.pointer:
+                    raise MixesRows
+                if has_rows and primal and given.axis != primal.axis:
+                    raise MixesRows
+        results: list[BatchFact | None] = []
+        slots = op.slots[len(op.inputs) :]
+        for number, (name, slot) in enumerate(zip(op.outputs, slots)):
+            alike = [
+                n
+                for n, own in zip(forward.inputs + forward.outputs, forward.slots)
+                if _plain(own) == _primal(slot)
+            ]
+            if len(alike) != slots.count(slot):
+                raise MixesRows
+            source = alike[slots[:number].count(slot)]
+            fact, self.shapes.of[name] = self.facts[source], self.shapes.of[source]
+            results.append(
+                BatchFact(Kind.ROWS, fact.axis, fact.outer) if fact.kind is Kind.ROWS else None
+            )
+        return results
+
+    def _forward_of(self, op: Op) -> Op:
+        double = op.type.endswith("_double_grad")
+        wanted = op.type.removesuffix("_double_grad" if double else "_grad") + "_grad" * double
+        for forward in reversed(self.row_wise[wanted] + self.row_wise[wanted + "_"]):
+            slots = set(map(_plain, forward.slots))
+            shared = {name for name, slot in zip(op.inputs, op.slots) if _plain(slot) in slots}
+            same = all(forward.attrs.get(name, value) == value for name, value in op.attrs.items())
+            if shared and shared <= {*forward.inputs, *forward.outputs} and same:
+                return forward
+        raise MixesRows
+
+
+def _plain(slot: str) -> str:
+    """Gradients of gradients say "grad_x" for what a gradient op calls "x_grad"."""
+    return _plain(slot[5:]) + "_grad" if slot.startswith("grad_") else slot
+
+
+def _primal(slot: str) -> str:
+    return _plain(slot).removesuffix("_grad")

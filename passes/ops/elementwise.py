@@ -1,0 +1,47 @@
+"""Ops whose every element depends only on the elements in the same place."""
+
+from dataclasses import replace
+
+from passes.ir import Op
+from passes.ops.dims import Dims, Types
+from passes.ops.registry import ALL, rule
+
+rule(
+    """abs acos acosh angle asin asinh atan atanh ceil celu clip conj cos cosh digamma elu erf
+    exp expm1 floor gelu hardshrink hardsigmoid hardswish hardtanh i0 i0e i1 i1e imag isfinite isinf
+    isnan leaky_relu lgamma log log10 log1p log2 logit logsigmoid mish polygamma pow real reciprocal
+    relu relu6 rint round rsqrt selu sigmoid sign silu sin sinh softplus softshrink softsign sqrt
+    square stanh swish tan tanh tanh_shrink thresholded_relu trunc gammaln atan2 complex copysign
+    elementwise_pow fmax fmin heaviside lerp maximum minimum nextafter remainder equal not_equal
+    less_than less_equal greater_than greater_equal isclose logical_and logical_or logical_xor
+    logical_not bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift
+    bitwise_right_shift bce_loss huber_loss log_loss increment nonzero_or_one dropout bernoulli
+    poisson rrelu erfinv"""
+)(Dims.elementwise)
+rule("add", linear=ALL, arithmetic="+")(Dims.elementwise)
+rule("subtract", linear=ALL, arithmetic="-")(Dims.elementwise)
+rule("add_n", linear=ALL)(Dims.elementwise)
+rule("multiply", linear=({0}, {1}), arithmetic="*")(Dims.elementwise)
+rule("divide", linear=({0},))(Dims.elementwise)
+rule("floor_divide", arithmetic="//")(Dims.elementwise)
+rule("scale", linear=({0},), arithmetic="scale")(Dims.elementwise)
+rule("where", linear=({1, 2},))(Dims.elementwise)
+rule("masked_fill", linear=({0, 2},))(Dims.elementwise)
+rule("assign cast share_data memcpy", linear=ALL, moves=True)(Dims.elementwise)
+rule("print", linear=ALL, moves=True, effect=True)(Dims.elementwise)
+rule("assert", effect=True)(Dims.elementwise)
+
+
+@rule("full_like empty_like")
+def _like(op: Op, types: Types) -> Dims:
+    return replace(Dims.elementwise(op, types), unread=(0,))
+
+
+@rule("assign_out_", linear=ALL)
+def _assign_out(op: Op, types: Types) -> Dims:
+    return replace(Dims.parse("..., * -> ..."), unread=(1,))
+
+
+@rule("overwrite", linear=ALL)
+def _overwrite(op: Op, types: Types) -> Dims:
+    return replace(Dims.parse("*, ... -> ..."), unread=(0,))

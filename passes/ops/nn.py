@@ -1,0 +1,100 @@
+"""Layers and losses."""
+
+from dataclasses import replace
+
+from passes.ir import Op
+from passes.ops.dims import Dims, Types, axes_of, labels_for, rank_of
+from passes.ops.registry import fixed, rule
+
+
+def _channels_last(op: Op) -> bool:
+    return str(op.attrs.get("data_format", "NCHW")).endswith("C")
+
+
+fixed("conv2d conv3d depthwise_conv2d conv2d_transpose conv3d_transpose", "b *, * -> b *")
+fixed("depthwise_conv2d_transpose pixel_shuffle pixel_unshuffle channel_shuffle", "b * -> b *")
+fixed("unfold fold", "b * -> b *")
+fixed("group_norm", "b ...! -> b ..., b _, b _")
+fixed("instance_norm", "b ...! -> b ...")
+fixed("one_hot", "... -> ... _")
+fixed("label_smooth", "... c! -> ... c")
+fixed("warprnnt", "b *, b _, b, b -> b")
+fixed("segment_pool send_u_recv send_ue_recv", "* -> *")
+
+
+@rule("pool2d pool3d pad3d")
+def _spatial(op: Op, types: Types) -> Dims:
+    return Dims.parse("b * c -> b * c" if _channels_last(op) else "b c * -> b c *")
+
+
+@rule("prelu")
+def _prelu(op: Op, types: Types) -> Dims:
+    return Dims.parse("b ...! -> b ..." if op.attrs["mode"] != "all" else "... -> ...")
+
+
+@rule("batch_norm sync_batch_norm_")
+def _batch_norm(op: Op, types: Types) -> Dims:
+    attrs = op.attrs
+    frozen = attrs["use_global_stats"] or (attrs["is_test"] and not attrs["trainable_statistics"])
+    x = "... c" if _channels_last(op) or rank_of(op, types) == 1 else "b c ..."
+    each = x if frozen else x.replace("...", "...!").replace("b", "b!")
+    state = dict.fromkeys(("mean", "variance", "scale", "bias"), "c")
+    return replace(Dims.parse(f"{each} -> {x}, c, c", **state), unchanged=frozen)
+
+
+@rule("layer_norm")
+def _layer_norm(op: Op, types: Types) -> Dims:
+    x = labels_for(rank_of(op, types))
+    start = op.attrs["begin_norm_axis"]
+    return Dims((x,), (x, x[:start], x[:start])).whole(*range(start, len(x)))
+
+
+@rule("rnn")
+def _rnn(op: Op, types: Types) -> Dims:
+    states = ", _ b _" * op.slots.count("pre_state")
+    dims = Dims.parse(f"t! b _ -> t b _, *{states}", pre_state="_ b _", sequence_length="b")
+    return replace(dims, unchanged=True)
+
+
+@rule("sequence_mask")
+def _sequence_mask(op: Op, types: Types) -> Dims:
+    return Dims.parse("...! -> ... _" if op.attrs.get("max_len", 0) < 0 else "... -> ... _")
+
+
+@rule("cross_entropy_with_softmax")
+def _cross_entropy(op: Op, types: Types) -> Dims:
+    x = labels_for(rank_of(op, types))
+    (axis,) = axes_of(op, len(x))
+    each = (*x[:axis], None, *x[axis + 1 :])
+    return Dims((x, each), (x, each)).whole(axis)
+
+
+@rule("sigmoid_cross_entropy_with_logits")
+def _sigmoid_cross_entropy(op: Op, types: Types) -> Dims:
+    return Dims.elementwise(op, types).whole(*range(rank_of(op, types) * op.attrs["normalize"]))
+
+
+@rule("kldiv_loss")
+def _kldiv(op: Op, types: Types) -> Dims | None:
+    if (reduction := op.attrs["reduction"]) == "none":
+        return Dims.elementwise(op, types)
+    summed = replace(Dims.parse("...+, ... -> *"), mean=reduction == "mean")
+    return summed if reduction in ("sum", "mean") else None
+
+
+@rule("nll_loss")
+def _nll(op: Op, types: Types) -> Dims:
+    if op.attrs["reduction"] == "none":
+        return Dims.parse("b _ ..., b ... -> b ...")
+    ignored = {"ignore_index": op.attrs["ignore_index"]}
+    counter = Op("count_labels", op.inputs[1:], attrs=ignored)
+    dims = Dims.parse("b+ _ ...+, b ... -> *")
+    return replace(dims, mean=True, counter=counter) if op.attrs["reduction"] == "mean" else dims
+
+
+fixed("count_labels", "...+ -> *")
+
+
+@rule("warpctc")
+def _ctc(op: Op, types: Types) -> Dims:
+    return Dims.parse("_ b _, b _, b, b -> b _")

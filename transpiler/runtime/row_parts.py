@@ -1,0 +1,86 @@
+"""The micro-batches of a value, which the host joins for the ops that run once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from passes.errors import TranspileError
+from passes.ir import Type
+from transpiler.bindings import tensors
+from transpiler.bindings.arrays import array_dtype
+from transpiler.comm.group import Group
+from transpiler.devices import Accelerator
+
+
+@dataclass
+class RowParts:
+    name: str
+    type: Type
+    axis: int
+    blocks: int
+    own: dict[int, np.ndarray] = field(default_factory=dict)  # by micro-batch
+    before: list[np.ndarray] = field(default_factory=list)  # those of the other replicas
+    after: list[np.ndarray] = field(default_factory=list)
+    bounds: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # start, stop, total
+
+    def all_gather(
+        self, group: Group, replicas: int, replica: int, device: Accelerator, task: str
+    ) -> None:
+        """A replica may have any number of rows, or none."""
+        own = self._joined([part for _, part in sorted(self.own.items())]) if self.own else None
+        shapes = np.zeros((replicas, len(self.type.shape)), "int64")
+        shapes[replica] = 0 if own is None else own.shape
+        table = tensors.from_array(shapes, device.place)
+        device.synchronize()
+        group.all_reduce(table, task)
+        group.wait(task)
+        for root, shape in enumerate(tensors.to_array(table)):
+            if not shape.all():
+                continue
+            array = own if root == replica else np.empty(shape, array_dtype(self.type.dtype))
+            tensor = tensors.from_array(np.asarray(array), device.place)
+            device.synchronize()
+            group.broadcast([tensor], root, task)
+            group.wait(task)
+            if root != replica:
+                (self.before if root < replica else self.after).append(tensors.to_array(tensor))
+
+    def join(self) -> np.ndarray:
+        """After this, only the places of the parts are kept."""
+        order = sorted(self.own)
+        parts = [*self.before, *(self.own[index] for index in order), *self.after]
+        edges = np.cumsum([0, *(part.shape[self.axis] for part in parts)]).tolist()
+        for at, index in enumerate(order, len(self.before)):
+            self.bounds[index] = edges[at], edges[at + 1], edges[-1]
+        self.own, self.before, self.after = {}, [], []
+        return self._joined(parts)
+
+    def _joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        filled = [part for part in parts if part.shape[self.axis]] or parts[:1]
+        if not filled:
+            return np.zeros([max(n, 0) for n in self.type.shape], array_dtype(self.type.dtype))
+        if len({np.delete(part.shape, self.axis).tobytes() for part in filled}) > 1:
+            raise TranspileError(
+                f"`{self.name.partition('@')[0]}` is needed for all rows at once, but its parts "
+                f"have the shapes {sorted({part.shape for part in filled})}. Pad the batches of "
+                "all replicas to one length."
+            )
+        return join_rows(filled, self.axis, self.blocks)
+
+
+def join_rows(parts: Sequence[np.ndarray], axis: int, blocks: int) -> np.ndarray:
+    """Each part has `blocks` runs of rows along the axis, and so has the result."""
+    if blocks == 1:
+        return np.concatenate(parts, axis)
+    runs = zip(*(np.split(part, blocks, axis) for part in parts))
+    return np.concatenate([piece for run in runs for piece in run], axis)
+
+
+def cut_rows(array: np.ndarray, axis: int, blocks: int, bounds: tuple[int, int, int]) -> np.ndarray:
+    """The part of each run from `start / total` of it to `stop / total`."""
+    start, stop, total = bounds
+    size = array.shape[axis] // blocks
+    taken = slice(start * size // (total or 1), stop * size // (total or 1))
+    runs = np.split(array, blocks, axis)
+    return np.concatenate([run[(slice(None),) * axis + (taken,)] for run in runs], axis)
