@@ -103,8 +103,11 @@ def main():
             generator = np.random.default_rng([step, transpiler.layout(trainer).replica])
             loss = trainer.step(as_batch(generator.choice(training, options.rows, replace=False)))
             progress.update(bar, advance=1, description=f"loss {loss:.3f}")
-            if step % options.save_every == 0 or step == options.steps:
+            stop = world.stop_requested()  # SIGTERM or SIGUSR1, on any rank
+            if stop or step % options.save_every == 0 or step == options.steps:
                 transpiler.save_checkpoint(checkpoint, trainer)
+            if stop:
+                return
     say(f"held-out loss after: {trainer.evaluate(as_batch(held_out)):.5f}")
 
     transpiler.save_weights(trainer, options.output, format="torch")
