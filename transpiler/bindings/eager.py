@@ -1,6 +1,7 @@
 """Eager tensors, and the switch between Paddle's two modes."""
 
 import contextlib
+import ctypes
 import math
 import warnings
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from typing import Any
 import paddle
 from paddle.base import core, framework
 from paddle.base.dygraph.base import to_static_mode_guard
+from paddle.jit.dy2static.program_translator import ProgramTranslator
 
 from transpiler.bindings.tensors import Tensor
 
-_SMALL = 4096
+_SMALL, _GLIMPSE = 4096, 256  # elements; bytes
 _PROBES = "_transpiler_hook_probes"
 
 
@@ -32,8 +34,13 @@ def building() -> Iterator[None]:
 @contextlib.contextmanager
 def tracing_mode(as_value: Any) -> Iterator[None]:
     """Paddle's ops then take eager tensors, and `as_value` gives the value for each."""
-    with to_static_mode_guard(True), paddle.pir.core.static_op_arg_cast_guard(as_value):
-        yield
+    translator = ProgramTranslator()  # what `to_static` decorates is to run as plain Python
+    translates, translator.enable_to_static = translator.enable_to_static, False
+    try:
+        with to_static_mode_guard(True), paddle.pir.core.static_op_arg_cast_guard(as_value):
+            yield
+    finally:
+        translator.enable_to_static = translates
 
 
 def is_parameter(tensor: Any) -> bool:
@@ -54,15 +61,25 @@ def fingerprint(tensor: Any) -> tuple[int, bytes]:
     return tensor.inplace_version, tensor.numpy().tobytes() if is_small else b""
 
 
+def glimpse(tensor: Any) -> Any:
+    """Cheap enough to take of every weight at every step. Most changes to a tensor change it."""
+    if not has_data(tensor) or not tensor.place.is_cpu_place():
+        return has_data(tensor), tensor.inplace_version
+    size = min(tensor._numel() * tensor.element_size(), _GLIMPSE) if tensor.is_contiguous() else 0
+    return tensor.inplace_version, ctypes.string_at(tensor.data_ptr(), size)
+
+
 def copied(tensor: Any, place: Any) -> Tensor:
     dense = tensor.detach().contiguous()  # it must outlive the reference that get_tensor returns
     return dense.get_tensor()._copy(place)
 
 
-def drawn(parameter: Any) -> Tensor:
+def drawn(parameter: Any, place: Any) -> Tensor:
     """A first value for a lazy parameter, which itself stays empty."""
     twin = framework.EagerParamBase(list(parameter.shape), parameter.dtype, name=parameter.name)
     parameter._init_func(twin, None)
+    if not (twin.place.is_cpu_place() and isinstance(place, core.CPUPlace)):
+        return copied(twin, place)
     tensor = core.DenseTensor()
     tensor._share_data_nocheck_with(twin.get_tensor())
     return tensor

@@ -49,7 +49,8 @@ class Digests:
     def _add(self, op: pir.Operation, attrs: dict[str, Any]) -> bytes:
         operands = [value for value in op.operands_source() if value.initialized()]
         inner = described(pir.nested_ops(op)) if op.num_regions() else []
-        operands += pir.captured_values(op) if inner else []
+        # Paddle lists what a block captures in no fixed order.
+        operands += sorted(pir.captured_values(op), key=self._digest) if inner else []
         own = [(each.name(), plain_attributes(raw)) for each, raw in [(op, attrs), *inner]]
         digest = _hash(own, attrs.get("stop_gradient"), [self._digest(each) for each in operands])
         varies = any(is_random(name.removeprefix("pd_op."), plain) for name, plain in own) or (

@@ -47,8 +47,39 @@ def shape(run: Recording, plain: Plain, value: pir.Value) -> Any:
     return plain(value)
 
 
+class _Count(int):
+    """What an eager tensor's `size` is: a number, and as in PyTorch a function."""
+
+    sizes: Any
+
+    def __call__(self, dim: int | None = None) -> Any:
+        return self.sizes if dim is None else self.sizes[dim]
+
+
+class _FreeCount(Number):
+    __call__ = _Count.__call__
+
+
 def size(run: Recording, plain: Plain, value: pir.Value) -> Any:
-    return math.prod(run.shape_of(value, value.shape)) if _for_user() else plain(value)
+    if not _for_user():
+        return plain(value)
+    total = math.prod(sizes := run.shape_of(value, value.shape))
+    count: Any = _FreeCount(total, run, total.formula) if pir.is_value(total) else _Count(total)
+    count.sizes = sizes
+    return count
+
+
+def own_name(run: Recording, plain: Plain, value: pir.Value) -> Any:
+    tensor = run.tensor_behind(value) if _for_user() else None
+    return plain(value) if tensor is None else tensor.name
+
+
+def in_dynamic_mode(run: Recording, plain: Plain) -> bool:
+    return _for_user() or bool(plain())
+
+
+def seed(run: Recording, plain: Plain, seed: int) -> NoReturn:
+    run.refuse("A pipeline seeds each random op itself, so this would not. Seed before parallelize.")
 
 
 def length(run: Recording, plain: Plain, thing: Any) -> Any:
@@ -60,7 +91,7 @@ def length(run: Recording, plain: Plain, thing: Any) -> Any:
 def is_instance(run: Recording, plain: Plain, thing: Any, kind: Any) -> bool:
     if type(thing) is _Value and _for_user():
         return bool(plain(thing, kind) or issubclass(paddle.Tensor, kind))
-    if type(thing) is Number and _for_user():
+    if plain(thing, Number) and _for_user():
         return issubclass(thing.python_type, kind)
     return bool(plain(thing, kind))
 
@@ -112,7 +143,15 @@ def in_place(run: Recording, name: str, plain: Plain, *args: Any, **kwargs: Any)
 def eager_only(run: Recording, plain: Plain, value: pir.Value, name: str) -> Any:
     if name in _NEW_CONTENTS:
         return functools.partial(in_place, run, name, plain, value)
-    return value.detach() if name == "data" else object.__getattribute__(value, name)
+    if name == "data":
+        return value.detach()
+    if name[0] != "_" and not isinstance(value, Number) and _for_user():
+        # `hasattr` must not answer otherwise than in eager mode.
+        if name in (own := getattr(run.tensor_behind(value), "__dict__", {})):
+            return own[name]
+        if hasattr(paddle.Tensor, name):
+            run.refuse(f"A traced tensor has no `{name}`. Write this with other ops.")
+    return object.__getattribute__(value, name)
 
 
 def assign(run: Recording, plain: Plain, x: Any, output: Any = None) -> Any:
@@ -219,6 +258,9 @@ _OTHERS = "__(neg|abs|invert|.etitem|bool|int|float|index|array|complex)__"
 PATCHES = (
     Patch(_VALUE, "shape", shape, "Gives a stand-in for each free size, in place of -1."),
     Patch(_VALUE, "size", size, "Gives a number, as for an eager tensor."),
+    Patch(_VALUE, "name", own_name, "Gives a weight's name in the Layer."),
+    Patch("paddle paddle.framework", "in_dynamic_mode", in_dynamic_mode, "Tells a model yes."),
+    Patch("paddle", "seed", seed, "Refuses, with the line."),
     Patch("builtins", "len", length, "Gives a value's first size."),
     Patch("builtins", "isinstance", is_instance, "Takes a value for a tensor, a size for an int."),
     Patch(_VALUE, "item", item, "Stops the gradient."),

@@ -36,7 +36,10 @@ def import_trace(
         if eager_optimizers:
             static = [optimizers.for_graph(each, weights, trace.state) for each in eager_optimizers]
             settings = _with_checkpoints(settings, trace)
-            imported = import_program(static, trace.result, trace.startup, settings)
+            try:
+                imported = import_program(static, trace.result, trace.startup, settings)
+            except TranspileError as error:  # autodiff calls the backward of each PyLayer
+                raise trace.recording.refusal or error from error.__cause__
         else:
             if not (results := nests.values_in(trace.result)):
                 raise TranspileError("The model returns no tensor.")

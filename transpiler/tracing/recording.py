@@ -116,6 +116,10 @@ class Recording:
 
         return [number(axis) if size == -1 else size for axis, size in enumerate(shape)]
 
+    def tensor_behind(self, value: pir.Value) -> Any:
+        """The eager tensor that a value stands for, if any."""
+        return self.weights.tensors.get(self.state_names.get(pir.identity(value), ""))
+
     def state_behind(self, value: pir.Value) -> pir.Value | None:
         """The parameter or buffer that a value is, or that it was detached from."""
         while (op := value.get_defining_op()) and op.name() == "pd_op.share_data_":

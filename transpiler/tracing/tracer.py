@@ -194,12 +194,7 @@ class Tracer:
         )
         results = nests.leaves(call()).values()
         if change := after_first.first_change():
-            slots, key = change
-            raise TranspileError(
-                f"`{slots.name(key)}` changes with each call of the model, but the model's Python "
-                f"runs only while it is traced. {_PASS_IT_IN}",
-                line_that_changes(slots, key, call),
-            )
+            _refuse_change(*change, call)
         ops = comparing.described(op for op in run.block.ops if op.id() > last_op)
         if digests.of_call(ops, results) != trace.digest:
             lines = (line for digest, line in digests.sources.items() if digest not in known)
@@ -237,6 +232,11 @@ class Tracer:
                 result = _as_eager(run, function)
             if drawn := before.first_draw():
                 _refuse_draw(*drawn, lambda: _as_eager(run, function))
+            if change := before.first_change():
+                _refuse_change(*change, lambda: _as_eager(run, function))
+        except TranspileError as error:
+            run.refusal = error
+            raise
         finally:
             before.restore()
         return result
@@ -260,6 +260,14 @@ def _as_eager(run: Recording, function: Callable[[], Any]) -> Any:
     if run.refusal:
         raise run.refusal
     return result
+
+
+def _refuse_change(slots: Slots, key: Any, call: Callable[[], Any]) -> NoReturn:
+    raise TranspileError(
+        f"`{slots.name(key)}` changes with each call of the model, but the model's Python runs "
+        f"only while it is traced. {_PASS_IT_IN}",
+        line_that_changes(slots, key, call),
+    )
 
 
 def _refuse_draw(slots: Slots, key: Any, call: Callable[[], Any]) -> NoReturn:

@@ -55,7 +55,7 @@ class LayerWeights:
         before = device.get_rng_state()
         device.manual_seed(int.from_bytes(digest[:7], "little"))
         try:
-            return eager.drawn(tensor)
+            return eager.drawn(tensor, device.place)
         finally:
             device.set_rng_state(before)
 

@@ -1,16 +1,18 @@
 """The scope that a trainer's pipelines share."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
-from passes.errors import TranspileError
+from passes.errors import TranspileError, TranspileWarning
 from transpiler.bindings import eager, tensors
 from transpiler.bindings.executor import Scope
 from transpiler.checkpoint.holdings import MASTER, holdings
+from transpiler.checkpoint.refusals import some
 from transpiler.checkpoint.weights import checked_array, share_of
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
@@ -31,6 +33,8 @@ class LayerScope:
         self._rates = [optimizers.learning_rate(each) for each in eager_optimizers]
         self._contents: dict[str, Any] = {}  # of the constants, as they were copied
         self._needs: dict[str, tuple[list[str], list[str]]] = {}
+        held = filter(first.here.holds, weights.keyed)
+        self._glimpses = {name: eager.glimpse(weights.tensors[name]) for name in held}
         with all_gather("parallelize", blame="Rank {}: ") as seeds:
             seeds.own = accelerator().initial_seed()
         self._seed = seeds.all[0]
@@ -54,6 +58,7 @@ class LayerScope:
             if pipeline is not self._last:
                 self._last.here.free_gradients()
                 self._last = pipeline
+        self._warn_of_changes()
         constants, elsewhere = self._needed_by(pipeline)
         for name in constants:
             if self._contents.get(name) != eager.fingerprint(self._weights.tensors[name]):
@@ -103,6 +108,23 @@ class LayerScope:
             shares = session.current().channels.gather_arrays(here.own_replica, name, own, name)
             if pipeline.here.holds(name) and not here.holds(name):
                 here.write(shares[holders[name][0]])
+
+    def _warn_of_changes(self) -> None:
+        """Unless the script has only copied the trainer's weights back to the Layer."""
+        ignored = []
+        for name, then in self._glimpses.items():
+            if (now := eager.glimpse(tensor := self._weights.tensors[name])) != then:
+                self._glimpses[name] = now
+                if eager.has_data(tensor) and not np.array_equal(tensor, self._first.here.read(name)):
+                    ignored.append(name)
+        if ignored:
+            warnings.warn(
+                f"The Layer's {some(ignored)} changed after parallelize, but the trainer has its "
+                "own weights. Change those with transpiler.set_state_dict(trainer, weights, "
+                "strict=False).",
+                TranspileWarning,
+                stacklevel=5,
+            )
 
     def _follow_rates(self) -> None:
         """A step reads a scheduler itself, but not a rate that `set_lr` has changed."""

@@ -36,7 +36,7 @@ def net_for(middle):
     net = Net(middle, calls=0, cache=None, history=[], rng=np.random.default_rng(0))
     net.constant, net.same_weight = paddle.arange(4.0), [net.b.weight]
     net.register_buffer("average", paddle.ones([4]))
-    net.counter = itertools.count(1)
+    net.counter, net.b.weight.note = itertools.count(1), "mine"
     return net
 
 
@@ -78,15 +78,7 @@ def stopped_gradients(net, h):
 def captured_tensors(net, h):
     weight = net.same_weight[0]
     penalty = sum((p * p).sum() for p in net.b.parameters()) + weight.T.abs().mean()
-    factor = float(net.same_constant[0].numpy()[2]) if hasattr(net, "same_constant") else 1
-    return (
-        (SCALE * h @ (weight * 2))
-        * SCALE
-        * net.constant
-        * penalty
-        * factor
-        * float(SCALE[0:1].shape[0])
-    )
+    return (SCALE * h @ (weight * 2)) * SCALE * net.constant * penalty * float(SCALE.numpy()[1])
 
 
 @works
@@ -94,7 +86,7 @@ def sizes_as_numbers(net, h):
     rows, width = h.shape
     assert isinstance(rows, int) and isinstance(h, paddle.Tensor) and h.shape == [len(h), 4]
     flat = net.b(h).reshape([rows, 2, width // 2]) + paddle.ones((rows, 1, 1))
-    return flat.reshape([h.size // 4, -1])
+    return flat.reshape([h.size // 4, h.size(1)]) / np.prod(h.shape[1:])
 
 
 @works
@@ -127,6 +119,19 @@ def caches_and_modes(net, h):
         net.cache = paddle.eye(4) * 2
     net.last = h
     return net.b(net.last) @ net.cache * (1 if net.training else 3) * cached_ones()
+
+
+@works
+def questions_about_the_mode(net, h):
+    assert paddle.in_dynamic_mode() and net.b.weight.name.startswith("linear_")
+    assert getattr(net.b.weight, "note", None) == "mine"
+    k = doubled(net.b(h))
+    return paddle.static.nn.cond(net.b.weight.sum() > -100, lambda: k / 3, lambda: -k)
+
+
+@paddle.jit.to_static(full_graph=True)
+def doubled(x):
+    return x * 2
 
 
 @functools.cache
@@ -194,6 +199,17 @@ def carried_tensor(net, h):
     if net.cache is None:
         net.cache = net.b.bias.detach()
     return h + net.cache  # here
+
+
+@refused("has no `grad`")
+def question_about_gradients(net, h):
+    return h * (2 if hasattr(h, "grad") else 1)  # here
+
+
+@refused("Seed before")
+def seeding(net, h):
+    paddle.seed(3)  # here
+    return h + paddle.rand([4])
 
 
 @refused("gradient hook")
@@ -273,6 +289,21 @@ def test_a_hook_on_a_parameter_is_refused_until_it_is_removed():
     hook.remove()
     transpiler.parallelize(model, optimizer, vectors(0))
     assert model.b.weight.grad is None
+
+
+class Counting(Cube):
+    calls = 0
+
+    @staticmethod
+    def backward(context, gradient):
+        Counting.calls += 1
+        return gradient * Counting.calls
+
+
+def test_a_py_layers_backward_is_checked_too():
+    model, optimizer = built(lambda: Net(lambda net, h: Counting.apply(h, 1.0)))
+    with pytest.raises(transpiler.TranspileError, match=r"^test_eager_code.py:\d+: `Counting.calls`"):
+        transpiler.parallelize(model, optimizer, vectors(0))
 
 
 def test_hooks_and_weight_norm():

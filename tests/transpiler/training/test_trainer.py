@@ -109,6 +109,18 @@ def test_a_list_of_optimizers():
     layers.assert_same_weights(transpiler.state_dict(trainer), layers.weights_of(reference))
 
 
+def test_a_change_to_the_layers_own_weights_gets_a_warning():
+    model, optimizer = built(Net)
+    trainer = transpiler.parallelize(model, optimizer, vectors(0))
+    trainer.step(vectors(0))
+    model.set_state_dict(transpiler.state_dict(trainer))
+    trainer.step(vectors(0))
+    model.b.bias.set_value(np.ones(4, "float32"))
+    with pytest.warns(transpiler.TranspileWarning, match=r"`b.bias` changed after") as caught:
+        trainer.step(vectors(0))
+    assert caught[0].filename == __file__
+
+
 def test_thawing_a_weight_that_needs_new_state_is_refused():
     model, optimizer = built(Net, layers.adamw)
     model.a.weight.stop_gradient = True
