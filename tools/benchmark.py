@@ -112,13 +112,16 @@ def layers(rounds: int) -> None:
 
 
 def weights() -> None:
-    for rank, each in enumerate(measure("eager_layers.weights", 4, WORKLOADS["main"])):
-        peaks = ", ".join(f"{when} {peak / MIB:.0f}" for when, peak in each["peaks"].items())
-        share = each["share"] / MIB
-        print(
-            f"Rank {rank} holds {share:.0f} of {each['total'] / MIB:.0f} MiB. Peak above idle "
-            f"after {peaks} MiB; the bound is {1.5 * share + 64:.0f}"
-        )
+    for tied in (False, True):
+        for rank, each in enumerate(
+            measure("eager_layers.weights", 4, WORKLOADS["main"], tied=tied)
+        ):
+            peaks = ", ".join(f"{when} {peak / MIB:.0f}" for when, peak in each["peaks"].items())
+            share = each["share"] / MIB
+            print(
+                f"Tied {tied}: rank {rank} holds {share:.0f} of {each['total'] / MIB:.0f} MiB. "
+                f"Peak above idle after {peaks} MiB; the bound is {1.5 * share + 64:.0f}"
+            )
 
 
 def memory() -> None:

@@ -17,7 +17,7 @@ from transpiler.compat import patches
 from transpiler.compat.idioms import MissingAttribute
 from transpiler.compat.lost_marks import check_marks_were_seen
 from transpiler.devices import accelerator
-from transpiler.frontend import amp, optimizers
+from transpiler.frontend import amp, narrow_weights, optimizers
 from transpiler.frontend.program import import_program, without_cycle_collection
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.startup import Startup
@@ -74,6 +74,8 @@ class PipelineOptimizer:
                 self._optimizers, loss, startup, settings, parameter_list or parameters, no_grad_set
             )
             job.on_minimize(imported)
+            if settings.cpu_speedups:
+                narrow_weights.check_cpu_kernels(imported.graph)
             mesh = resolve_mesh(imported.graph.marks, settings, job.membership.size)
             compiled = compile_job(imported.graph, imported.settings, mesh)
         warn_of_mixed_rows(compiled)

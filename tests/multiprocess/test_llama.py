@@ -15,7 +15,8 @@ NEEDED = ("torch", "transformers", "huggingface_hub", "tokenizers")
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, NEEDED)), reason="needs transformers")
 def test_smollm2_has_the_loss_that_transformers_finds_and_resumes(tmp_path, monkeypatch):
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from tokenizers import Tokenizer
+    from transformers import AutoModelForCausalLM
 
     monkeypatch.syspath_prepend(ROOT / "examples")
     from texts import read_rows
@@ -24,7 +25,7 @@ def test_smollm2_has_the_loss_that_transformers_finds_and_resumes(tmp_path, monk
         text, length, held_out, rows = None, 64, 2, 2
 
     def reference(folder):
-        tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+        tokenizer = Tokenizer.from_file(str(tmp_path / "tuned" / "tokenizer.json"))
         rows = torch.from_numpy(read_rows(Options, tokenizer)[1])
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         return model(rows, labels=rows).loss.item()

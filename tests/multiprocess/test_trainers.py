@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.jobs import run_ok
+from tests.support.simulated_device import environment
+from tests.support.simulated_device.fixtures import plug_in  # noqa: F401
 
 WORKERS = Path(__file__).with_name("workers")
 QUICK = ["tied_model_with_other_lengths", "weight_that_only_evaluation_uses", "ranks_that_differ"]
@@ -21,6 +23,12 @@ def test_two_ranks(tmp_path):
 def test_two_replicas_under_each_schedule_and_strategy(tmp_path):
     checks = [*QUICK, "schedules_and_strategies"]
     run_ok([WORKERS / "trainer_checks.py", tmp_path, *checks], 4, tmp_path, timeout=900)
+
+
+@pytest.mark.slow
+def test_two_ranks_on_the_simulated_device(tmp_path, plug_in):  # noqa: F811
+    checks = [WORKERS / "trainer_checks.py", tmp_path, *QUICK[:2]]
+    run_ok(checks, 2, tmp_path, timeout=600, env=environment(plug_in))
 
 
 @pytest.mark.slow

@@ -48,15 +48,15 @@ def beside_static(workload: Workload, steps: int) -> dict[str, Any]:
     return times
 
 
-def weights(workload: Workload) -> dict[str, Any]:
+def weights(workload: Workload, tied: bool) -> dict[str, Any]:
     """A lazy Llama of 768 MiB starts, is saved as bfloat16 for PyTorch, and is loaded again."""
     fleet.init(is_collective=True)
     idle, peaks = resident_bytes("VmRSS"), {}
     with paddle.LazyGuard():
-        model = Llama(Config(32768, 1024, 4096, num_hidden_layers=8, num_attention_heads=8))
+        model = Llama(Config(32768, 1024, 4096, 8 + 2 * tied, 8, tie_word_embeddings=tied))
     optimizer = paddle.optimizer.SGD(LEARNING_RATE, model.parameters())
-    # 192 MiB each. The planner would balance time.
-    cuts = [f"model.layers.{number}" for number in (1, 4, 7)]
+    # The stages hold about the same. The planner would balance their time.
+    cuts = [f"model.layers.{number}" for number in ((1, 5, 9) if tied else (1, 4, 7))]
     trainer = transpiler.parallelize(model, optimizer, workload.batch(), cuts=cuts)
     peaks["start-up"] = resident_bytes("VmHWM") - idle
     folder = Path(os.environ["BENCHMARK_FOLDER"], "weights")

@@ -84,3 +84,7 @@ def op_type(name: str) -> str | None:
 @functools.cache
 def _old_names() -> frozenset[str]:
     return frozenset(core.get_all_op_names())
+
+
+def cpu_has_bfloat16() -> bool:
+    return bool(core.supports_bfloat16())

@@ -1,5 +1,6 @@
 """Dense tensors: the values that scopes hold."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,14 @@ def from_array(array: np.ndarray, place: Any) -> Tensor:
 def to_array(tensor: Tensor) -> np.ndarray:
     """Copies a tensor to the host."""
     return np.array(tensor)
+
+
+def memory_of(tensor: Tensor, dtype: np.dtype) -> np.ndarray:
+    """The memory of a tensor on the host, as an array that is valid while the tensor keeps it."""
+    size = tensor._numel() * dtype.itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(tensor._ptr()), dtype).reshape(
+        tensor.shape()
+    )
 
 
 def is_tensor(thing: object) -> bool:

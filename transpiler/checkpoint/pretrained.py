@@ -1,4 +1,4 @@
-"""`load_weights` and `save_weights`. Beside its share, a rank holds one tensor at a time."""
+"""`load_weights` and `save_weights`. On the CPU they work in the weights' own memory."""
 
 import contextlib
 import json
@@ -71,15 +71,21 @@ def load_weights(
                 "with rename=, or load a part with strict=False."
             )
 
-        def read(key: str) -> np.ndarray:
+        def read(key: str, into: np.ndarray | None = None) -> np.ndarray:
             type = state[names[key]].type
-            array = np.empty(type.shape, array_dtype(type.dtype))
+            array = np.empty(type.shape, array_dtype(type.dtype)) if into is None else into
             stored[key].read_into(typed(array).T if key in turned else typed(array))
             return array
 
+        def differ(keys: list[str]) -> bool:
+            if len({key in turned for key in keys}) > 1:
+                return len({zlib.crc32(read(key).tobytes()) for key in keys}) > 1
+            dtype = np.dtype(state[names[keys[0]]].type.dtype)
+            return len({stored[key].checksum(dtype) for key in keys}) > 1
+
         own = {name: keys for name, keys in sources.items() if pipeline.here.holds(name)}
         for keys in own.values():
-            if len(keys) > 1 and len({zlib.crc32(read(key).reshape(-1).data) for key in keys}) > 1:
+            if len(keys) > 1 and differ(keys):
                 raise CheckpointError(
                     f"{' and '.join(str(stored[key]) for key in keys)} differ, but are one tied "
                     "weight in the model. Build the model untied, or drop one with rename=."
@@ -93,7 +99,10 @@ def load_weights(
         here, was_torn = pipeline.here, pipeline.here.is_torn
         here.tear()
         for name, keys in own.items():
-            here.write(share_of({name: read(keys[0])}, state, here.rank))
+            memory = here.memory(name)
+            share = share_of({name: read(keys[0], memory)}, state, here.rank)
+            here.write(share, filled=[] if memory is None else [name])
+            del share  # before the next is read
         here.is_torn = was_torn
     return LoadedKeys(missing, unexpected)
 
@@ -131,7 +140,8 @@ def save_weights(
         return np.dtype(kept), type.shape[::-1] if key in turned else type.shape
 
     def read(key: str) -> np.ndarray:
-        array = typed(here.read(names[key]))
+        memory = here.memory(names[key])
+        array = typed(here.read(names[key]) if memory is None else memory)
         return array.T if key in turned else array
 
     advice = "Check the folder's free space and permissions."

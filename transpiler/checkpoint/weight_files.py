@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -51,6 +52,16 @@ class StoredTensor:
             file.seek(self.start)
             for piece in _pieces(array):
                 piece[...] = np.fromfile(file, DTYPES[self.dtype], piece.size).reshape(piece.shape)
+
+    def checksum(self, dtype: np.dtype) -> int:
+        """Of its values in that dtype."""
+        total, size = 0, math.prod(self.shape)
+        with self.file.open("rb") as file:
+            file.seek(self.start)
+            for start in range(0, size, _PIECE):
+                piece = np.fromfile(file, DTYPES[self.dtype], min(_PIECE, size - start))
+                total = zlib.crc32(piece.astype(dtype).tobytes(), total)
+        return total
 
 
 def find_tensors(path: Path) -> dict[str, StoredTensor]:

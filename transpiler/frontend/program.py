@@ -28,6 +28,7 @@ from transpiler.frontend.branches import isolate_branches
 from transpiler.frontend.corrections import correct_shapes
 from transpiler.frontend.emptiness import with_empty_marks
 from transpiler.frontend.importer import Importer
+from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
 from transpiler.frontend.originals import Original
 from transpiler.frontend.refusals import refuse_collectives, refuse_lost_writes
 from transpiler.frontend.snapshots import with_snapshots
@@ -133,6 +134,10 @@ def import_program(
             trace = autodiff.minimize(shares, own_loss, startup, frozen)
         except Exception as error:
             kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in given))
+            narrow = first_narrow((name, pir.type_of(value)) for name, value in by_name.items())
+            if narrow and "Check data type error" in str(error):
+                message = f"{narrow}, and Paddle has no kernel to train it with {kinds} here."
+                raise TranspileError(f"{message} {WAY_OUT}") from error
             raise TranspileError(
                 f"Paddle's own {kinds}.minimize fails on this program, with or "
                 f"without a pipeline: {type(error).__name__}: {error}"

@@ -65,7 +65,7 @@ class RankState:
     def take_over(self, other: "RankState") -> None:
         """Goes on from where another pipeline on the same weights has come to."""
         self.scope, self.steps, self.evaluations = other.scope, other.steps, other.evaluations
-        self.is_torn = other.is_torn
+        self.was_fed, self.is_torn = other.was_fed, other.is_torn
         self.last_runner, self.last_seconds = other.last_runner, other.last_seconds
 
     def free_gradients(self) -> None:
@@ -92,13 +92,25 @@ class RankState:
             )
         return array
 
-    def write(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Overwrites tensors in place, so that views of their memory stay valid."""
+    def memory(self, name: str) -> np.ndarray | None:
+        """A held tensor itself, with no copy, if it is on the host and as it was declared."""
+        type, tensor = self._program.types[name], tensors.find(self.scope, name)
+        if tensor is None or not tensor._place().is_cpu_place():
+            return None
+        found = tensors.DTYPE_NAMES[tensor._dtype()], tuple(tensor.shape())
+        is_as_declared = found == (type.dtype, type.shape)
+        return tensors.memory_of(tensor, array_dtype(type.dtype)) if is_as_declared else None
+
+    def write(self, arrays: Mapping[str, np.ndarray], filled: Collection[str] = ()) -> None:
+        """Overwrites tensors in place, so that views of their memory stay valid.
+
+        The arrays of those that are `filled` are their own `memory`, and need no copy.
+        """
         scope, place = self.started_scope("loading weights"), accelerator().place
         was_torn, self.is_torn = self.is_torn, True
         self.was_loaded = True
         freshness.mark_fresh(scope, arrays)
         for name, array in arrays.items():
-            if array.size:
+            if array.size and name not in filled:
                 scope.var(name).get_tensor().set(np.asarray(array, order="C"), place)
         self.is_torn = was_torn

@@ -63,7 +63,7 @@ class _FreeCount(Number):
 def size(run: Recording, plain: Plain, value: pir.Value) -> Any:
     if not _for_user():
         return plain(value)
-    total = math.prod(sizes := run.shape_of(value, value.shape))
+    total: Any = math.prod(sizes := run.shape_of(value, value.shape))
     count: Any = _FreeCount(total, run, total.formula) if pir.is_value(total) else _Count(total)
     count.sizes = sizes
     return count
@@ -79,7 +79,9 @@ def in_dynamic_mode(run: Recording, plain: Plain) -> bool:
 
 
 def seed(run: Recording, plain: Plain, seed: int) -> NoReturn:
-    run.refuse("A pipeline seeds each random op itself, so this would not. Seed before parallelize.")
+    run.refuse(
+        "A pipeline seeds each random op itself, so this would not. Seed before parallelize."
+    )
 
 
 def length(run: Recording, plain: Plain, thing: Any) -> Any:

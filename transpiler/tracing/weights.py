@@ -13,6 +13,7 @@ from passes.ir import Type
 from transpiler.bindings import eager, pir
 from transpiler.bindings.tensors import Tensor
 from transpiler.devices import accelerator
+from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
 from transpiler.tracing.callers import users_line
 
 
@@ -65,12 +66,9 @@ class LayerWeights:
                 raise TranspileError(
                     f"`{name}` has neither a value nor an initialiser. Give it one with set_value."
                 )
-            if on_cpu and eager.is_parameter(tensor) and self.type_of(name).dtype.endswith("t16"):
-                raise TranspileError(
-                    f"`{name}` is {self.type_of(name).dtype}, for which Paddle lacks CPU kernels. "
-                    "Build the model in float32: load_weights and save_weights convert, and "
-                    "amp=True computes in 16 bits."
-                )
+        parameters = (name for name, tensor in self.tensors.items() if eager.is_parameter(tensor))
+        if on_cpu and (narrow := first_narrow((name, self.type_of(name)) for name in parameters)):
+            raise TranspileError(f"{narrow}, for which Paddle lacks CPU kernels. {WAY_OUT}")
         for tensor in trained:
             if not tensor.stop_gradient and eager.has_had_hooks(tensor):
                 _refuse_hook(self.name_of(tensor), tensor)

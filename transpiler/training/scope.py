@@ -115,7 +115,9 @@ class LayerScope:
         for name, then in self._glimpses.items():
             if (now := eager.glimpse(tensor := self._weights.tensors[name])) != then:
                 self._glimpses[name] = now
-                if eager.has_data(tensor) and not np.array_equal(tensor, self._first.here.read(name)):
+                if eager.has_data(tensor) and not np.array_equal(
+                    tensor, self._first.here.read(name)
+                ):
                     ignored.append(name)
         if ignored:
             warnings.warn(

@@ -17,6 +17,8 @@ from tests.support import layers
 from tests.support.layers import LanguageModel, Net, assert_trains_as_eager, built, tokens, vectors
 
 FOLDER, WORLD = Path(sys.argv[1]), transpiler.world()
+WORLD.barrier()
+paddle.set_device("cpu")  # for the eager reference; the ranks keep their devices
 
 
 def tied_model_with_other_lengths():

@@ -302,7 +302,9 @@ class Counting(Cube):
 
 def test_a_py_layers_backward_is_checked_too():
     model, optimizer = built(lambda: Net(lambda net, h: Counting.apply(h, 1.0)))
-    with pytest.raises(transpiler.TranspileError, match=r"^test_eager_code.py:\d+: `Counting.calls`"):
+    with pytest.raises(
+        transpiler.TranspileError, match=r"^test_eager_code.py:\d+: `Counting.calls`"
+    ):
         transpiler.parallelize(model, optimizer, vectors(0))
 
 
