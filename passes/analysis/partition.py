@@ -10,12 +10,9 @@ from passes.analysis.parameters import parameters_of
 from passes.errors import TranspileError
 from passes.ir import Op, Program
 from passes.ops.inserted import COMMUNICATION
+from passes.ops.registry import rule_of
 from passes.sections import Section
 
-# Updates in which no element depends on another.
-ELEMENTWISE = frozenset(
-    "sgd_ momentum_ adam_ adamw_ adamax_ adagrad_ adadelta_ rmsprop_ nadam_ radam_ rprop_".split()
-)
 _SLACK = 1.05  # dividing a parameter costs copies, so a replica may hold this much over its share
 
 
@@ -76,7 +73,7 @@ def _update(parameter: str, indices: list[int], state: list[str], program: Progr
         if op.type == "rprop_" and shape == (2,):  # its two bounds would pass for two rows
             return False
         if parameter in op.outputs:
-            return op.type in ELEMENTWISE and set(op.outputs) <= {*op.inputs, ""}
+            return rule_of(op.type).elementwise_update and set(op.outputs) <= {*op.inputs, ""}
         return all(types[name].is_scalar for name in op.inputs)
 
     ops = [program.ops[index] for index in indices]

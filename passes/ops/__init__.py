@@ -1,6 +1,20 @@
 """What the compiler knows of ops: one rule for each. docs/rules.md says how to add one."""
 
-from passes.ops import elementwise, indexing, linalg, nn, reductions, shape  # noqa: F401
+from passes.ops import (  # noqa: F401
+    attention,
+    costs,
+    elementwise,
+    graphs,
+    indexing,
+    linalg,
+    nn,
+    optimizers,
+    precision,
+    random,
+    reductions,
+    shape,
+    vision,
+)
 from passes.ops.dims import Dims
 from passes.ops.registry import rule
 

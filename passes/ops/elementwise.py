@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from passes.ir import Op
 from passes.ops.dims import Dims, Types
-from passes.ops.registry import ALL, rule
+from passes.ops.registry import ALL, fixed, rule
 
 rule(
     """abs acos acosh angle asin asinh atan atanh ceil celu clip conj cos cosh digamma elu erf
@@ -15,8 +15,8 @@ rule(
     elementwise_pow fmax fmin heaviside lerp maximum minimum nextafter remainder equal not_equal
     less_than less_equal greater_than greater_equal isclose logical_and logical_or logical_xor
     logical_not bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift
-    bitwise_right_shift bce_loss huber_loss log_loss increment nonzero_or_one dropout bernoulli
-    poisson rrelu erfinv"""
+    bitwise_right_shift bce_loss huber_loss nonzero_or_one dropout erfinv
+    gammaincc trunc_divide fused_dropout_add"""
 )(Dims.elementwise)
 rule("add", linear=ALL, arithmetic="+")(Dims.elementwise)
 rule("subtract", linear=ALL, arithmetic="-")(Dims.elementwise)
@@ -27,12 +27,42 @@ rule("floor_divide", arithmetic="//")(Dims.elementwise)
 rule("scale", linear=({0},), arithmetic="scale")(Dims.elementwise)
 rule("where", linear=({1, 2},))(Dims.elementwise)
 rule("masked_fill", linear=({0, 2},))(Dims.elementwise)
-rule("assign cast share_data memcpy", linear=ALL, moves=True)(Dims.elementwise)
+rule("assign cast share_data memcpy npu_identity", linear=ALL, moves=True)(Dims.elementwise)
 rule("print", linear=ALL, moves=True, effect=True)(Dims.elementwise)
 rule("assert", effect=True)(Dims.elementwise)
 
 
-@rule("full_like empty_like")
+fixed("log_loss", "... _, ... _ -> ... _")
+fixed("shard_index", "... _ -> ... _")
+fixed("increment", "...! -> ...")
+fixed("as_complex", "... _ -> ...", linear=ALL)
+fixed("as_real", "... -> ... _", linear=ALL)
+
+
+rule("broadcast_tensors", linear=ALL)(Dims.elementwise)
+
+
+@rule("quantize_linear dequantize_linear")
+def _quantize(op: Op, types: Types) -> Dims:
+    """While it trains, it takes its scale from the data."""
+    if op.type == "quantize_linear" and not op.attrs["is_test"]:
+        return Dims.parse("...! -> ...")
+    axis = op.attrs["quant_axis"]
+    return Dims.parse("... -> ...").bind(op, types).whole(*[axis] * (axis >= 0))
+
+
+fixed(
+    "fake_quantize_dequantize_abs_max fake_channel_wise_quantize_dequantize_abs_max", "...! -> ..."
+)
+
+
+@rule("fake_quantize_dequantize_moving_average_abs_max")
+def _fake_quantize(op: Op, types: Types) -> Dims:
+    frozen = op.attrs["is_test"]
+    return replace(Dims.parse("... -> ..." if frozen else "...! -> ..."), unchanged=frozen)
+
+
+@rule("full_like empty_like fill")
 def _like(op: Op, types: Types) -> Dims:
     return replace(Dims.elementwise(op, types), unread=(0,))
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from passes.ir import Op
 from passes.ops.dims import Dims, Labels, Types, axes_of, labels_for, rank_of
-from passes.ops.registry import rule
+from passes.ops.registry import fixed, note, rule
 from passes.ops.structures import Index, Select, Unselect
 
 _PICKS = {"linear": ({0},), "moves": True}
@@ -41,7 +41,10 @@ def _scatter(op: Op, types: Types) -> Dims:
 def _take_along_axis(op: Op, types: Types) -> Dims:
     before, after = _around(op, types)
     x, index = (*before, "n", *after), (*before, "i", *after)
-    return Dims((x, index), (index,), indexes=(Index("n", 1),))
+    # The kernel does not broadcast: a shorter index reaches only the first entries.
+    sizes = zip(index, *(types[name].shape for name in op.inputs[:2]))
+    partly = frozenset(str(n) for n, whole, part in sizes if n != "i" and part not in (whole, -1))
+    return Dims((x, index), (index,), needed=partly, indexes=(Index("n", 1),))
 
 
 @rule("put_along_axis")
@@ -56,9 +59,11 @@ def _index_sample(op: Op, types: Types) -> Dims:
     return replace(Dims.parse("b n, b i -> b i"), indexes=(Index("n", 1),))
 
 
-@rule("embedding", linear=({1},))
+@rule("embedding embedding_with_scaled_gradient", linear=({1},))
 def _embedding(op: Op, types: Types) -> Dims:
-    return replace(Dims.parse("..., n d -> ... d"), indexes=(Index("n", 0),))
+    # The scaled gradient is divided by how often each word occurs in the whole operand.
+    words = "..." if op.type == "embedding" else "...!"
+    return replace(Dims.parse(f"{words}, n d -> ... d"), indexes=(Index("n", 0),))
 
 
 @rule("gather_nd", **_PICKS)
@@ -100,3 +105,24 @@ def _masked_select(op: Op, types: Types) -> Dims:
 @rule("nonzero")
 def _nonzero(op: Op, types: Types) -> Dims:
     return replace(Dims.parse("... -> _ _"), structure=Select(0, coordinates=True))
+
+
+fixed("restrict_nonzero", "* -> *")  # it is told how many it will find in the whole operand
+
+
+@rule("multiplex")
+def _multiplex(op: Op, types: Types) -> Dims:
+    return Dims.parse("-> b ...", inputs="b ...", index="b _")
+
+
+@rule("searchsorted")
+def _searchsorted(op: Op, types: Types) -> Dims:
+    return Dims.parse("_, ... -> ..." if rank_of(op, types) == 1 else "... _, ... i -> ... i")
+
+
+note("nonzero arange range_v2 nms if while pylayer", sized_by=0)
+note("masked_select slice strided_slice split repeat_interleave_with_tensor_index", sized_by=1)
+note(
+    "scatter scatter_nd_add index_add index_put put_along_axis set_value_with_tensor",
+    puts_back=True,
+)

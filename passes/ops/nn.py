@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from passes.ir import Op
 from passes.ops.dims import Dims, Types, axes_of, labels_for, rank_of
-from passes.ops.registry import fixed, rule
+from passes.ops.registry import fixed, note, rule
 
 
 def _channels_last(op: Op) -> bool:
@@ -19,10 +19,44 @@ fixed("instance_norm", "b ...! -> b ...")
 fixed("one_hot", "... -> ... _")
 fixed("label_smooth", "... c! -> ... c")
 fixed("warprnnt", "b *, b _, b, b -> b")
-fixed("segment_pool send_u_recv send_ue_recv", "* -> *")
+fixed("depthwise_conv2d_bias depthwise_conv3d_bias", "b * -> b *")
+fixed("max_pool2d_with_index max_pool3d_with_index", "b c * -> b c *, b c *")
+fixed("fractional_max_pool2d fractional_max_pool3d", "b c * -> b c *, b c *")
+fixed("unpool unpool3d", "b c *, b c * -> b c *")
+fixed("hsigmoid_loss", "b _, b * -> b _", {"path": "b _", "code": "b _"})
+fixed("margin_cross_entropy", "b c!, b * -> b c, b _")
+fixed("edit_distance", "b _, b _ -> *, b _", {"hypslength": "b", "refslength": "b"})
+fixed("gather_tree", "t! b k!, t b k -> t b k")
+fixed("fast_ln fast_rms_norm fused_rms_norm_ext", "... d! -> ... d")
+fixed("fused_bias_act", "... _ -> ... _")
+fixed("fused_bias_dropout_residual_layer_norm", "... d!, ... d -> ... d")
+fixed("fused_feedforward", "... d! -> ... d")
 
 
-@rule("pool2d pool3d pad3d")
+@rule("rms_norm fused_rms_norm_quant fused_bias_residual_layernorm")
+def _rms_norm(op: Op, types: Types) -> Dims:
+    x = labels_for(rank_of(op, types))
+    start = op.attrs.get("begin_norm_axis", len(x) - len(op.attrs.get("normalized_shape", ())))
+    operands = [x if slot in ("x", "residual") else ("*",) for slot in op.slots[: len(op.inputs)]]
+    results = [
+        x if slot in ("y", "out", "residual_out") else ("*",) for slot in op.slots[len(op.inputs) :]
+    ]
+    return Dims(tuple(operands), tuple(results)).whole(*range(start % len(x), len(x)))
+
+
+@rule("swiglu")
+def _swiglu(op: Op, types: Types) -> Dims:
+    return Dims.elementwise(op, types) if len(op.inputs) == 2 else Dims.parse("... _ -> ... _")
+
+
+@rule("maxout")
+def _maxout(op: Op, types: Types) -> Dims:
+    return Dims.reduction(op, types, axes_of(op, rank_of(op, types)))
+
+
+@rule("pool2d pool3d lp_pool2d pad3d")
+@rule("linear_interp bilinear_interp trilinear_interp bicubic_interp nearest_interp")
+@rule("interp_antialias")
 def _spatial(op: Op, types: Types) -> Dims:
     return Dims.parse("b * c -> b * c" if _channels_last(op) else "b c * -> b c *")
 
@@ -40,6 +74,9 @@ def _batch_norm(op: Op, types: Types) -> Dims:
     each = x if frozen else x.replace("...", "...!").replace("b", "b!")
     state = dict.fromkeys(("mean", "variance", "scale", "bias"), "c")
     return replace(Dims.parse(f"{each} -> {x}, c, c", **state), unchanged=frozen)
+
+
+note("batch_norm", repeatable=True)
 
 
 @rule("layer_norm")

@@ -1,13 +1,14 @@
 """The table of rules. An op that is not in it may mix rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from passes.ir import Op
 from passes.ops.dims import Dims, Types
 
 Describe = Callable[[Op, Types], Dims | None]
+Shapes = Mapping[str, tuple[int, ...]]
 _Describe = TypeVar("_Describe", bound=Describe)
 ALL = (range(2**31),)  # for `linear`: in all operands at once
 
@@ -20,6 +21,22 @@ class OpRule:
     moves: bool = False  # each element of a result is one of its data's
     arithmetic: str | None = None  # "+", "-", "*", "//", "scale" or "prod", for sums on sizes
     effect: bool = False  # it prints or raises, so it runs even if nothing reads its results
+    random: bool = False  # it always draws numbers; others do if they have a seed or a dropout rate
+    repeatable: bool = False  # what it overwrites does not affect what it returns while training
+    sized_by: int | None = None  # the first of the operands that may make its results empty
+    puts_back: bool = False  # it writes into its first operand, and the result has that shape
+    update: bool = False  # an optimizer's step
+    elementwise_update: bool = False  # so replicas may each update some rows
+    divisible_gradient: bool = False  # the results of its gradient op can be computed apart
+    # Under mixed precision: "all" its operands are cast by default; only the "first" is, on
+    # request; or it "never" can be.
+    amp: str | None = None
+    # For the planner.
+    flops: Callable[[Op, Shapes], float] | None = None  # if they outweigh its memory traffic
+    product: bool = False  # of two matrices
+    slowness: float = 1.0  # beside a copy of its operands and results
+    gradient_slowness: float = 1.0
+    picks: bool = False  # it reads no more than it writes
 
 
 RULES: dict[str, OpRule] = {}
@@ -33,10 +50,25 @@ def rule(*types: str, **traits: Any) -> Callable[[_Describe], _Describe]:
     """
 
     def register(dims: _Describe) -> _Describe:
-        RULES.update(dict.fromkeys(" ".join(types).split(), OpRule(dims, **traits)))
+        note(" ".join(types), dims=dims, **traits)
         return dims
 
     return register
+
+
+def note(types: str, **traits: Any) -> None:
+    """Sets fields of these ops' rules, and keeps the others."""
+    for type in types.split():
+        RULES[type] = replace(RULES.get(type, _UNKNOWN), **traits)
+
+
+def types_with(**traits: Any) -> frozenset[str]:
+    pairs = traits.items()
+    return frozenset(t for t, own in RULES.items() if all(getattr(own, n) == v for n, v in pairs))
+
+
+def has_rule(type: str) -> bool:
+    return rule_of(type).dims is not _UNKNOWN.dims
 
 
 def fixed(types: str, text: str, slots: dict[str, str] | None = None, **traits: Any) -> None:
@@ -48,6 +80,11 @@ def fixed(types: str, text: str, slots: dict[str, str] | None = None, **traits: 
 def rule_of(type: str) -> OpRule:
     """An op that works in place goes by the rule of the one that does not."""
     return RULES.get(type) or RULES.get(type.removesuffix("_"), _UNKNOWN)
+
+
+def forward_rule_of(type: str) -> OpRule:
+    """For a gradient op, the rule of the op that it differentiates."""
+    return rule_of(type.removesuffix("_grad")) if type.endswith("_grad") else _UNKNOWN
 
 
 def dims_of(op: Op, types: Types) -> Dims | None:

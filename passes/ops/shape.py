@@ -20,7 +20,7 @@ def _size(op: Op, types: Types) -> Dims:
     return replace(_OPAQUE, structure=s.SizeOf(total=op.type == "numel"), unread=(0,))
 
 
-@rule("full full_with_tensor empty uniform gaussian randint")
+@rule("full full_with_tensor empty")
 def _full(op: Op, types: Types) -> Dims:
     return replace(Dims.parse("-> ..."), structure=s.Sized())
 
@@ -30,12 +30,22 @@ def _linspace(op: Op, types: Types) -> Dims:
     return replace(Dims.parse("-> n!"), structure=s.Sized("number" if "lin" in op.type else "num"))
 
 
-@rule("arange")
+@rule("arange range_v2")
 def _arange(op: Op, types: Types) -> Dims:
     return replace(Dims.parse("-> n"), structure=s.Range())
 
 
-fixed("assign_value full_int_array eye", "-> *")
+fixed("assign_value full_int_array eye tril_indices triu_indices read_file", "-> *")
+# They work on memory, which tells nothing of dimensions.
+fixed("as_strided set view_slice coalesce_tensor", "* -> *")
+fixed("view_dtype", "... _ -> ... _")
+fixed("is_empty", "* -> *")
+
+
+@rule("full_batch_size_like uniform_random_batch_size_like")
+def _batch_size_like(op: Op, types: Types) -> Dims:
+    given, made = (" _" * op.attrs[name] for name in ("input_dim_idx", "output_dim_idx"))
+    return replace(Dims.parse(f"{given} b * -> {made} b *"), unread=(0,))
 
 
 @rule("expand", **_MOVES)
@@ -63,6 +73,11 @@ def _repeat_interleave(op: Op, types: Types) -> Dims:
 @rule("reshape", **_MOVES)
 def _reshape(op: Op, types: Types) -> Dims:
     return replace(_OPAQUE, structure=s.Reshape())
+
+
+@rule("view_shape", **_MOVES)
+def _view(op: Op, types: Types) -> Dims:
+    return replace(_OPAQUE, structure=s.Reshape("dims"))
 
 
 @rule("flatten", **_MOVES)
@@ -133,7 +148,10 @@ def _set_value(op: Op, types: Types) -> Dims:
     if op.type.startswith("set_value_with_tensor"):
         part = [None] * (rank_of(op, types, 1) - len(part)) + part
         return Dims((x, ("~", *part)), (x,)).whole(*axes)
-    return Dims((x,), (x,)).whole(*axes)
+    # An array of values is an attribute, and has its own sizes.
+    sizes = zip(reversed(part), reversed(op.attrs["shape"]))
+    baked = frozenset(label for label, size in sizes if label and size != 1)
+    return Dims((x,), (x,), needed=baked).whole(*axes)
 
 
 @rule("pad", linear=({0},))
@@ -141,6 +159,23 @@ def _pad(op: Op, types: Types) -> Dims:
     x, sides = labels_for(rank_of(op, types)), op.attrs["paddings"]
     kept = (None if any(sides[2 * axis : 2 * axis + 2]) else label for axis, label in enumerate(x))
     return Dims((x,), (tuple(kept),))
+
+
+@rule("crop", linear=({0},), moves=True)
+def _crop(op: Op, types: Types) -> Dims:
+    x = labels_for(rank_of(op, types))
+    bounds = zip(x, op.attrs.get("shape", [0] * len(x)), op.attrs.get("offsets", [1] * len(x)))
+    return Dims((x,), (tuple(n if (size, at) == (-1, 0) else None for n, size, at in bounds),))
+
+
+@rule("frame stft")
+def _frame(op: Op, types: Types) -> Dims:
+    return Dims.parse("_ ... -> _ _ ..." if op.attrs.get("axis") == 0 else "... _ -> ... _ _")
+
+
+@rule("overlap_add", linear=ALL)
+def _overlap_add(op: Op, types: Types) -> Dims:
+    return Dims.parse("_ _ ... -> _ ..." if op.attrs["axis"] == 0 else "... _ _ -> ... _")
 
 
 @rule("meshgrid", linear=ALL)

@@ -7,21 +7,13 @@ from dataclasses import dataclass
 from passes.analysis.dataflow import fed_ops
 from passes.analysis.likely_shapes import Shape
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
-from passes.rewrites.backward.split_backward import DIVISIBLE
+from passes.ops.registry import RULES, forward_rule_of, rule_of
 
 # Round figures for one core of a server CPU. They are constants so that all ranks agree.
 _FLOPS_PER_SECOND = 8e10
 _BYTES_PER_SECOND = 1.2e10
 _OP_SECONDS = 6e-6
 
-_PRODUCTS = frozenset("matmul bmm mm linear linear_v2 fused_gemm_epilogue addmm".split())
-_NO_WORK = frozenset(("shape", "shape64", "numel"))
-# How much slower than a copy of their inputs and outputs some ops are.
-_SLOWNESS = {
-    **dict.fromkeys("softmax log_softmax tanh sigmoid silu exp gelu gelu_grad".split(), 2.0),
-    **dict.fromkeys("cross_entropy_with_softmax pool2d pool2d_grad".split(), 5.0),
-    **dict.fromkeys("dropout layer_norm_grad".split(), 14.0),
-}
 # These work on tensors as large as the weights, which seldom are in a cache.
 _UPDATE_SLOWNESS = 3.0
 _ACCUMULATION_SLOWNESS = 4.0
@@ -102,7 +94,8 @@ def estimate_timings(
             seconds = 0.0
         elif op.role == BACKWARD and not late.isdisjoint(op.outputs):
             results = [name in late for name in op.outputs if name]
-            share = 1.0 if all(results) else 0.5 if op.type in DIVISIBLE else 0.0
+            divisible = forward_rule_of(op.type).divisible_gradient
+            share = 1.0 if all(results) else 0.5 if divisible else 0.0
             for name in accumulated.intersection(op.outputs):
                 adding += _ACCUMULATION_SLOWNESS * sizes[name]
             adding = _OP_SECONDS + adding / _BYTES_PER_SECOND
@@ -112,38 +105,25 @@ def estimate_timings(
 
 
 def _traffic(op: Op, sizes: Mapping[str, int]) -> float:
-    if op.type in _NO_WORK:
-        return 0.0
+    rule = rule_of(op.type)
     written = sum([sizes[name] for name in op.outputs])
-    if op.type in ("embedding", "gather", "slice", "index_select"):  # they read only what they pick
+    if rule.picks:
         return 2.0 * written
     read = sum([sizes[name] for name in op.inputs])
-    slowness = _UPDATE_SLOWNESS if op.role == OPTIMIZE else _SLOWNESS.get(op.type, 1.0)
-    return (read + written) * slowness
+    slowness = rule.slowness * forward_rule_of(op.type).gradient_slowness
+    return (read + written) * (_UPDATE_SLOWNESS if slowness and op.role == OPTIMIZE else slowness)
 
 
 def _flops(op: Op, shapes: Mapping[str, Shape]) -> float:
     """The arithmetic of the ops in which it outweighs the memory traffic."""
-    if len(op.inputs) < 2 or not op.outputs or not op.outputs[0]:
-        return 0.0
-    first, second = shapes[op.inputs[0]], shapes[op.inputs[1]]
-    result = shapes[op.outputs[0]]
-    if op.type in _PRODUCTS:
-        left = second if op.type == "addmm" else first
-        turned = (op.attrs.get("transpose_x") or op.attrs.get("trans_x")) and len(left) > 1
-        return 2.0 * math.prod(result) * (left[-2 if turned else -1] if left else 1)
-    if "conv" in op.type:
-        return 2.0 * math.prod(first if "transpose" in op.type else result) * math.prod(second[1:])
-    if op.type == "rnn":
-        weights = sum(math.prod(shapes[name]) for name in op.inputs if len(shapes[name]) == 2)
-        return 2.0 * math.prod(first[:2]) * weights
-    if op.type == "einsum":  # exact for a product of two matrices
-        return 2.0 * math.sqrt(math.prod(first) * math.prod(second) * math.prod(result))
-    if ("attention" in op.type or "flash_attn" in op.type) and len(second) > 1:
-        return 4.0 * math.prod(first) * second[1]
-    return 0.0
+    flops, is_complete = rule_of(op.type).flops, len(op.inputs) > 1 and op.outputs and op.outputs[0]
+    return flops(op, shapes) if flops and is_complete else 0.0
 
 
 def is_arithmetic(op: Op) -> bool:
-    """Whether the op may take far longer than moving its bytes."""
-    return op.type in _PRODUCTS or any(word in op.type for word in ("conv", "fft", "einsum"))
+    """Whether the op may take far longer than moving its bytes.
+
+    Saved plans count segments by this, so it goes by the exact type, and by names for the rest.
+    """
+    is_product = op.type in RULES and RULES[op.type].product
+    return is_product or any(word in op.type for word in ("conv", "fft", "einsum"))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Trait, Type
 from passes.ops.inserted import Implementations
+from passes.ops.registry import rule_of
 from passes.verifier import speedups  # noqa: F401  (it adds rules)
 from passes.verifier.equivalences import RULES, Site
 from passes.verifier.shards import DIVISIBLE_UPDATES, RowRange, join_rows, rows_in_common, take_rows
@@ -92,7 +93,7 @@ class Operators:
 
 
 def _is_batch_norm(op: Op) -> bool:
-    return op.type == "batch_norm_" or Trait.ONLY_STATISTICS in op.traits
+    return bool(op.overwrites and rule_of(op.type).repeatable) or Trait.ONLY_STATISTICS in op.traits
 
 
 def _without_changes(statistic: Term, terms: Terms) -> Term:

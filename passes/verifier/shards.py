@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from passes.analysis.partition import ELEMENTWISE
 from passes.errors import VerificationError
 from passes.ir import Op, Program, Type
+from passes.ops.registry import types_with
 from passes.verifier.equivalences import Site
 from passes.verifier.sections import Rank
 from passes.verifier.terms import Term, Terms
 
-DIVISIBLE_UPDATES = ELEMENTWISE | {"fast_adam"}
+DIVISIBLE_UPDATES = types_with(elementwise_update=True)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from passes.errors import TranspileError
 from passes.ir import Program, Trait
+from passes.ops.registry import rule_of, types_with
 from passes.settings import AmpConfigs
 from transpiler.bindings import pir, precision
 from transpiler.bindings.autodiff import AutodiffTrace
@@ -20,15 +21,6 @@ from transpiler.bindings.device_executor import has_kernel
 from transpiler.devices import accelerator
 from transpiler.frontend.attributes import source_line
 from transpiler.frontend.importer import Importer
-
-_WHITE_LIST = frozenset(
-    "matmul bmm addmm linear_v2 fused_gemm_epilogue conv2d conv3d depthwise_conv2d "
-    "conv2d_transpose conv3d_transpose depthwise_conv2d_transpose flash_attn".split()
-)
-# Their 16-bit kernels take the scale, bias and statistics in float32.
-_NORMS = ("layer_norm", "instance_norm")
-# Ops whose results' type is an attribute, or that are more than a function of their operands.
-_UNCASTABLE = ("cast", "data", "full", "full_like", "assign_value", "share_data_")
 
 
 def check_device(amp: AmpConfigs) -> None:
@@ -47,10 +39,9 @@ def cast_forward(amp: AmpConfigs, user_main: pir.Program, mapping: pir.Mapping) 
         raise TranspileError(
             f"`{min(both)}` is in both custom_white_list and custom_black_list. Choose one."
         )
-    chosen, excluded = (
-        (_WHITE_LIST | white) - black,
-        _named_values(user_main, amp.custom_black_varnames),
-    )
+    by_default = types_with(amp="all")
+    chosen = (by_default | white) - black
+    excluded = _named_values(user_main, amp.custom_black_varnames)
     _check_parameters(user_main)
     amp_rewrite = AmpRewrite(amp.dtype)
     for op in user_main.global_block().ops:
@@ -60,8 +51,8 @@ def cast_forward(amp: AmpConfigs, user_main: pir.Program, mapping: pir.Mapping) 
         values = [v for v in (*op.operands_source(), *op.results()) if v.initialized()]
         if not excluded.isdisjoint(map(pir.identity, values)):
             continue
-        if type in _UNCASTABLE or type.endswith("_") or any(map(pir.is_list, values)):
-            if type.rstrip("_") in white - _WHITE_LIST:
+        if rule_of(type).amp == "never" or type.endswith("_") or any(map(pir.is_list, values)):
+            if type.rstrip("_") in white - by_default:
                 raise TranspileError(
                     f"custom_white_list has `{type}`, but an op that sets a type, works in "
                     "place or takes a list of tensors cannot be cast. Leave it out.",
@@ -170,5 +161,5 @@ def _check_parameters(program: pir.Program) -> None:
 def _float32_operands(op: pir.Operation, type: str) -> list[int]:
     if pir.type_of(op.result(0)).dtype != "float32":
         return []
-    operands = [0] if type in _NORMS else precision.differentiable_operands(op)
+    operands = [0] if rule_of(type).amp == "first" else precision.differentiable_operands(op)
     return [i for i in operands if pir.type_of(op.operand_source(i)).dtype == "float32"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import paddle
 
+from passes.ops.registry import rule_of
 from transpiler.bindings import pir
 
 _BOOKKEEPING = frozenset(
@@ -21,11 +22,6 @@ _LONGEST_LIST = 32
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (paddle.__file__, os.path.dirname(__file__))
-)
-_RANDOM = frozenset(
-    "uniform gaussian randint randperm bernoulli binomial multinomial poisson dirichlet random "
-    "truncated_gaussian_random standard_gamma exponential gumbel_softmax rrelu top_p_sampling "
-    "uniform_inplace gaussian_inplace shuffle_batch class_center_sample dpsgd".split()
 )
 
 
@@ -73,7 +69,7 @@ def _users_frame(line: str) -> str | None:
 
 
 def is_random(type: str, attrs: Mapping[str, Any]) -> bool:
-    if type.rstrip("_") in _RANDOM:
+    if rule_of(type).random or (attrs.get("random_u") == 0 and not type.endswith("_grad")):
         return True
     if type.endswith("_grad") or attrs.get("is_test"):
         return False

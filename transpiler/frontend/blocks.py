@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from passes.ir import Trait
+from passes.ops.registry import rule_of
 from transpiler.bindings import pir
 from transpiler.frontend.attributes import is_random, source_line
 
@@ -18,8 +19,9 @@ class Inside:
 def look_inside(op: pir.Operation) -> Inside:
     ops = [(inner, inner.attrs()) for inner in pir.nested_ops(op)]
     writes = [(inner, i) for inner, _ in ops for i in pir.overwritten_operands(inner).values()]
+    writers = {inner.name().removeprefix("pd_op.") for inner, _ in writes}
     # Running it again then gives the same results.
-    repeatable = {inner.name() for inner, _ in writes} == {"pd_op.batch_norm_"}
+    repeatable = bool(writers) and all(rule_of(type).repeatable for type in writers)
     lines = (source_line(attrs.get("op_callstack", ())) for _, attrs in ops)
     return Inside(
         [pir.identity(inner.operand_source(index)) for inner, index in writes],

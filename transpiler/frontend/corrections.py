@@ -21,6 +21,8 @@ def correct_shapes(main: pir.Program) -> None:
     for op, name in zip(ops, names):
         if name == "pd_op.scale":
             _divide_by_rows(op)
+        elif name == "pd_op.cross":
+            _pin_axis(op)
     if "pd_op.squeeze" not in names:
         return
     for op, name in zip(ops, names):
@@ -48,6 +50,13 @@ def _divide_by_rows(scale: pir.Operation) -> None:
             mean.stop_gradient = total.stop_gradient
             scale.operand(0).set_source(mean)
             scale.operand(1).set_source(paddle.full([1], 1.0, "float32"))
+
+
+def _pin_axis(cross: pir.Operation) -> None:
+    """Without an axis, the kernel takes the first of size 3: the rows, if there are three."""
+    shape = cross.operand_source(0).shape
+    if cross.int_attr("axis") >= len(shape) and 3 in shape:
+        cross.set_int_attr("axis", shape.index(3))
 
 
 def _keep_rows(squeeze: pir.Operation) -> None:

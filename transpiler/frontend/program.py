@@ -19,6 +19,7 @@ from passes.ir import (
     State,
     row_types,
 )
+from passes.ops.registry import rule_of
 from passes.settings import Settings
 from transpiler.bindings import autodiff, guards, in_place, pir
 from transpiler.frontend import optimizers
@@ -32,11 +33,6 @@ from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
 from transpiler.frontend.originals import Original
 from transpiler.frontend.refusals import refuse_collectives, refuse_lost_writes
 from transpiler.frontend.snapshots import with_snapshots
-
-_OPTIMIZER_OPS = frozenset(
-    f"pd_op.{name}_"
-    for name in ("sgd momentum adam adamw adamax adagrad adadelta rmsprop lamb nadam radam".split())
-)
 
 
 @dataclass
@@ -206,7 +202,7 @@ def _with_ir_names(settings: Settings, imported: ImportedProgram) -> Settings:
 def _adapt_forward(main: pir.Program, given: list[Any]) -> None:
     for op in main.global_block().ops:
         name = op.name()
-        if name in _OPTIMIZER_OPS:
+        if rule_of(name.removeprefix("pd_op.")).update:
             raise TranspileError(
                 "minimize was already called on this program: it holds an optimizer's ops. "
                 "Call it once, on the distributed optimizer only."

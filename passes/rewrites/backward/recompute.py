@@ -3,12 +3,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from passes.ir import BACKWARD, FORWARD, OPAQUE, Op, Program, Trait
+from passes.ops.registry import rule_of
 from passes.rewrites.builder import Builder
 from passes.sections import Section
 
 SUFFIX = "@AGAIN"
-# What these overwrite does not affect what they return while training.
-_REPEATABLE = ("batch_norm_",)
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,9 @@ class Recompute:
     def _is_dropped(self, name: str, op: Op, program: Program) -> bool:
         if program.types[name].dtype == OPAQUE:
             return True
-        stateful = (op.overwrites and op.type not in _REPEATABLE) or Trait.SNAPSHOT in op.traits
+        stateful = (
+            op.overwrites and not rule_of(op.type).repeatable
+        ) or Trait.SNAPSHOT in op.traits
         kept = name in self.checkpoints or op.key is None or op.section == Section.WHOLE
         return self.everything and not stateful and not kept
 

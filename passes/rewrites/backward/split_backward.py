@@ -2,14 +2,9 @@ from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import fed_ops
 from passes.ir import OPAQUE, Op, Program, Trait
+from passes.ops.registry import forward_rule_of
 from passes.sections import Section
 
-# Gradient ops whose results can be computed apart. That of layer norm cannot: its input gradient
-# changes when the others are left out.
-DIVISIBLE = frozenset(
-    "matmul_grad conv2d_grad depthwise_conv2d_grad conv3d_grad conv2d_transpose_grad add_grad "
-    "linear_v2_grad".split()
-)
 _DIVISIBLE_DTYPES = ("float32", "float64")  # a bfloat16 matmul_grad crashes without both results
 
 
@@ -61,7 +56,7 @@ def _parts(op: Op, late: list[bool], early: list[bool], program: Program) -> lis
     if not any(early):
         return [replace(op, section=Section.W)]
     has_kernels = Trait.AMP in op.traits or dtypes.issubset(_DIVISIBLE_DTYPES)
-    if op.type not in DIVISIBLE or not has_kernels:
+    if not forward_rule_of(op.type).divisible_gradient or not has_kernels:
         return [replace(op, section=Section.B)]
     return [_keeping(op, late, Section.W), _keeping(op, early, Section.B)]
 

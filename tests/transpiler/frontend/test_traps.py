@@ -21,11 +21,11 @@ def weight():
     return paddle.create_parameter([3, 4], "float32", default_initializer=initializer)
 
 
-def assert_as_eager(forward, rows=-1, micro_batches=2, eager=None):
+def assert_as_eager(forward, rows=-1, micro_batches=2, eager=None, x=X):
     """`forward(h)` returns the loss, and perhaps values to fetch."""
     paddle.disable_static()
     w = weight()
-    wanted = paddle.utils.flatten((eager or forward)(paddle.to_tensor(X) @ w))
+    wanted = paddle.utils.flatten((eager or forward)(paddle.to_tensor(x) @ w))
     wanted[0].backward()
     step, wanted = W - 0.1 * w.grad.numpy(), [each.numpy() for each in wanted]
     with fresh_programs() as (main, _):
@@ -33,7 +33,7 @@ def assert_as_eager(forward, rows=-1, micro_batches=2, eager=None):
         values = paddle.utils.flatten(forward(static.data("x", [rows, 3]) @ w))
         transpiler.PipelineOptimizer(sgd(), accumulate_steps=micro_batches).minimize(values[0])
         start()
-        for got, expected in zip(run(main, {"x": X}, values), wanted, strict=True):
+        for got, expected in zip(run(main, {"x": x}, values), wanted, strict=True):
             np.testing.assert_allclose(got, expected, 1e-4, 1e-6)
         np.testing.assert_allclose(transpiler.state_dict(main)[w.name], step, 1e-4, 1e-6)
 
@@ -166,6 +166,13 @@ def test_squeeze_keeps_the_axis_of_a_single_row(shape):
         return squeezed.unsqueeze(1).square().sum(), squeezed
 
     assert_as_eager(forward, micro_batches=4)
+
+
+def test_cross_does_not_take_three_rows_for_its_axis():
+    def forward(h):
+        return paddle.cross(h[:, :3], h[:, 1:]).sin().sum()
+
+    assert_as_eager(forward, x=np.concatenate([X, X[:2] * 2]))
 
 
 @pytest.mark.parametrize("op", ["all_reduce", "broadcast", "c_identity"])

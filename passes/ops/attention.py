@@ -1,0 +1,37 @@
+"""Fused attention. Paddle has kernels for these only on accelerators."""
+
+from passes.ir import Op
+from passes.ops.dims import Dims, Types
+from passes.ops.registry import fixed, rule
+
+_MASKS = dict.fromkeys(
+    ("attn_mask", "bias", "mask", "startend_row_indices", "block_mask"), "~ b _ _ _"
+)
+_SCALES = dict.fromkeys(("q_v_", "q_descale_", "k_descale_", "v_descale_"), "b *")
+
+fixed(
+    "flash_attn flash_attn_v3 flashmask_attention flashmask_attention_v2",
+    "b *, b *, b * -> b *",
+    _MASKS | _SCALES,
+)
+fixed("flash_attn_qkvpacked", "b * -> b *", _MASKS)
+fixed("calc_reduced_attn_scores", "b *, b *, b * -> b *")
+fixed("variable_length_memory_efficient_attention", "b *, b *, b *, b *, b * -> b *", _MASKS)
+fixed("sparse_attention", "b *, b *, b *, b *, b * -> b *", {"key_padding_mask": "b _"})
+fixed("fused_softmax_mask", "b h q k!, b _ q k -> b h q k")
+fixed("fused_softmax_mask_upper_triangle", "b h q! k! -> b h q k")
+# All sequences lie along one axis, and other operands say where each starts.
+fixed("flash_attn_unpadded flash_attn_v3_varlen flash_attn_varlen_qkvpacked", "* -> *")
+
+
+@rule("memory_efficient_attention")
+def _memory_efficient(op: Op, types: Types) -> Dims:
+    is_packed = "cu_seqlens_q" in op.slots
+    return Dims.parse("* -> *") if is_packed else Dims.parse("b *, b *, b * -> b *", **_MASKS)
+
+
+@rule("fused_rotary_position_embedding")
+def _rotary(op: Op, types: Types) -> Dims:
+    each = "_ b _ _" if op.attrs["time_major"] else "b _ _ _"
+    operands = dict.fromkeys("qkv", each) | {"position_ids": "b _"}
+    return Dims.parse(f"-> {', '.join([each] * len(op.outputs))}", **operands)
