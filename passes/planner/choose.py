@@ -91,7 +91,7 @@ class Planner:
             schedules = [self._one_at_a_time(placement) for placement in self._placements()]
         else:
             schedules = [self._fixed_schedule()]
-        return any(CutSearch(self.work, each, self.limit).can_fit() for each in schedules)
+        return any(self._search(each).can_fit() for each in schedules)
 
     def fits(self, choice: Choice) -> bool:
         return self.limit is None or choice.peak_bytes <= with_tolerance(self.limit)
@@ -118,14 +118,20 @@ class Planner:
 
     def priced(self, cuts: Cuts, schedule: Schedule) -> Choice:
         priced = estimate(self.work, cuts, schedule.placement, splits_backward(schedule))
-        return Choice(cuts, schedule, priced)
+        return Choice(cuts, self._in_order(schedule), priced)
+
+    def _in_order(self, schedule: Schedule) -> Schedule:
+        return schedule.forward_first() if self.work.whole.seconds else schedule
+
+    def _search(self, schedule: Schedule) -> CutSearch:
+        return CutSearch(self.work, self._in_order(schedule), self.limit)
 
     def _cut_for(self, schedule: Schedule) -> Choice:
         if self._saved:
             return self.priced(self._saved.cuts, schedule)
         if not self.layout.planned:
             return self.priced(tuple(range(self.layout.stages + 1)), schedule)
-        return self.priced(CutSearch(self.work, schedule, self.limit).best().cuts, schedule)
+        return self.priced(self._search(schedule).best().cuts, schedule)
 
     def _fixed_schedule(self) -> Schedule:
         mode, batches = self.settings.schedule_mode, self.settings.accumulate_steps

@@ -23,6 +23,7 @@ class Estimate:
     shared: tuple[tuple[tuple[int, ...], float], ...]  # the ranks that sum tied weights' gradients
     update: tuple[float, ...]  # by rank
     updates_meet: bool
+    whole: tuple[float, ...]  # by stage: the ops on all rows, during which the pipeline stands
 
     def ending(self, timeline: Timeline) -> list[Span]:
         """The reductions and updates after the last tasks."""
@@ -46,7 +47,7 @@ class Estimate:
         return spans
 
     def step_seconds(self, timeline: Timeline) -> float:
-        return max(span.end for span in self.ending(timeline))
+        return max(span.end for span in self.ending(timeline)) + sum(self.whole)
 
 
 def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) -> Estimate:
@@ -73,6 +74,7 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
     for (start, end), rank in zip(runs, placement):
         transient[rank] = max(transient[rank], work.transient(start, end))
         resident[rank] += work.state.before[end] - work.state.before[start]
+        resident[rank] += work.whole_bytes[end] - work.whole_bytes[start]
         gradients[rank] += work.gradient_bytes.before[end] - work.gradient_bytes.before[start]
         update[rank] += work.update.before[end] - work.update.before[start]
         for link in work.state.entering(start, end):
@@ -107,6 +109,7 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
         tuple((who, rates.all_reduce(size, len(who) * copies)) for who, size in tied.items()),
         tuple(seconds + overhead for seconds in update),
         work.updates_meet,
+        tuple(work.whole_seconds[end] - work.whole_seconds[start] for start, end in runs),
     )
 
 

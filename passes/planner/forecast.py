@@ -11,6 +11,7 @@ from passes.schedules.simulator import simulate
 from passes.schedules.tasks import Schedule
 from passes.schedules.timeline import Span
 from passes.schedules.transfers import place_transfers
+from passes.sections import Section
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Stage:
     sent_bytes: int  # to other ranks, for one micro-batch
     ops: int  # in its forward pass
     begins: str  # its first op, and the user's line and sublayer
+    whole_batch_seconds: float  # of its ops on all rows, once a step
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,32 @@ def forecast(planner: Planner, choice: Choice) -> Forecast:
     schedule, priced, costs = choice.schedule, choice.estimate, choice.estimate.costs
     timeline = simulate(schedule, costs, place_transfers(schedule, sorted(costs.transfer), costs))
     step_seconds = priced.step_seconds(timeline)
-    busy = sum(timeline.busy) + sum(priced.update)
+    busy = sum(timeline.busy) + sum(priced.update) + sum(priced.whole)
     idle_share = max(0.0, 1 - busy / step_seconds / len(schedule.ranks)) if step_seconds else 0.0
-    spans = [*timeline.spans(), *priced.ending(timeline)]
+    spans = _with_whole([*timeline.spans(), *priced.ending(timeline)], choice)
     peak_bytes = [round(peak) for peak in timeline.peak_memory]
     stages, cuts = _stages(planner, choice), names_of(planner.graph, planner.segments, choice.cuts)
     names = cuts, by_stage(planner.placed(choice.cuts))
     return Forecast(schedule, stages, spans, step_seconds, idle_share, peak_bytes, *names)
+
+
+def _with_whole(spans: list[Span], choice: Choice) -> list[Span]:
+    """The ops on all rows run stage after stage, and delay all that follows the forward tasks."""
+    if not (delay := sum(choice.estimate.whole)):
+        return spans
+    pause = clock = max(span.end for span in spans if span.kind == Section.F)
+    moved = [
+        span._replace(start=span.start + delay * (span.start >= pause), end=span.end + delay)
+        if span.end > pause
+        else span
+        for span in spans
+    ]
+    for stage, seconds in enumerate(choice.estimate.whole):
+        if seconds:
+            rank = choice.schedule.placement[stage]
+            moved.append(Span(rank, Section.WHOLE, stage, None, clock, clock + seconds))
+            clock += seconds
+    return moved
 
 
 def _stages(planner: Planner, choice: Choice) -> list[Stage]:
@@ -68,5 +89,6 @@ def _stages(planner: Planner, choice: Choice) -> list[Stage]:
         begins = " at ".join(filter(None, (first.type, first.origin))) if first else ""
         seconds = costs.forward[stage] + costs.backward[stage] + costs.weight[stage]
         size = round(choice.estimate.state_bytes[stage] + costs.memory[stage])
-        stages.append(Stage(held[stage], seconds, size, round(sent[stage]), len(ops), begins))
+        sends, whole = round(sent[stage]), choice.estimate.whole[stage]
+        stages.append(Stage(held[stage], seconds, size, sends, len(ops), begins, whole))
     return stages

@@ -10,6 +10,7 @@ from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Program
 from passes.planner.prefix_sums import PrefixSums
 from passes.planner.segments import Segments
 from passes.planner.timings import Timings, joins_gradients, weight_gradients
+from passes.planner.whole_batch import whole_costs
 from passes.settings import Settings
 
 Uses = defaultdict[str, set[int]]  # the segments that use each name
@@ -40,20 +41,28 @@ class Workload:
         self.shards = replicas if settings.sharding else 1  # of each update and its state
         late = weight_gradients(graph)
         self.located = _locate(graph, segments, late)
+        self.whole = whole_costs(graph, settings, replicas, timings)
+        once = [name for index in self.whole.seconds for name in graph.ops[index].outputs]
         self._add_up_seconds(graph, timings)
-        self._follow_values(graph, sizes, late)
+        self._follow_values(graph, {**sizes, **dict.fromkeys(once, 0)}, late)
         self._hold_state(graph, sizes, timings)
 
     def _add_up_seconds(self, graph: Program, timings: Timings) -> None:
         forward, backward, weight = ([0.0] * self.count for _ in range(3))
+        whole_seconds, whole_bytes = [0.0] * self.count, [0.0] * self.count
         for index, segment in self.located.items():
+            if index in self.whole.seconds:
+                whole_seconds[segment] += self.whole.seconds[index]
+                whole_bytes[segment] += self.whole.bytes[index]
+                continue
             seconds = timings.seconds[index]
             is_forward = graph.ops[index].role == FORWARD
             forward[segment] += seconds if is_forward else 0.0
             backward[segment] += seconds if self.settings.recompute or not is_forward else 0.0
             weight[segment] += timings.weight_seconds[index]
-        self.forward, self.backward, self.weight = (
-            list(accumulate(each, initial=0.0)) for each in (forward, backward, weight)
+        self.forward, self.backward, self.weight, self.whole_seconds, self.whole_bytes = (
+            list(accumulate(each, initial=0.0))
+            for each in (forward, backward, weight, whole_seconds, whole_bytes)
         )
         self.passes = [sum(each) for each in zip(self.forward, self.backward, self.weight)]
 

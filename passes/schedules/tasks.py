@@ -45,3 +45,8 @@ class Schedule:
 
     placement: Placement
     ranks: tuple[tuple[Task, ...], ...]
+
+    def forward_first(self) -> "Schedule":
+        """With every forward task before the first backward task."""
+        ranks = (sorted(tasks, key=lambda task: task.kind != Section.F) for tasks in self.ranks)
+        return Schedule(self.placement, tuple(map(tuple, ranks)))

@@ -1,12 +1,15 @@
 """Small changes to what the passes inserted into a program."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
+from passes.analysis.batch_facts import STATISTICS, Kind
+from passes.compile import Plan, compile_training
 from passes.errors import VerificationError
 from passes.ir import Type
 from passes.ops.inserted import COLLECTIVES, SYNCS, is_declared
@@ -50,6 +53,7 @@ def mutants_of(compiled):
             for kind, how, new, types in _of_types(program, graph, op):
                 build = partial(_edited, program, field, {index: new}, types)
                 yield Mutant(kind, f"{kind} ({how}) {where}", build)
+    yield from _of_the_analysis(compiled)
     for rank, order in enumerate(program.orders):
         for index, task in enumerate(order):
             changes = [("drop", {index: []}), ("double", {index: [task, task]})]
@@ -58,6 +62,45 @@ def mutants_of(compiled):
             for kind, edits in changes:
                 build = partial(_reordered, program, rank, edits)
                 yield Mutant(f"{kind} a task", f"{kind} {task} on rank {rank}", build)
+
+
+@dataclass(frozen=True)
+class Misled(Plan):
+    """Its passes get one wrong finding from the batch analysis."""
+
+    table: str = ""
+    name: str = ""
+    wrong: Callable = None
+
+    def phases(self, *arguments):
+        phases = super().phases(*arguments)
+        findings = getattr(phases.analysis, self.table)
+        findings[self.name] = self.wrong(findings[self.name])
+        return phases
+
+
+def _of_the_analysis(compiled):
+    """What the passes make of a wrong finding, where that is another program."""
+    analysis, changes = compiled.analysis, []
+    for name, statistic in analysis.statistics.items():
+        for change in ({"mean": not statistic.mean}, {"feed_only": not statistic.feed_only}):
+            changes.append(("statistics", name, change))
+        changes.append(("statistics", name, {"counter": None}))
+    for name, fact in analysis.facts.items():
+        if fact.kind in STATISTICS:
+            changes += [("facts", name, {"kind": kind}) for kind in Kind if kind is not fact.kind]
+            changes.append(("facts", name, {"requires_grad": not fact.requires_grad}))
+        elif fact.kind is Kind.ROWS and name in compiled.phases.tail.wanted:
+            changes.append(("facts", name, {"axis": 1}))
+    seen = [compiled.program.ops]
+    for table, name, change in changes:
+        wrong, stages = partial(replace, **change), {}
+        plan = Misled(**vars(compiled.plan), table=table, name=name, wrong=wrong)
+        with contextlib.suppress(Exception):  # a pass may refuse, and so may the verifier
+            compile_training(plan, compiled.batch_inputs, stages.__setitem__)
+        if (program := stages.get("order-transfers")) and program.ops not in seen:
+            seen.append(program.ops)
+            yield Mutant("analysis", f"analysis: {change} for {name}", lambda p=program: p)
 
 
 def _edits(program, ops, inserted):

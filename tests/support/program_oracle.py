@@ -13,8 +13,9 @@ from collections import ChainMap, defaultdict
 from fractions import Fraction
 from hashlib import blake2s
 
-from passes.ir import GLOBAL_SHARE, REPLICA_SHARE, ROW_FACTOR
+from passes.ir import GLOBAL_ROWS, GLOBAL_SHARE, REPLICA_ROWS, REPLICA_SHARE, ROW_FACTOR, ROWS
 from passes.ops.inserted import DECLARED, GATES, Implementations, is_declared
+from passes.sections import AFTER_TASKS
 
 PRIME = 2**61 - 1
 signature = functools.cache(inspect.signature)
@@ -49,6 +50,8 @@ ARITHMETIC = Implementations(
     accumulate=lambda _, total, x, gate=None: total + x,
     add_scalars=lambda _, *scalars: sum(scalars),
     join_rows=lambda _, target, *parts: digest(parts),
+    collect_rows=lambda place, parts, x: parts + digest(place, x),
+    own_rows=lambda place, x, parts=None, **layout: x * digest(place, parts, layout),
 )
 
 
@@ -86,6 +89,8 @@ def exchange(calls):
         raise Fault
     if first.type == "broadcast" and first.attrs["root"] < len(ops):
         return [tensors[first.attrs["root"]]] * len(ops)
+    if first.type == "all_gather_rows":
+        return [[digest(tensors)]] * len(ops)
     if first.type != "all_reduce":
         raise Fault
     combine = max if first.attrs.get("reduce") == "max" else sum
@@ -108,7 +113,7 @@ class Rank:
         self.gradients = {program.loss_gradient}
         for op in compiled.program.ops:
             if op.role == "backward" and not self.gradients.isdisjoint(op.inputs):
-                self.gradients.update(op.outputs if op.section in ("B", "W", "BW") else ())
+                self.gradients.update(op.outputs if op.section in ("B", "W", "BW", "whole") else ())
         graph = self.plan.placed
         forward = [name for op in graph.ops if op.role == "forward" for name in op.outputs]
         self.fetchable = {each for name in forward for each in program.aliases.get(name, [name])}
@@ -118,16 +123,20 @@ class Rank:
         self.record([])
         gated = any(op.type in GATES for op in self.program.ops)
         for self.step in range(6 if gated else 2):
-            values = ChainMap({}, self.scope)
-            frames = [values.new_child(given) for given in self.feeds()]
+            feeds = list(self.feeds())
+            values = ChainMap({n: feeds[0][n] for n in (REPLICA_ROWS, GLOBAL_ROWS)}, self.scope)
+            frames = [values.new_child(given) for given in feeds]
             yield from self.run(self.sections["begin", None, None], values)
             for index, frame in enumerate(frames):
                 yield from self.run(self.sections["count", None, None], frame, index)
             yield from self.run(self.sections["total", None, None], values)
             for kind, stage, index, *peer in self.program.orders[self.pipeline_rank]:
+                if kind == "whole":
+                    yield from self.run(self.sections[kind, None, None], values)
+                    continue
                 ops = self.sections[kind, stage, peer[0] if peer else None]
                 yield from self.run(ops, frames[index], index)
-            for section in ("reduce", "update", "report"):
+            for section in AFTER_TASKS:
                 yield from self.run(self.sections[section, None, None], values)
             self.record([values, *frames])
         yield None
@@ -141,6 +150,9 @@ class Rank:
             yield {n: digest(n, self.step, self.replica, index) for n in self.program.feeds} | {
                 REPLICA_SHARE: ratio(own, sum(rows[self.replica])),
                 GLOBAL_SHARE: share,
+                ROWS: own,
+                REPLICA_ROWS: sum(rows[self.replica]),
+                GLOBAL_ROWS: sum(map(sum, rows)),
                 ROW_FACTOR: share * count * len(sharing) % PRIME,
             }
 
@@ -178,7 +190,7 @@ class Rank:
                     results = yield self.group(op), op.attrs["ring_id"], op, operands
                 else:
                     self.computing.update(op.inputs, op.outputs)
-                    results = self.compute(op, operands)
+                    results = self.compute(op, operands, micro_batch)
                 if len(results) != len(op.outputs):
                     raise Fault
                 for name, result in zip(op.outputs, results):
@@ -210,9 +222,9 @@ class Rank:
         past = self.step + 1 - op.attrs.get("begin", 0)
         return past > 0 and past % op.attrs["period"]
 
-    def compute(self, op, operands):
+    def compute(self, op, operands, micro_batch):
         if op.key is None and op.type in ARITHMETIC:
-            return [ARITHMETIC.apply(op, None, operands)] * (
+            return [ARITHMETIC.apply(op, (self.replica, micro_batch), operands)] * (
                 len(op.outputs) if op.type == "zero_bucket" else 1
             )
         if op.type == "check_finite_and_unscale":

@@ -92,6 +92,23 @@ def given_weight():
     return {"loss": (each_row() * mask).sum() / count, "options": {"loss_weight": count}}
 
 
+def all_pairs():
+    with m.on(0):
+        h = m.dense(m.features())
+        early = h.mean(axis=0).square().sum()
+    with m.on(1):
+        h = m.dense(h)
+        return paddle.matmul(h, h, transpose_y=True).tanh().mean() + early
+
+
+def of_the_feed():
+    with m.on(0):
+        x = m.features()
+        h = m.dense(x - x.mean(axis=0))
+    with m.on(1):
+        return m.dense(h).square().sum() / (paddle.shape(x)[0] - 1).astype("float32")
+
+
 def distributed():
     with m.on(0):
         layer = nn.Linear(m.WIDTH, m.WIDTH)
@@ -135,6 +152,8 @@ CASES = {
         _case("selected-rows", selected_rows),
         _case("given-weight", given_weight),
         _case("given-sum", partial(m.chain, reduction="sum"), options={"loss_reduction": "sum"}),
+        _case("whole-batch", all_pairs, options={"whole_batch": True}),
+        _case("rows-of-the-feed", of_the_feed),
         _case("loss-scaling", m.chain, strategy=AMP),
         _case("gradient-merge", m.chain, strategy=MERGE),
         _case("local-sgd", m.chain, strategy=LOCAL),

@@ -109,7 +109,7 @@ def _show(planner: Planner, expected: Forecast, output: str) -> None:
             console.print(
                 f"To keep these stages, give parallelize {_cuts(expected)}", soft_wrap=True
             )
-        for note in _notes(planner):
+        for note in _notes(planner, expected):
             console.print(note, soft_wrap=True)
 
 
@@ -149,9 +149,15 @@ def _table(expected: Forecast) -> Table:
     return table
 
 
-def _notes(planner: Planner) -> list[str]:
+def _notes(planner: Planner, expected: Forecast) -> list[str]:
     shapes = [planner.graph.types[name].shape for name in planner.graph.feeds]
     notes = ["Stage times and sends are for one micro-batch, forward and backward."]
+    if whole := sum(stage.whole_batch_seconds for stage in expected.stages):
+        notes.append(
+            f"whole_batch stops the pipeline for {_time(whole)} a step, to run "
+            f"{len(planner.work.whole.seconds)} ops on all rows. Ranks keep the activations of "
+            "every micro-batch until then."
+        )
     if not planner.timings.measured:
         notes.append("Times are estimated from shapes, for one CPU core; --profile measures them.")
     if planner.settings.micro_batch_size is None and any(-1 in shape[:1] for shape in shapes):

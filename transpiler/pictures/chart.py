@@ -14,6 +14,7 @@ _KINDS: dict[str, tuple[str, tuple[str, ...]]] = {
     Section.B: ("B: input gradient", ("#9ddbb0", "#4fb877", "#cdeed8")),
     Section.W: ("W: weight gradient", ("#f9d58b", "#eeab3c", "#fceac4")),
     Section.BW: ("BW: backward", ("#9ddbb0", "#4fb877", "#cdeed8")),
+    Section.WHOLE: ("whole: ops on all rows", ("#f2b8dc",)),
     Section.SEND: ("send", ("#b3b9c4",)),
     Section.RECV: ("receive", ("#ee8f8f",)),
 }

@@ -76,5 +76,10 @@ def _corrected(imported: ImportedProgram, planner: Planner, cuts: Cuts, split: b
             f"{ASSUMED_SIZE}). Declare the inputs' sizes, or plan without --profile.\n"
             f"{type(error).__name__}: {error}"
         ) from error
-    timings = calibrated(graph, planner.timings, planner.work, cuts, measured)
-    return Planner(graph, planner.settings, planner.layout.mesh, timings)
+    mesh, work = planner.layout.mesh, planner.work
+    if work.whole.seconds:
+        work = Planner(
+            graph, replace(planner.settings, whole_batch=False), mesh, planner.timings
+        ).work
+    timings = calibrated(graph, planner.timings, work, cuts, measured)
+    return Planner(graph, planner.settings, mesh, timings)

@@ -9,6 +9,7 @@ from passes.analysis.likely_shapes import likely_shapes
 from passes.analysis.symbols import ASSUMED_SIZE
 from passes.errors import TranspileError
 from passes.planner.calibration import calibrated
+from passes.planner.forecast import forecast
 from passes.planner.timings import Rates
 from passes.settings import Settings
 from tests.support.planner_graphs import Net, chain, plan_for, planner_for
@@ -161,3 +162,43 @@ def test_a_damaged_plan_is_refused(saved):
     path.unlink()
     with pytest.raises(TranspileError, match="cannot be read"):
         plan_for(graph, job)
+
+
+def contrastive():
+    net = Net()
+    h = net.chain([WIDTH] * 5, marks={0: 0, 2: 1})
+    pairs = net.op("matmul", h, h, shape=(-1, -1), transpose_x=False, transpose_y=True)
+    return net.program(net.mean(pairs))
+
+
+def forecast_of(graph, world_size=None, **changes):
+    planner = planner_for(graph, replace(JOB, **changes), world_size=world_size)
+    return forecast(planner, planner.choose())
+
+
+def test_whole_batch_keeps_every_micro_batch_and_stops_the_pipeline():
+    plain, whole = (forecast_of(contrastive(), whole_batch=on) for on in (False, True))
+    # Under 1F1B the first stage keeps two micro-batches of two values, and now all four.
+    assert whole.peak_bytes[0] - plain.peak_bytes[0] == 2 * 2 * VALUE
+    [pause] = [span for span in whole.spans if span.kind == "whole"]
+    assert pause.end - pause.start == pytest.approx(whole.stages[1].whole_batch_seconds)
+    assert max(span.end for span in whole.spans if span.kind == "F") == pause.start
+    assert min(span.start for span in whole.spans if span.kind == "BW") == pytest.approx(pause.end)
+    assert whole.step_seconds == pytest.approx(max(span.end for span in whole.spans))
+    assert whole.step_seconds > plain.step_seconds + whole.stages[1].whole_batch_seconds / 2
+
+
+def test_all_pairs_of_rows_cost_four_times_as_much_on_two_replicas():
+    one, two = (forecast_of(contrastive(), world, whole_batch=True).stages[1] for world in (2, 4))
+    assert two.whole_batch_seconds / one.whole_batch_seconds == pytest.approx(4, rel=0.1)
+
+
+def test_whole_batch_costs_nothing_where_no_rows_mix():
+    assert forecast_of(two_and_six(), whole_batch=True) == forecast_of(two_and_six())
+
+
+def test_the_memory_limit_counts_what_whole_batch_keeps():
+    limit = max(forecast_of(contrastive()).peak_bytes)
+    plan_for(contrastive(), replace(JOB, memory_limit=limit))
+    with pytest.raises(TranspileError, match="Nothing fits"):
+        plan_for(contrastive(), replace(JOB, memory_limit=limit, whole_batch=True))

@@ -34,6 +34,7 @@ def test_only_harmless_mutants_survive(name, count):
         "re-type",
         "round",
         "signature",
+        "analysis",
     ],
 )
 def test_the_oracle_sees_harm_in_each_kind_of_mutant(kind):

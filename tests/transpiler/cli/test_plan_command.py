@@ -1,4 +1,5 @@
 import json
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -62,6 +63,16 @@ def test_the_other_formats(plan):
     assert ElementTree.fromstring(plan("--format", "svg").stdout).tag.endswith("svg")
     events = json.loads(plan("--format", "trace").stdout)["traceEvents"]
     assert {"F3", "BW3", "reduce", "update"} <= {event["name"] for event in events}
+
+
+@pytest.mark.parametrize("flags", [(), ("--profile",)])
+def test_it_shows_what_whole_batch_costs(plan, flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("transpiler.profiling.replay._SECONDS", 0)
+    model = "(models.dense(paddle.nn.BatchNorm1D(models.WIDTH)(models.trunk()))).mean()"
+    script = re.sub(r"models.language_model.*", model, SCRIPT)
+    (tmp_path / "train.py").write_text(script)
+    assert "whole_batch stops the pipeline for" in plan(*flags, whole_batch=True).stdout
+    assert "whole_batch" not in plan().stdout
 
 
 def test_a_profiled_plan_is_saved_and_trains(plan, tmp_path, monkeypatch):

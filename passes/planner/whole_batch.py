@@ -1,0 +1,52 @@
+"""The price of the ops that `whole_batch` takes out of the pipeline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from passes.analysis.batch import likely_batch_inputs
+from passes.analysis.likely_shapes import likely_shapes
+from passes.analysis.phases import Form, Phases
+from passes.ir import FORWARD, Program
+from passes.planner.timings import Timings, byte_sizes, estimate_timings
+from passes.settings import Settings
+
+
+@dataclass(frozen=True)
+class WholeCosts:
+    """For a step, by the op's index. They are empty if every op is pipelined."""
+
+    seconds: Mapping[int, float] = field(default_factory=dict)
+    bytes: Mapping[int, float] = field(default_factory=dict)
+
+
+def whole_costs(graph: Program, settings: Settings, replicas: int, timings: Timings) -> WholeCosts:
+    """`timings` are those of one micro-batch."""
+    if not (settings.whole_batch and graph.gradients):
+        return WholeCosts()
+    sharing = 1 if settings.localsgd else replicas
+    tail = Phases(graph, likely_batch_inputs(graph), settings, (sharing, replicas)).tail
+    if not tail.moved:
+        return WholeCosts()
+    rows = settings.micro_batch_size or 1
+    _, of_few = _estimated(graph, rows)
+    sizes, of_all = _estimated(graph, rows * settings.accumulate_steps * sharing)
+    joined = {name for name, form in tail.wanted.items() if form is Form.JOINED}
+    seconds, kept = {}, {}
+    for index in sorted(tail.moved):
+        op = graph.ops[index]
+        gathered = sum(sizes[name] for name in joined.intersection(op.inputs))
+        joined.difference_update(op.inputs)
+        # The model says how an op grows with the rows, which is as their square for some.
+        growth = of_all[index] / of_few[index] if of_few[index] else 1.0
+        seconds[index] = (timings.seconds[index] + timings.weight_seconds[index]) * growth
+        seconds[index] += timings.rates.all_reduce(gathered, sharing) if gathered else 0.0
+        made = [name for name in op.outputs if op.role == FORWARD and name not in graph.state]
+        kept[index] = gathered + sum(sizes[name] for name in made)
+    return WholeCosts(seconds, kept)
+
+
+def _estimated(graph: Program, rows: int) -> tuple[dict[str, int], list[float]]:
+    shapes = likely_shapes(graph, rows)
+    sizes = byte_sizes(graph, shapes)
+    timings = estimate_timings(graph, shapes, sizes)
+    return sizes, [a + b for a, b in zip(timings.seconds, timings.weight_seconds)]
