@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import re
 import shutil
 import signal
 import socket
@@ -216,12 +215,26 @@ def test_only_the_first_pod_calls_the_master_localhost(size, local, hosts, tmp_p
     assert report == [f"torchrun {rank} {rank // 2} wire{rank % 2}" for rank in range(size)]
 
 
-def test_a_lost_host_ends_the_job(hosts, tmp_path):
-    script = "import time, transpiler.cluster.session as s; s.start(); print('up'); time.sleep(200)"
-    with running([[*across(hosts, rank, 2), "-c", script] for rank in range(2)], tmp_path) as ranks:
-        while len(re.findall("up\n", (tmp_path / "log").read_text())) < 2:
-            assert all(rank.poll() is None for rank in ranks)
+LOSING_A_HOST = """
+import pathlib, sys, time
+from transpiler.cluster.world import world
+here = world()
+pathlib.Path(f"up{here.rank}").touch()
+while not pathlib.Path("cut").exists():
+    time.sleep(0.1)
+here.barrier() if sys.argv[1] == "waiting" else time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("doing", ["idle", "waiting"])
+def test_a_lost_host_ends_the_job(doing, hosts, tmp_path):
+    """A waiting rank has sent something, and TCP sends no keep-alive until that is acknowledged."""
+    commands = [[*across(hosts, rank, 2), "-c", LOSING_A_HOST, doing] for rank in range(2)]
+    with running(commands, tmp_path) as ranks:
+        while len(list(tmp_path.glob("up?"))) < 2:
+            assert all(rank.poll() is None for rank in ranks), (tmp_path / "log").read_text()
             time.sleep(0.2)
         subprocess.run([*hosts[1], "ip", "link", "set", "wire1", "down"], check=True)
+        (tmp_path / "cut").touch()
         assert [rank.wait(90) for rank in ranks] == [1, 1]
     assert "rank 1 died" in (tmp_path / "log").read_text()

@@ -20,6 +20,10 @@ _ADVICE = "Check the launcher's variables, and give each job its own port."
 _HELLO_LIMIT = 4096  # bytes that a stranger may send before it is dropped
 # The kernel answers these probes, so they find a lost host (in 30 s) and never a slow rank.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 4, "TCP_KEEPCNT": 5}
+# There are no probes while data is unacknowledged, so that has a deadline of its own. A slow rank's
+# full buffer would trip it too, so it holds only while the peer surely has room.
+_UNACKNOWLEDGED_MILLISECONDS = 30_000
+_SURELY_BUFFERED = 16 << 10  # bytes
 
 
 @dataclass(eq=False)
@@ -28,6 +32,20 @@ class _Link:
     peer: int | None  # None until an incoming link has said hello
     received: bytearray = field(default_factory=bytearray)
     unsent: bytearray = field(default_factory=bytearray)
+    unanswered: int = 0  # bytes written since the peer was last heard
+
+    def set_unanswered(self, count: int) -> None:
+        if (count < _SURELY_BUFFERED) != (self.unanswered < _SURELY_BUFFERED):
+            self.set_deadline(count < _SURELY_BUFFERED)
+        self.unanswered = count
+
+    def set_deadline(self, is_on: bool) -> None:
+        self.set_options(TCP_USER_TIMEOUT=_UNACKNOWLEDGED_MILLISECONDS * is_on)
+
+    def set_options(self, **options: int) -> None:
+        for name, value in options.items():
+            if hasattr(socket, name):
+                self.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def free_port() -> int:
@@ -135,18 +153,17 @@ class Links:
 
     def _register(self, connection: socket.socket, peer: int | None) -> _Link:
         connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEP_ALIVE.items():
-            if hasattr(socket, name):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         link = _Link(connection, peer)
+        link.set_options(TCP_NODELAY=1, **_KEEP_ALIVE)
+        link.set_deadline(True)
         self._selector.register(connection, selectors.EVENT_READ, link)
         return link
 
     def _write(self, link: _Link, data: bytes) -> None:
         was_waiting = bool(link.unsent)
         link.unsent += data
+        link.set_unanswered(link.unanswered + len(data))
         try:
             del link.unsent[: link.socket.send(link.unsent)]
         except BlockingIOError:
@@ -188,6 +205,7 @@ class Links:
         except OSError:
             data = b""
         link.received += data
+        link.set_unanswered(len(link.unsent))
         intact = bool(data)
         if b"\n" in data:
             *lines, link.received = link.received.split(b"\n")

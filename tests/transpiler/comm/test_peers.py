@@ -11,6 +11,7 @@ from passes.errors import PeerError, TranspileError, TranspileWarning
 from transpiler.cluster import rendezvous
 from transpiler.cluster.environment import Membership
 from transpiler.cluster.rendezvous import interface_of, join
+from transpiler.comm import links
 from transpiler.comm.exchange import exchange
 from transpiler.comm.links import free_port
 from transpiler.comm.peers import Peers
@@ -163,6 +164,19 @@ def test_a_name_may_take_until_the_timeout_to_resolve(monkeypatch):
     with pytest.warns(TranspileWarning, match="does not resolve yet") as caught:
         assert on_ranks(world_of(2), lambda peers: peers.rank) == [0, 1]
     assert len(caught) == 1
+
+
+def test_a_peer_that_reads_nothing_for_a_while_is_not_lost(monkeypatch):
+    monkeypatch.setattr(links, "_UNACKNOWLEDGED_MILLISECONDS", 100)
+    ended, line = [], bytes(8 << 20)
+    own = links.Links(1, 2, print, lambda *end: ended.append(end))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        own.adopt(0, socket.create_connection(listener.getsockname()))
+        own.send(0, line)
+        time.sleep(1)
+        with listener.accept()[0] as peer, peer.makefile("rb") as stream:
+            assert not ended and b"hello" in stream.readline() and stream.read(len(line)) == line
+            own.abandon()
 
 
 def test_loopback_addresses_are_on_the_loopback_interface():

@@ -254,3 +254,12 @@ def test_activations_in_recompute_configs():
     assert ops != ops_with(lambda _: ({}, {}))
     with pytest.raises(TranspileError, match=r"'fc_0.tmp_2'.*checkpoints=\["):
         ops_with(lambda _: ({"recompute_configs": {"checkpoints": ["fc_0.tmp_2"]}}, {}))
+
+
+def test_an_input_without_its_batch_axis_is_named():
+    with fresh_programs():
+        x, y = paddle.static.data("x", [32]), paddle.static.data("y", [1], "int64")
+        prediction = paddle.nn.functional.softmax(paddle.nn.Linear(32, 2)(x))
+        loss = paddle.nn.functional.cross_entropy(prediction, y, use_softmax=False)
+        with pytest.raises(TranspileError, match=r"`x` is declared as \[32\].* as \[-1, 32\]"):
+            pipelined().minimize(loss)
