@@ -23,6 +23,7 @@ ROLES: dict[Section | None, str] = dict.fromkeys((Section.B, Section.BW, Section
 ROLES.update(dict.fromkeys(set(AFTER_TASKS) - {Section.METRICS}, OPTIMIZE))
 
 EVERYWHERE = -1  # the stage mark of "gpu:all"
+ATTENTION = "attention"  # an `Op.part_of`
 
 # Scalars that the runtime gives each micro-batch. With n rows in it:
 REPLICA_SHARE = "@replica_share"  # n / the replica's rows
@@ -112,6 +113,7 @@ class Op:
     traits: frozenset[Trait] = frozenset()
     sublayer: str | None = None  # the path of the traced Layer that made it
     slots: tuple[str, ...] = ()  # of a forward op: Paddle's names for its inputs, then its outputs
+    part_of: str | None = None  # of a forward op: what an accelerator has one kernel for
 
     @property
     def origin(self) -> str:

@@ -1,5 +1,6 @@
 """Declares options as the fields of a dataclass, and reads a user's keywords into one."""
 
+import difflib
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
@@ -45,6 +46,28 @@ def list_of(wanted: str, accepts: Callable[[Any], object], kinds: Any = list | t
 def option(default: Any, check: Callable[[str, Any], Any], *strategy: str) -> Any:
     """`strategy` has the fields of Paddle's strategy that set it, if they have another path."""
     return field(default=default, metadata={"check": check, "strategy": strategy})
+
+
+def required(check: Callable[[str, Any], Any]) -> Any:
+    return field(metadata={"check": check})
+
+
+def exactly(schema: Any) -> Callable[[str, Any], Any]:
+    """Reads a JSON object that has all of a schema's fields, and no others."""
+
+    def check(name: str, given: Any) -> Any:
+        known, prefix = options_in(schema), f"{name}." * bool(name)
+        listed = ", ".join(known)
+        Check(f"an object with {listed}", lambda x: isinstance(x, dict))(name or "the text", given)
+        for key in sorted(given.keys() - known.keys()):
+            close = difflib.get_close_matches(key, known, 1)
+            advice = f"Did you mean {prefix}{close[0]}?" if close else f"There are: {listed}."
+            raise TranspileError(f"{prefix + key!r} is not a field. {advice}")
+        if missing := [prefix + key for key in known if key not in given]:
+            raise TranspileError(f"there is no {', '.join(missing)}. Give every field.")
+        return read(schema, given, prefix)
+
+    return check
 
 
 def configs(schema: Any) -> Any:

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 from passes.errors import TranspileError, TranspileWarning
+from passes.hardware import Hardware, nearest, read_hardware
 from passes.ir import Pass
 from passes.schedules.modes import canonical_mode
 from passes.schema import Check, between, configs, list_of, option, read, whole
@@ -58,12 +59,18 @@ class AmpConfigs:
     custom_black_list: tuple[str, ...] = option((), _NAMES)
     custom_black_varnames: tuple[str, ...] = option((), _NAMES)
     use_pure_bf16: bool = option(False, _FLAG)
-    # The guard restricts pure fp16, so with that refused, either value casts the whole program.
+    use_pure_fp16: bool = option(False, _FLAG)  # only the planner takes it
+    # The guard restricts pure fp16, which cannot train, so either value casts the whole program.
     use_fp16_guard: bool = option(True, _FLAG)
-    REFUSED: ClassVar = {
-        "use_pure_fp16": "Parameters stay float32: name more ops in custom_white_list instead.",
-        "use_optimizer_fp16": "Parameters and optimizer state stay float32.",
-    }
+    REFUSED: ClassVar = {"use_optimizer_fp16": "Parameters and optimizer state stay float32."}
+
+    def check_trainable(self) -> None:
+        if self.use_pure_fp16:
+            raise TranspileError(
+                "amp_configs.use_pure_fp16 = True is not supported, except by `transpiler plan` "
+                "for an accelerator. Parameters stay float32: name more ops in custom_white_list "
+                "instead."
+            )
 
     @property
     def dtype(self) -> str:
@@ -139,6 +146,7 @@ class Settings:
     )
     memory_limit: float | None = option(None, _AMOUNT)
     plan: str | None = option(None, _PLAN)
+    hardware: Hardware | None = option(None, read_hardware)
     fuse_grad_size_in_MB: float = option(32, _SIZE)
     passes: tuple[Pass, ...] = option(
         (), list_of("functions from a Program to a Program", callable)
@@ -156,6 +164,7 @@ class Settings:
     hybrid_configs: HybridConfigs = configs(HybridConfigs)
     # The device decides these.
     blocking_transfers: bool = False  # as on accelerators; Gloo's overlap with compute
+    on_accelerator: bool = False
     cpu_speedups: bool = False  # swap Paddle's slow CPU kernels for faster ones
 
     @classmethod
@@ -175,8 +184,15 @@ class Settings:
     def bucket_bytes(self) -> int:
         return int(self.fuse_grad_size_in_MB * 2**20)
 
+    @property
+    def rates(self) -> Hardware:
+        """What the planner prices."""
+        return self.hardware or nearest(self.on_accelerator)
+
     def on_device(self, is_cpu: bool, transfers_block: bool) -> Settings:
-        return replace(self, cpu_speedups=is_cpu, blocking_transfers=transfers_block)
+        return replace(
+            self, cpu_speedups=is_cpu, on_accelerator=not is_cpu, blocking_transfers=transfers_block
+        )
 
     def _with_degrees(self) -> Settings:
         degrees, configs = asdict(self.hybrid_configs), self.sharding_configs.over_all_replicas()

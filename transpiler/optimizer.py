@@ -113,6 +113,7 @@ def on_this_device(settings: Settings) -> Settings:
     if session.current().offline:
         return settings.on_device(True, False)  # the CPU
     if settings.amp:
+        settings.amp_configs.check_trainable()
         amp.check_device(settings.amp_configs)
     device = accelerator()
     return settings.on_device(device.name == "cpu", device.backend != "gloo")

@@ -30,7 +30,8 @@ def _einsum(op: Op, shapes: Shapes) -> float:
 
 def _attention(op: Op, shapes: Shapes) -> float:
     queries, keys = (shapes[name] for name in op.inputs[:2])
-    return 4.0 * math.prod(queries) * keys[1] if len(keys) > 1 else 0.0
+    share = 0.5 if op.attrs.get("causal") else 1.0
+    return 4.0 * share * math.prod(queries) * keys[1] if len(keys) > 1 else 0.0
 
 
 note("matmul bmm linear linear_v2 fused_gemm_epilogue addmm", product=True, flops=_product)
@@ -46,6 +47,7 @@ note(
     "flashmask_attention_v2 memory_efficient_attention variable_length_memory_efficient_attention "
     "sparse_attention",
     flops=_attention,
+    attention=True,
 )
 
 note("shape shape64 numel", slowness=0.0)
@@ -56,6 +58,20 @@ note("cross_entropy_with_softmax", slowness=5.0)
 note("pool2d", slowness=5.0, gradient_slowness=5.0)
 note("dropout", slowness=14.0)
 note("layer_norm", gradient_slowness=14.0)
+
+# PyTorch's kernels on an H100, from tools/data/h100.json.
+note("softmax log_softmax", device_slowness=(1.4, 2.0))
+note("layer_norm", device_slowness=(1.6, 2.6))
+note("cross_entropy_with_softmax", device_slowness=(2.0, 1.6))
+note("shape shape64 numel", device_slowness=(0.0, 0.0))
+note("reshape flatten squeeze unsqueeze", view=True)
+note("cross_entropy_with_softmax log_softmax nll_loss", stays_float32=True)
+
+note(
+    "add subtract reshape flatten squeeze unsqueeze mean sum slice strided_slice expand tile "
+    "gather gather_nd index_select embedding where pad",
+    gradient_needs_only_shapes=True,
+)
 # Not layer norm: its input gradient changes when the others are left out.
 note(
     "matmul linear_v2 add conv2d conv3d depthwise_conv2d conv2d_transpose", divisible_gradient=True

@@ -34,8 +34,13 @@ class OpRule:
     # For the planner.
     flops: Callable[[Op, Shapes], float] | None = None  # if they outweigh its memory traffic
     product: bool = False  # of two matrices
-    slowness: float = 1.0  # beside a copy of its operands and results
+    attention: bool = False  # a fused kernel for it
+    slowness: float = 1.0  # on a CPU, beside a copy of its operands and results
     gradient_slowness: float = 1.0
+    device_slowness: tuple[float, float] = (1.0, 1.0)  # on an accelerator; then its gradient's
+    view: bool = False  # its result can share its operand's memory
+    gradient_needs_only_shapes: bool = False  # of its float operands
+    stays_float32: bool = False  # at AMP's level O2
     picks: bool = False  # it reads no more than it writes
 
 

@@ -27,8 +27,9 @@ class Balancer:
         self._total = [passes + update for passes, update in zip(work.passes, updates)]
         # What a cut adds to each of the two stages beside it.
         crossing = zip(work.values.across, work.gradients.across, work.gradient_bytes.across)
+        link = work.network.link(0, len(schedule.ranks) - 1)
         self._cut_cost = [
-            (values + gradients + 4 * tied / self._batches) / work.rates.bytes_per_second / 2
+            (values + gradients + 4 * tied / self._batches) / link.bytes_per_second / 2
             for values, gradients, tied in crossing
         ]
 

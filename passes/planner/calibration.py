@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from passes.ir import FORWARD, OPTIMIZE, Program
-from passes.planner.estimate import estimate
 from passes.planner.segments import Cuts
 from passes.planner.timings import Timings
 from passes.planner.workload import Workload
@@ -29,10 +28,10 @@ def calibrated(
 ) -> Timings:
     """`measured` is of these cuts, with each stage on a rank of its own."""
     factors = [_factors(work, *run, each) for run, each in zip(pairwise(cuts), measured)]
-    expected = estimate(work, cuts, range(len(measured)), split=False).update
+    expected = sum(work.update.within(*run) + work.common.update_seconds for run in pairwise(cuts))
     overhead = len(measured) * work.rates.task_seconds
     took = _net(sum(each[Section.UPDATE] for each in measured), overhead)
-    update = _ratio(took, (sum(expected) - overhead) * work.shards)  # measured without sharding
+    update = _ratio(took, expected * work.shards)  # measured without sharding
     seconds, weight_seconds = list(timings.seconds), list(timings.weight_seconds)
     for index, op in enumerate(graph.ops):
         if op.role == OPTIMIZE:
@@ -41,7 +40,7 @@ def calibrated(
             forward, backward, weight = factors[bisect_right(cuts, work.located[index]) - 1]
             seconds[index] *= forward if op.role == FORWARD else backward
             weight_seconds[index] *= weight
-    return Timings(tuple(seconds), tuple(weight_seconds), timings.rates, measured=True)
+    return Timings(tuple(seconds), tuple(weight_seconds), measured=True)
 
 
 def _factors(work: Workload, start: int, end: int, measured: Measured) -> tuple[float, ...]:

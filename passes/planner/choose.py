@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from passes.analysis.likely_shapes import likely_shapes
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
 from passes.mesh import Mesh
 from passes.planner.estimate import Estimate, estimate
-from passes.planner.saved import AGAIN, SavedPlan, fingerprint
+from passes.planner.kernels import kernels_of
+from passes.planner.saved import AGAIN, SavedPlan, fingerprint, rates_of
 from passes.planner.search import CutSearch, splits_backward
 from passes.planner.segments import Cuts, Segments, linearise
 from passes.planner.sublayers import at_sublayers
-from passes.planner.timings import Timings, byte_sizes, estimate_timings
+from passes.planner.timings import Timings, estimate_timings
 from passes.planner.workload import Workload
 from passes.rewrites.placement.place_stages import PlaceStages
 from passes.schedules import fixed, modes
@@ -65,11 +65,11 @@ class Planner:
             self.segments = Segments.of_stages(self._as_marked, layout.stages)
         self.rows = settings.micro_batch_size or 1
         self._saved = self._load(settings.plan) if settings.plan else None
-        shapes = likely_shapes(graph, self.rows)
-        sizes = byte_sizes(graph, shapes)
+        self.kernels = kernels = kernels_of(graph, settings, self.rows)
         saved_timings = self._saved.timings if self._saved else None
-        self.timings = timings or saved_timings or estimate_timings(graph, shapes, sizes)
-        self.work = Workload(graph, self.segments, sizes, self.timings, settings, layout.mesh.data)
+        self.timings = timings or saved_timings or estimate_timings(kernels, settings.rates)
+        mesh = replace(mesh, pipeline=layout.degree)
+        self.work = Workload(graph, self.segments, kernels, self.timings, settings, mesh)
 
     def choose(self) -> Choice:
         """The fastest that fits the memory limit, or else the one that comes closest."""
@@ -114,7 +114,8 @@ class Planner:
 
     def to_save(self, choice: Choice) -> SavedPlan:
         program = fingerprint(self.graph, self.segments)
-        return SavedPlan(program, self.rows, choice.schedule.placement, choice.cuts, self.timings)
+        placement, rates = choice.schedule.placement, rates_of(self.settings.rates)
+        return SavedPlan(program, self.rows, placement, choice.cuts, self.timings, rates)
 
     def priced(self, cuts: Cuts, schedule: Schedule) -> Choice:
         priced = estimate(self.work, cuts, schedule.placement, splits_backward(schedule))
@@ -131,7 +132,16 @@ class Planner:
             return self.priced(self._saved.cuts, schedule)
         if not self.layout.planned:
             return self.priced(tuple(range(self.layout.stages + 1)), schedule)
-        return self.priced(self._search(schedule).best().cuts, schedule)
+        return self.priced(self._between_kernels(self._search(schedule).best().cuts), schedule)
+
+    def _between_kernels(self, cuts: Cuts) -> Cuts:
+        """A cut inside what the device fuses costs the same as one before it, and moves there."""
+        moved, ranges = list(cuts), self.segments.ranges(len(cuts) - 1)
+        for index in reversed(range(1, len(cuts) - 1)):
+            moved[index] = min(moved[index], moved[index + 1] - 1)
+            while moved[index] > ranges[index].start and moved[index] - 1 in self.work.absorbed:
+                moved[index] -= 1
+        return tuple(moved)
 
     def _fixed_schedule(self) -> Schedule:
         mode, batches = self.settings.schedule_mode, self.settings.accumulate_steps

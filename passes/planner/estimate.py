@@ -19,6 +19,7 @@ class Estimate:
 
     costs: Costs
     state_bytes: tuple[float, ...]  # by stage: weights, gradients and optimizer state
+    sent_bytes: tuple[float, ...]  # by stage, for one micro-batch
     reduce: tuple[float, ...]  # by rank: summing gradients over replicas
     shared: tuple[tuple[tuple[int, ...], float], ...]  # the ranks that sum tied weights' gradients
     update: tuple[float, ...]  # by rank
@@ -57,11 +58,16 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
     forward = [work.forward[end] - work.forward[start] + overhead for start, end in runs]
     backward = [work.backward[end] - work.backward[start] + overhead for start, end in runs]
     weight = [work.weight[end] - work.weight[start] + overhead * split for start, end in runs]
-    messages = _messages(work, cuts, placement)
-    for (source, target), size in messages.items():
-        tasks = forward if source < target else backward
-        tasks[source] += rates.handling(size)
-        tasks[target] += rates.handling(size)
+    messages, sent = {}, [0.0] * len(runs)
+    latency = min(rates.within_node.latency_seconds, rates.between_nodes.latency_seconds)
+    for (source, target), size in _messages(work, cuts, placement).items():
+        seconds = work.network.link(placement[source], placement[target]).seconds(size)
+        messages[source, target] = seconds - latency
+        sent[source] += size
+        if not rates.is_accelerator:  # the two cores do the copying
+            tasks = forward if source < target else backward
+            tasks[source] += seconds / 2
+            tasks[target] += seconds / 2
 
     memory = [work.activations(*run) for run in runs]
     weight_memory = [work.for_weights.within(*run) if split else 0.0 for run in runs]
@@ -89,7 +95,6 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
             tied[tuple(sorted(known))] += size
             gradients[known[0]] -= size
 
-    copies = 1 if work.settings.localsgd else work.replicas
     costs = Costs(
         tuple(forward),
         tuple(backward),
@@ -97,16 +102,17 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
         # What W needs can outgrow what F kept. `Costs` cannot say so: err on the safe side.
         tuple(map(max, memory, weight_memory)),
         tuple(weight_memory),
-        rates.message_seconds,
-        {edge: size / rates.bytes_per_second for edge, size in messages.items()},
+        latency,
+        messages,
         tuple(a + b for a, b in zip(resident, transient)),
         work.settings.blocking_transfers,
     )
     return Estimate(
         costs,
         tuple(work.state.within(*run) for run in runs),
-        tuple(rates.all_reduce(size, copies) for size in gradients),
-        tuple((who, rates.all_reduce(size, len(who) * copies)) for who, size in tied.items()),
+        tuple(sent),
+        tuple(work.network.sum_gradients(size, [rank]) for rank, size in enumerate(gradients)),
+        tuple((who, work.network.sum_gradients(size, who)) for who, size in tied.items()),
         tuple(seconds + overhead for seconds in update),
         work.updates_meet,
         tuple(work.whole_seconds[end] - work.whole_seconds[start] for start, end in runs),

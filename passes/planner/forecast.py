@@ -75,9 +75,6 @@ def _stages(planner: Planner, choice: Choice) -> list[Stage]:
     ops_of: list[list[Op]] = [[] for _ in range(costs.stages)]
     for op in forward_ops(placed):
         ops_of[op.stage or 0].append(op)
-    sent = [0.0] * costs.stages
-    for (source, _), seconds in costs.transfer.items():
-        sent[source] += seconds * planner.timings.rates.bytes_per_second
     held: list[list[str]] = [[] for _ in ops_of]
     for name, segments in planner.work.state_uses.items():
         if placed.state[name].kind == "parameter":
@@ -89,6 +86,6 @@ def _stages(planner: Planner, choice: Choice) -> list[Stage]:
         begins = " at ".join(filter(None, (first.type, first.origin))) if first else ""
         seconds = costs.forward[stage] + costs.backward[stage] + costs.weight[stage]
         size = round(choice.estimate.state_bytes[stage] + costs.memory[stage])
-        sends, whole = round(sent[stage]), choice.estimate.whole[stage]
+        sends, whole = round(choice.estimate.sent_bytes[stage]), choice.estimate.whole[stage]
         stages.append(Stage(held[stage], seconds, size, sends, len(ops), begins, whole))
     return stages

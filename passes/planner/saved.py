@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 from passes.errors import TranspileError
+from passes.hardware import Hardware
 from passes.ir import Program
 from passes.planner.segments import Cuts, Segments
-from passes.planner.timings import Rates, Timings
+from passes.planner.timings import Timings
 
 FORMAT, VERSION = "transpiler-plan", 1
 AGAIN = "Make a new one with `transpiler plan SCRIPT --world-size N --profile --save FILE`."
+_RATES = ("task_seconds", "message_seconds", "bytes_per_second")
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,17 @@ class SavedPlan:
     placement: tuple[int, ...]
     cuts: Cuts
     timings: Timings
+    rates: dict[str, float]  # a record only: the job's own hardware prices tasks and links
+
+    def _content(self) -> dict[str, Any]:
+        """In the order that the checksum of version 1 has."""
+        content = asdict(self)
+        times = content["timings"]
+        times.update(rates=content.pop("rates"), measured=times.pop("measured"))
+        return content
 
     def to_json(self) -> str:
-        content = asdict(self)
+        content = self._content()
         head = {"format": FORMAT, "version": VERSION, "checksum": _digest(content)}
         return json.dumps({**head, **content}) + "\n"
 
@@ -53,20 +63,24 @@ class SavedPlan:
             )
         times = content["timings"]
         seconds, weight_seconds = tuple(times["seconds"]), tuple(times["weight_seconds"])
-        timings = Timings(seconds, weight_seconds, Rates(**times["rates"]), times["measured"])
+        timings = Timings(seconds, weight_seconds, times["measured"])
         placement, cuts = tuple(content["placement"]), tuple(content["cuts"])
-        plan = cls(content["program"], content["rows"], placement, cuts, timings)
-        amounts = (*seconds, *weight_seconds, *asdict(timings.rates).values())
+        rates = {name: times["rates"][name] for name in _RATES}
+        plan = cls(content["program"], content["rows"], placement, cuts, timings, rates)
+        amounts = (*seconds, *weight_seconds)
         if (
-            content["checksum"] != _digest(asdict(plan))
+            content["checksum"] != _digest(plan._content())
             or not all(0 <= amount < 1e30 for amount in amounts)
             or not all(type(number) is int for number in (plan.rows, *placement, *cuts))
-            or not timings.rates.bytes_per_second
             or len(seconds) != len(weight_seconds)
             or len(cuts) != len(placement) + 1
         ):
             raise ValueError("altered")
         return plan
+
+
+def rates_of(hardware: Hardware) -> dict[str, float]:
+    return dict(zip(_RATES, (hardware.task_seconds, *astuple(hardware.within_node))))
 
 
 def fingerprint(graph: Program, segments: Segments) -> str:

@@ -1,40 +1,19 @@
 """How long each op takes: estimated from shapes, unless it was measured."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from passes.analysis.dataflow import fed_ops
 from passes.analysis.likely_shapes import Shape
+from passes.hardware import Hardware
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
 from passes.ops.registry import RULES, forward_rule_of, rule_of
+from passes.planner.kernels import Kernels
 
-# Round figures for one core of a server CPU. They are constants so that all ranks agree.
-_FLOPS_PER_SECOND = 8e10
-_BYTES_PER_SECOND = 1.2e10
-_OP_SECONDS = 6e-6
-
-# These work on tensors as large as the weights, which seldom are in a cache.
+# These work on tensors as large as the weights, which seldom are in a CPU's cache.
 _UPDATE_SLOWNESS = 3.0
 _ACCUMULATION_SLOWNESS = 4.0
-
-
-@dataclass(frozen=True)
-class Rates:
-    """The costs that belong to no op of the program."""
-
-    task_seconds: float = 1e-4  # of starting a section
-    message_seconds: float = 1.3e-4
-    bytes_per_second: float = 1.6e9  # between two ranks
-
-    def handling(self, size: float) -> float:
-        """The time that a message takes from the work of each of its two ranks."""
-        return (self.message_seconds + size / self.bytes_per_second) / 2
-
-    def all_reduce(self, size: float, members: int) -> float:
-        """As a ring does it."""
-        hop = self.message_seconds + size / members / self.bytes_per_second
-        return 2 * (members - 1) * hop if size else 0.0
+_ATTENTION_GRADIENT = 3.0  # times the forward kernel, whose scores it computes again
 
 
 @dataclass(frozen=True)
@@ -46,13 +25,7 @@ class Timings:
 
     seconds: tuple[float, ...]
     weight_seconds: tuple[float, ...]
-    rates: Rates = Rates()
     measured: bool = False
-
-
-def byte_sizes(program: Program, shapes: Mapping[str, Shape]) -> dict[str, int]:
-    sizes = {name: math.prod(shapes[name]) * t.item_bytes for name, t in program.types.items()}
-    return {**sizes, "": 0}
 
 
 def weight_gradients(program: Program) -> set[str]:
@@ -71,47 +44,68 @@ def joins_gradients(op: Op, late: set[str]) -> bool:
     return op.type == "add_n" and op.forward is None and op.outputs[0] in late
 
 
-def estimate_timings(
-    program: Program, shapes: Mapping[str, Shape], sizes: Mapping[str, int]
-) -> Timings:
-    """An op pays for a fixed overhead, for its bytes and for its arithmetic."""
+def estimate_timings(kernels: Kernels, hardware: Hardware) -> Timings:
+    program = kernels.graph
     late = weight_gradients(program)
     accumulated = set(program.gradients.values())
     accumulated.update(n for op in program.ops if joins_gradients(op, late) for n in op.inputs)
     flops: dict[int | None, float] = {}
     now, later = [], []
-    for op in program.ops:
+    for op, read in zip(program.ops, kernels.read):
         if op.role == FORWARD:
-            arithmetic = flops[op.key] = _flops(op, shapes)
+            arithmetic = flops[op.key] = _flops(op, kernels.shapes)
         elif op.forward is not None and op.type.endswith("_grad"):
-            arithmetic = flops.get(op.forward, 0.0) * min(2, sum(map(bool, op.outputs)))
+            products = min(2, sum(map(bool, op.outputs)))
+            is_attention = forward_rule_of(op.type).attention
+            arithmetic = flops.get(op.forward, 0.0)
+            arithmetic *= _ATTENTION_GRADIENT if is_attention else products
         else:
-            arithmetic = _flops(op, shapes)
-        seconds = _OP_SECONDS + _traffic(op, sizes) / _BYTES_PER_SECOND
-        seconds += arithmetic / _FLOPS_PER_SECOND
+            arithmetic = _flops(op, kernels.shapes)
+        seconds = _seconds(op, read, arithmetic, kernels, hardware)
         share = adding = 0.0
         if joins_gradients(op, late):
             seconds = 0.0
         elif op.role == BACKWARD and not late.isdisjoint(op.outputs):
-            results = [name in late for name in op.outputs if name]
+            results = [name in late for name in op.outputs if name and name not in kernels.storage]
             divisible = forward_rule_of(op.type).divisible_gradient
             share = 1.0 if all(results) else 0.5 if divisible else 0.0
-            for name in accumulated.intersection(op.outputs):
-                adding += _ACCUMULATION_SLOWNESS * sizes[name]
-            adding = _OP_SECONDS + adding / _BYTES_PER_SECOND
+            adding = _accumulation([n for n in op.outputs if n in accumulated], kernels, hardware)
         now.append(seconds * (1 - share))
         later.append(seconds * share + adding)
     return Timings(tuple(now), tuple(later))
 
 
-def _traffic(op: Op, sizes: Mapping[str, int]) -> float:
-    rule = rule_of(op.type)
-    written = sum([sizes[name] for name in op.outputs])
-    if rule.picks:
-        return 2.0 * written
-    read = sum([sizes[name] for name in op.inputs])
-    slowness = rule.slowness * forward_rule_of(op.type).gradient_slowness
-    return (read + written) * (_UPDATE_SLOWNESS if slowness and op.role == OPTIMIZE else slowness)
+def _seconds(
+    op: Op, read: tuple[str, ...], flops: float, kernels: Kernels, hardware: Hardware
+) -> float:
+    """A core pays for its bytes and then for its arithmetic. An accelerator does both at once."""
+    if kernels.is_free(op):
+        return 0.0
+    rule, forward_rule = rule_of(op.type), forward_rule_of(op.type)
+    rate = hardware.flops_per_second.of(kernels.graph.types[op.inputs[0]].dtype if flops else "")
+    if rule.attention or forward_rule.attention:
+        rate *= hardware.attention_efficiency
+    if hardware.is_accelerator:
+        slowness = rule.device_slowness[0] * forward_rule.device_slowness[1]
+    else:
+        read, slowness = op.inputs, rule.slowness * forward_rule.gradient_slowness
+        slowness = _UPDATE_SLOWNESS if slowness and op.role == OPTIMIZE else slowness
+    sizes = kernels.sizes
+    written = sum([sizes[name] for name in op.outputs if name not in kernels.storage])
+    moved = 2 * written if rule.picks else slowness * (written + sum([sizes[n] for n in read]))
+    traffic = moved / hardware.memory_bytes_per_second
+    work = max(traffic, flops / rate) if hardware.is_accelerator else traffic + flops / rate
+    return hardware.launch_seconds + work
+
+
+def _accumulation(gradients: list[str], kernels: Kernels, hardware: Hardware) -> float:
+    """The seconds that adding them to their sums takes. No sum is narrower than float32."""
+    moved, launches = 0.0, len(gradients) if hardware.is_accelerator else 1
+    for name in gradients:
+        size, item = kernels.sizes[name], kernels.graph.types[name].item_bytes
+        on_device = size + 2 * size * max(4 / item, 1)
+        moved += on_device if hardware.is_accelerator else _ACCUMULATION_SLOWNESS * size
+    return launches * hardware.launch_seconds + moved / hardware.memory_bytes_per_second
 
 
 def _flops(op: Op, shapes: Mapping[str, Shape]) -> float:

@@ -1,13 +1,13 @@
 """The price of the ops that `whole_batch` takes out of the pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from passes.analysis.batch import likely_batch_inputs
-from passes.analysis.likely_shapes import likely_shapes
 from passes.analysis.phases import Form, Phases
 from passes.ir import FORWARD, Program
-from passes.planner.timings import Timings, byte_sizes, estimate_timings
+from passes.planner.kernels import kernels_of
+from passes.planner.timings import Timings, estimate_timings
 from passes.settings import Settings
 
 
@@ -19,17 +19,19 @@ class WholeCosts:
     bytes: Mapping[int, float] = field(default_factory=dict)
 
 
-def whole_costs(graph: Program, settings: Settings, replicas: int, timings: Timings) -> WholeCosts:
-    """`timings` are those of one micro-batch."""
+def whole_costs(
+    graph: Program, settings: Settings, replicas: Sequence[int], timings: Timings
+) -> WholeCosts:
+    """`replicas` are the ranks of one stage. `timings` are those of one micro-batch."""
     if not (settings.whole_batch and graph.gradients):
         return WholeCosts()
-    sharing = 1 if settings.localsgd else replicas
-    tail = Phases(graph, likely_batch_inputs(graph), settings, (sharing, replicas)).tail
+    sharing = replicas[:1] if settings.localsgd else replicas
+    tail = Phases(graph, likely_batch_inputs(graph), settings, (len(sharing), len(replicas))).tail
     if not tail.moved:
         return WholeCosts()
     rows = settings.micro_batch_size or 1
-    _, of_few = _estimated(graph, rows)
-    sizes, of_all = _estimated(graph, rows * settings.accumulate_steps * sharing)
+    _, of_few = _estimated(graph, settings, rows)
+    sizes, of_all = _estimated(graph, settings, rows * settings.accumulate_steps * len(sharing))
     joined = {name for name, form in tail.wanted.items() if form is Form.JOINED}
     seconds, kept = {}, {}
     for index in sorted(tail.moved):
@@ -39,14 +41,15 @@ def whole_costs(graph: Program, settings: Settings, replicas: int, timings: Timi
         # The model says how an op grows with the rows, which is as their square for some.
         growth = of_all[index] / of_few[index] if of_few[index] else 1.0
         seconds[index] = (timings.seconds[index] + timings.weight_seconds[index]) * growth
-        seconds[index] += timings.rates.all_reduce(gathered, sharing) if gathered else 0.0
+        seconds[index] += settings.rates.all_reduce(gathered, sharing)
         made = [name for name in op.outputs if op.role == FORWARD and name not in graph.state]
         kept[index] = gathered + sum(sizes[name] for name in made)
     return WholeCosts(seconds, kept)
 
 
-def _estimated(graph: Program, rows: int) -> tuple[dict[str, int], list[float]]:
-    shapes = likely_shapes(graph, rows)
-    sizes = byte_sizes(graph, shapes)
-    timings = estimate_timings(graph, shapes, sizes)
-    return sizes, [a + b for a, b in zip(timings.seconds, timings.weight_seconds)]
+def _estimated(
+    graph: Program, settings: Settings, rows: int
+) -> tuple[Mapping[str, int], list[float]]:
+    kernels = kernels_of(graph, settings, rows)
+    timings = estimate_timings(kernels, settings.rates)
+    return kernels.sizes, [a + b for a, b in zip(timings.seconds, timings.weight_seconds)]

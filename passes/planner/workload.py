@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from passes.analysis.parameters import parameters_of
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Program
+from passes.mesh import Mesh
+from passes.planner.kernels import ABSORBED, Kernels
+from passes.planner.network import Network
 from passes.planner.prefix_sums import PrefixSums
 from passes.planner.segments import Segments
 from passes.planner.timings import Timings, joins_gradients, weight_gradients
@@ -31,21 +34,24 @@ class Workload:
         self,
         graph: Program,
         segments: Segments,
-        sizes: Mapping[str, int],
+        kernels: Kernels,
         timings: Timings,
         settings: Settings,
-        replicas: int,
+        mesh: Mesh,
     ) -> None:
-        self.segments, self.rates, self.settings = segments, timings.rates, settings
-        self.replicas, self.count = replicas, segments.count
-        self.shards = replicas if settings.sharding else 1  # of each update and its state
-        late = weight_gradients(graph)
-        self.located = _locate(graph, segments, late)
-        self.whole = whole_costs(graph, settings, replicas, timings)
+        self.segments, self.rates, self.settings = segments, settings.rates, settings
+        self.count, self.network = segments.count, Network(settings, mesh)
+        self.shards = mesh.data if settings.sharding else 1  # of each update and its state
+        late = weight_gradients(kernels.graph)
+        self.located = _locate(kernels.graph, segments, late)
+        self.whole = whole_costs(graph, settings, self.network.replicas[-1], timings)
         once = [name for index in self.whole.seconds for name in graph.ops[index].outputs]
+        ops = kernels.graph.ops
+        used = {segment for index, segment in self.located.items() if ops[index].type != ABSORBED}
+        self.absorbed = set(range(self.count)) - used  # segments inside a fused kernel
         self._add_up_seconds(graph, timings)
-        self._follow_values(graph, {**sizes, **dict.fromkeys(once, 0)}, late)
-        self._hold_state(graph, sizes, timings)
+        self._follow_values(kernels, {**kernels.sizes, **dict.fromkeys(once, 0)}, late)
+        self._hold_state(graph, kernels.sizes, timings)
 
     def _add_up_seconds(self, graph: Program, timings: Timings) -> None:
         forward, backward, weight = ([0.0] * self.count for _ in range(3))
@@ -66,7 +72,8 @@ class Workload:
         )
         self.passes = [sum(each) for each in zip(self.forward, self.backward, self.weight)]
 
-    def _follow_values(self, graph: Program, sizes: Mapping[str, int], late: set[str]) -> None:
+    def _follow_values(self, kernels: Kernels, sizes: Mapping[str, int], late: set[str]) -> None:
+        graph, storage = kernels.graph, kernels.storage
         values, gradients, kept, for_weights, self._state_uses = (Uses(set) for _ in range(5))
         stands_for: dict[str, tuple[str, ...]] = {}  # what copies of a value are made from
         self.scratch = [0.0] * self.count  # the most that one op needs while it runs
@@ -85,7 +92,9 @@ class Workload:
                 elif name in gradients:
                     gradients[name].add(segment)
             fresh = [name for name in op.outputs if name and name not in graph.state]
-            working = sum([sizes[name] for name in (*op.inputs, *fresh) if name not in graph.state])
+            read = [storage.get(name, name) for name in kernels.read[index]]
+            touched = {*read, *(storage.get(name, name) for name in fresh)}
+            working = sum([sizes[name] for name in touched if name not in graph.state])
             self.scratch[segment] = max(self.scratch[segment], working)
             if op.role == FORWARD:
                 made.update(fresh)
@@ -95,7 +104,7 @@ class Workload:
                     values.update({name: {segment} for name in fresh})
                 continue
             gradients.update({name: {segment} for name in fresh})
-            for name in op.inputs:
+            for name in read:
                 if name in made:
                     kept[name].add(segment)
                 if name not in graph.state and not late.isdisjoint(fresh):
@@ -141,8 +150,10 @@ class Workload:
         self.held: dict[str, Held] = {}
         for name, state in graph.state.items():
             if state.kind != "optimizer":
-                gradient = sizes[graph.gradients.get(name, "")]
+                gradient = sizes[name] if name in graph.gradients else 0
                 size = sizes[name] + gradient + optimizer_state[name] / self.shards
+                if self.settings.amp_configs.use_pure_fp16 and state.kind == "parameter":
+                    size += sizes[name] / 2  # its 16-bit copy
                 self.held[name] = Held(size, gradient, seconds[name] / self.shards)
         self.state_uses = uses = {name: self._state_uses.get(name, {0}) for name in self.held}
         self.state, self.gradient_bytes, self.update = (

@@ -26,7 +26,7 @@ Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}.
 
 @click.command()
 @script.options
-@script.blocking_option
+@script.device_options
 @script.format_option()
 def check(world_size: int, output: str, **source: Any) -> None:
     """Verify the programs of all ranks together.

@@ -33,7 +33,7 @@ _IMPORT = "import"  # stands for the graph before the first pass
 )
 @click.option("--stage", type=int, metavar="N", help="Show only this stage's ops.")
 @click.option("--fold", is_flag=True, help="Show repeated blocks of ops once.")
-@script.blocking_option
+@script.device_options
 @script.format_option("pir", "dot", "ir")
 def dump(
     world_size: int,

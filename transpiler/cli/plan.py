@@ -13,6 +13,7 @@ from rich.table import Table
 from passes.analysis.symbols import ASSUMED_SIZE
 from passes.compile import compile_training
 from passes.errors import TranspileError
+from passes.hardware import CPU, H100
 from passes.layout import resolve_mesh
 from passes.planner.advice import format_bytes
 from passes.planner.choose import Choice, Planner
@@ -24,11 +25,16 @@ from transpiler.cluster.resources import thread_settings
 from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
 
 _DEFAULT_FILE = "plan.json"
+_BASES = {
+    CPU: "Times are estimated from shapes, for one CPU core; --profile measures them.",
+    H100: "Times are estimated from shapes, for H100s: from PyTorch's kernels, not Paddle's, and "
+    "from data sheets for the links.",
+}
 
 
 @click.command()
 @script.options
-@script.blocking_option
+@script.device_options
 @script.format_option("svg", "trace")
 @click.option("--profile", is_flag=True, help="Measure the costs here, and save the plan.")
 @click.option(
@@ -48,7 +54,7 @@ def plan(world_size: int, output: str, profile: bool, save: Path | None, **sourc
         raise TranspileError(f"There is no folder {save.parent} to save the plan in.")
     if profile and world_size > 0:  # as `run` would set them, and before Paddle is imported
         os.environ.update(thread_settings(world_size))
-    imported = script.import_script(world_size, **source)
+    imported = script.import_script(world_size, only_priced=not profile, **source)
     graph, settings = imported.graph, imported.settings
     mesh = resolve_mesh(graph.marks, settings, world_size)
     with script.stdout_to_stderr():
@@ -150,6 +156,7 @@ def _table(expected: Forecast) -> Table:
 
 
 def _notes(planner: Planner, expected: Forecast) -> list[str]:
+    settings = planner.settings
     shapes = [planner.graph.types[name].shape for name in planner.graph.feeds]
     notes = ["Stage times and sends are for one micro-batch, forward and backward."]
     if whole := sum(stage.whole_batch_seconds for stage in expected.stages):
@@ -159,8 +166,15 @@ def _notes(planner: Planner, expected: Forecast) -> list[str]:
             "every micro-batch until then."
         )
     if not planner.timings.measured:
-        notes.append("Times are estimated from shapes, for one CPU core; --profile measures them.")
-    if planner.settings.micro_batch_size is None and any(-1 in shape[:1] for shape in shapes):
+        notes.append(_BASES.get(settings.rates, "Times are estimated from shapes and your rates."))
+    if max(expected.peak_bytes) > settings.rates.memory_bytes:
+        notes.append(
+            f"This does not fit the device's {format_bytes(settings.rates.memory_bytes)}. "
+            "Set memory_limit, and the planner keeps to it or says what would fit."
+        )
+    if settings.amp_configs.use_pure_fp16:
+        notes.append("This is what use_pure_fp16 would cost. Training refuses it.")
+    if settings.micro_batch_size is None and any(-1 in shape[:1] for shape in shapes):
         notes.append("A micro-batch is taken to have 1 row; set micro_batch_size if it has more.")
     if any(-1 in shape[1:] for shape in shapes):
         notes.append(f"The inputs' other unknown sizes are taken to be {ASSUMED_SIZE}.")

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from passes.errors import TranspileError
+from passes.hardware import BUILT_IN, read_hardware
 
 if TYPE_CHECKING:
     from transpiler.cluster.session import Session
@@ -29,9 +30,12 @@ _HOW = (
     "fleet` and fleet.distributed_optimizer(optimizer, strategy).minimize(loss)."
 )
 
-blocking_option = click.option(
-    "--blocking", is_flag=True, help="Order transfers as for accelerators, where each one blocks."
-)
+
+def device_options(command: Callable[..., None]) -> Callable[..., None]:
+    blocking = "Compile as for accelerators, where each transfer blocks."
+    hardware = f"What to plan for: {', '.join(BUILT_IN)} or a JSON file of rates."
+    command = click.option("--blocking", is_flag=True, help=blocking)(command)
+    return click.option("--hardware", metavar="NAME", help=hardware)(command)
 
 
 def format_option(*others: str) -> Any:
@@ -40,7 +44,7 @@ def format_option(*others: str) -> Any:
 
 
 def options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the keywords of `import_script`, but for `blocking` and `rank`."""
+    """Gives a command the keywords of `import_script`, but for the device's and `rank`."""
     count = {"type": click.IntRange(min=1), "metavar": "N"}
     optimizers = click.Choice(["SGD", "Momentum", "Adam", "AdamW"], case_sensitive=False)
     decorators = [
@@ -68,11 +72,18 @@ def _saved_option(flag: str, keyword: str, help: str, **settings: Any) -> Any:
 
 
 def import_script(
-    world_size: int, path: str, arguments: Sequence[str], blocking: bool, rank: int = 0, **rest: Any
+    world_size: int,
+    path: str,
+    arguments: Sequence[str],
+    blocking: bool,
+    hardware: str | None = None,
+    rank: int = 0,
+    only_priced: bool = False,
+    **rest: Any,
 ) -> ImportedProgram:
     """What the script gives to `minimize`, when it runs as this rank of a job with no peers.
 
-    The `rest` are the options for a saved program.
+    With `only_priced`, it may ask for what cannot train. The `rest` are for a saved program.
     """
     given = {name: value for name, value in rest.items() if value not in (None, False)}
     is_saved = Path(path).suffix.lower() in (".json", ".pdmodel")
@@ -87,6 +98,7 @@ def import_script(
             "--loss, --micro-batches and the like are for a saved program (.json or .pdmodel). "
             "A script has its own settings; give its arguments after `--`."
         )
+    rates = None if hardware is None else read_hardware("--hardware", hardware)
     warnings.filterwarnings("ignore", _PADDLE_NOISE)
     with stdout_to_stderr():
         from transpiler.cli.saved import import_saved
@@ -101,7 +113,12 @@ def import_script(
                     imported = _run_to_minimize(path, arguments, job)
         finally:
             atexit.register(_give_up_stdout)  # runs before the script's own exit handlers
-    return replace(imported, settings=imported.settings.on_device(not blocking, blocking))
+    settings = replace(imported.settings, hardware=rates or imported.settings.hardware)
+    blocking |= settings.rates.is_accelerator
+    settings = settings.on_device(not blocking, blocking)
+    if not (only_priced and settings.rates.is_accelerator):
+        settings.amp_configs.check_trainable()
+    return replace(imported, settings=settings)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 
 import paddle
 
+from passes.ir import ATTENTION
 from passes.ops.registry import rule_of
 from transpiler.bindings import pir
 
@@ -51,6 +52,16 @@ def _plain(value: Any) -> Any:
 def source_line(callstack: Sequence[str]) -> str | None:
     """The innermost frame that is the user's, as "train.py:41"."""
     return next(filter(None, map(_users_frame, reversed(callstack))), None)
+
+
+def part_of(callstack: Iterable[str]) -> str | None:
+    """Paddle spells fused attention out in these functions, where it has no kernel for it.
+
+    If it does so on an accelerator, those ops are what runs there.
+    """
+    frames = (line for line in callstack if line.endswith(("in _math_attention", "in _repeat_kv")))
+    is_spelt_out = any(_LIBRARIES[0] in line for line in frames)
+    return ATTENTION if is_spelt_out and paddle.device.get_device() == "cpu" else None
 
 
 def users_files(callstack: Iterable[str]) -> set[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, State, Trait, Type
 from transpiler.bindings import guards, pir
-from transpiler.frontend.attributes import is_random, plain_attributes, source_line
+from transpiler.frontend.attributes import is_random, part_of, plain_attributes, source_line
 from transpiler.frontend.blocks import look_inside
 from transpiler.frontend.originals import Original
 
@@ -149,6 +149,8 @@ class Importer:
         origin = key, forward, source, random
         named = _slot_names(op, slots, results) if role == FORWARD else ()
         marks: dict[str, Any] = {"traits": traits, "slots": named}
+        if role == FORWARD:
+            marks["part_of"] = part_of(raw.get("op_callstack", ()))
         self.ops.append(Op(type, inputs, outputs, attrs, role, None, stage, None, *origin, **marks))
         if op.num_regions() and (role == FORWARD or type == "pylayer"):
             for number, block in enumerate(op.blocks()):

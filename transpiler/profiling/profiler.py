@@ -9,6 +9,7 @@ from passes.analysis.phases import Phases
 from passes.analysis.symbols import ASSUMED_SIZE
 from passes.compile import Plan, compile_training
 from passes.errors import TranspileError
+from passes.hardware import nearest
 from passes.layout import Layout
 from passes.mesh import Mesh
 from passes.planner.calibration import calibrated, even_slices
@@ -19,6 +20,7 @@ from passes.planner.segments import Cuts
 from passes.schedules.costs import Costs
 from passes.schedules.modes import build_schedule
 from passes.settings import GradientMergeConfigs
+from transpiler.devices import accelerator
 from transpiler.frontend.program import ImportedProgram
 from transpiler.profiling.replay import measure_ranks
 
@@ -31,7 +33,16 @@ def profile(
     imported: ImportedProgram, mesh: Mesh, report: Callable[[str], None] = lambda _: None
 ) -> tuple[Planner, Choice]:
     """Thin slices tell where the time goes. The chosen stages then tell what they really take."""
-    planner = Planner(imported.graph, replace(imported.settings, plan=None), mesh)
+    device = accelerator().name
+    hardware = imported.settings.hardware or nearest(device != "cpu")
+    if hardware.is_accelerator == (device == "cpu"):
+        raise TranspileError(
+            f"--profile measures this machine's {device}, but the hardware is of the kind "
+            f'"{hardware.kind}". Leave one of them out.'
+        )
+    planner = Planner(
+        imported.graph, replace(imported.settings, plan=None, hardware=hardware), mesh
+    )
     choice = fitting_choice(planner)
     split = splits_backward(choice.schedule)
     if planner.layout.planned:

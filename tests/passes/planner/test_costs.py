@@ -8,9 +8,9 @@ import pytest
 from passes.analysis.likely_shapes import likely_shapes
 from passes.analysis.symbols import ASSUMED_SIZE
 from passes.errors import TranspileError
+from passes.hardware import CPU
 from passes.planner.calibration import calibrated
 from passes.planner.forecast import forecast
-from passes.planner.timings import Rates
 from passes.settings import Settings
 from tests.support.planner_graphs import Net, chain, plan_for, planner_for
 
@@ -32,13 +32,13 @@ def test_marked_stages_cost_what_they_hold():
     assert costs.forward[1] / costs.forward[0] == pytest.approx(3, rel=0.1)
     assert costs.backward[1] / costs.backward[0] == pytest.approx(6, rel=0.1)  # none for the feed
     assert costs.weight[1] / costs.weight[0] == pytest.approx(3, rel=0.1)
-    sent = VALUE / Rates().bytes_per_second
+    sent = VALUE / CPU.within_node.bytes_per_second
     assert costs.transfer == pytest.approx({(0, 1): sent, (1, 0): sent})
 
 
 def test_memory_of_activations_and_state():
     found = priced(two_and_six())
-    assert found.costs.memory == (2 * VALUE, 7 * VALUE + 4)
+    assert found.costs.memory == (2 * VALUE, 6 * VALUE + 4)  # the mean keeps nothing
     assert found.state_bytes == (2 * 3 * MATRIX, 6 * 3 * MATRIX)  # weight, gradient and velocity
     sharded = priced(two_and_six(), world_size=8, sharding=True)
     assert sharded.state_bytes == (2 * 2.25 * MATRIX, 6 * 2.25 * MATRIX)
@@ -49,7 +49,7 @@ def test_recompute_keeps_inputs_and_checkpoints_and_runs_forward_twice():
     plain, again = (priced(two_and_six(), recompute=on).costs for on in (False, True))
     assert again.memory == (VALUE, VALUE)
     assert again.backward[1] - plain.backward[1] == pytest.approx(plain.forward[1], rel=0.05)
-    assert again.fixed_memory[1] - plain.fixed_memory[1] == 7 * VALUE + 4
+    assert again.fixed_memory[1] - plain.fixed_memory[1] == 6 * VALUE + 4
     halved = priced(two_and_six(), recompute=True, checkpoints=("matmul4",)).costs
     assert halved.memory == (VALUE, 2 * VALUE)
     assert halved.fixed_memory[1] < again.fixed_memory[1] - VALUE
@@ -63,7 +63,9 @@ def test_a_tied_weight_is_held_reduced_and_updated_on_both_ranks():
     assert found.state_bytes == (3 * MATRIX, 3 * MATRIX)
     assert found.update[0] == found.update[1] > MATRIX / 1e10
     ((ranks, seconds),) = found.shared
-    assert ranks == (0, 1) and seconds == pytest.approx(MATRIX / Rates().bytes_per_second, rel=0.2)
+    assert ranks == (0, 1) and seconds == pytest.approx(
+        MATRIX / CPU.within_node.bytes_per_second, rel=0.2
+    )
     assert found.costs.transfer[1, 0] == found.costs.transfer[0, 1]  # its gradient does not travel
 
 

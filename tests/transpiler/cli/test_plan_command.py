@@ -1,11 +1,13 @@
 import json
 import re
+from dataclasses import asdict, replace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from passes.hardware import H100
 from tests.support import models as m
 from tests.support.harness import Case, assert_matches, train
 from transpiler.cli.main import main
@@ -106,3 +108,24 @@ def test_refusals(plan, tmp_path):
     assert "no folder" in plan("--save", "nowhere/plan.json", code=2).stderr
     (tmp_path / "plan.json").write_text("someone's notes")
     assert "is not a saved plan" in plan("--profile", code=2).stderr
+
+
+def test_other_hardware(plan, tmp_path):
+    def seconds(*flags, **options):
+        return json.loads(plan("--format", "json", *flags, **options).stdout)["step_seconds"]
+
+    (tmp_path / "own.json").write_text(json.dumps(asdict(replace(H100, memory_bytes=1e5))))
+    on_h100 = seconds("--hardware", "h100")
+    assert on_h100 == seconds(hardware="own.json") != seconds("--hardware", "cpu", hardware="h100")
+    assert "PyTorch's kernels" in plan("--blocking").stdout
+    assert "does not fit the device's" in plan("--hardware", "own.json", micro_batch_size=64).stdout
+    assert "--hardware is 'a100'" in plan("--hardware", "a100", code=2).stderr
+    assert "measures this machine's cpu" in plan("--profile", code=2, hardware="h100").stderr
+
+
+def test_only_a_plan_for_an_accelerator_takes_pure_fp16(cli, script):
+    path = script(before="options.update(amp=True, amp_configs=dict(use_pure_fp16=True))")
+    on_h100 = path, "--world-size", 2, "--hardware", "h100"
+    assert "Training refuses it" in cli("plan", *on_h100).stdout
+    assert "use_pure_fp16" in cli.refusal("check", *on_h100)
+    assert "use_pure_fp16" in cli.refusal("plan", path, "--world-size", 2)

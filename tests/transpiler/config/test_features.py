@@ -98,7 +98,7 @@ def test_configs_need_their_switch():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (on("amp", use_pure_fp16=True), "use_pure_fp16.*stay float32"),
+        (on("amp", use_optimizer_fp16=True), "use_optimizer_fp16.*stay float32"),
         (on("amp", use_optimizer_fp16=True), "use_optimizer_fp16"),
         (on("amp", init_loss_scaling=0.0), "init_loss_scaling"),
         (on("amp", init_loss_scaling=float("nan")), "init_loss_scaling"),

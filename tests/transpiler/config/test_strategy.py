@@ -12,7 +12,7 @@ from transpiler.config.strategy import options_of
 HONOURED = re.compile(
     r"amp|recompute|localsgd|gradient_merge|pipeline|sharding|fp16_allreduce|fuse_all_reduce_ops"
     r"|fuse_grad_size_in_MB|recompute_configs\.checkpoints|(localsgd|gradient_merge)_configs\..*"
-    r"|amp_configs\.(?!use_pure_fp16|use_optimizer_fp16).*"
+    r"|amp_configs\.(?!use_optimizer_fp16).*"
     r"|pipeline_configs\.(micro_batch_size|accumulate_steps|schedule_mode)"
     r"|(sharding|hybrid)_configs\.(pp|dp|sharding)_degree"
     r"|sharding_configs\.(hybrid_dp|_dp_as_optimizer_sharding|gradient_merge_acc_step)"
