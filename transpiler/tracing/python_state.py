@@ -17,6 +17,7 @@ import numpy as np
 import paddle
 
 from transpiler.bindings import pir
+from transpiler.frontend.program import without_cycle_collection
 from transpiler.tracing.callers import is_users, is_users_module, users_line
 
 _MOST_ITEMS = 4096  # a larger container is data, such as a corpus, and only its length counts
@@ -86,7 +87,8 @@ class PythonState:
                 if is_users(frame):
                     self._walk_globals(code, frame.f_globals)
 
-        with _traced_by(on_call):
+        # The collector's callbacks and finalisers would pass for the model's own functions.
+        with without_cycle_collection(), _traced_by(on_call):
             yield
 
     def first_change(self) -> tuple[Slots, Any] | None:

@@ -1,6 +1,7 @@
 """Code that a trace could get wrong either trains as in eager mode, or is refused at its line."""
 
 import functools
+import gc
 import inspect
 import itertools
 import random
@@ -306,6 +307,18 @@ def test_a_py_layers_backward_is_checked_too():
         transpiler.TranspileError, match=r"^test_eager_code.py:\d+: `Counting.calls`"
     ):
         transpiler.parallelize(model, optimizer, vectors(0))
+
+
+COLLECTIONS = []
+
+
+def test_what_the_garbage_collector_runs_is_not_the_models():
+    gc.callbacks.append(note := lambda phase, info: COLLECTIONS.append(phase))
+    try:
+        transpiler.parallelize(*built(Net), vectors(0))
+    finally:
+        gc.callbacks.remove(note)
+    assert COLLECTIONS
 
 
 def test_hooks_and_weight_norm():
