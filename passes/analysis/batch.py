@@ -186,6 +186,9 @@ class _Analyser:
             if dims is None:
                 return self._of_gradient_op(op)
             return self._from_rows(op, dims, inputs, feed_only, early)
+        is_sized = not all(self.types[name].is_static for name in op.outputs)
+        if Kind.SIZE in kinds and is_sized and not self.exact:
+            raise MixesRows  # such as eye(n), which must fit the micro-batch that it meets
         inputs = self._as_numbers(op, inputs, early, range(len(inputs)))
         fact = combine(op, dims, inputs, self.types)
         if fact.kind is Kind.LINEAR and any(each.kind is Kind.PARTIAL_COUNT for each in inputs):

@@ -32,6 +32,10 @@ def pointers_after(
         return [_calculated(op, rule.arithmetic, *given.popitem(), shapes)]
     if is_whole and isinstance(dims.structure, s.Concat):
         return [_joined(op, dims.structure, given, inputs, shapes)]
+    if rule.moves and not dims.structure and len(inputs) == len(op.outputs) > 1:
+        if any(pointer.column for pointer in given.values()):
+            raise MixesRows
+        return [given.get(n) for n in range(len(inputs))]  # each is broadcast to the others
     if not (is_whole and rule.moves and list(given) == [0]):
         raise MixesRows
     return [_moved(op, dims, given[0], index, shapes) for index in range(len(op.outputs))]

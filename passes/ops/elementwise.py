@@ -39,7 +39,7 @@ fixed("as_complex", "... _ -> ...", linear=ALL)
 fixed("as_real", "... -> ... _", linear=ALL)
 
 
-rule("broadcast_tensors", linear=ALL)(Dims.elementwise)
+rule("broadcast_tensors", linear=ALL, moves=True)(Dims.elementwise)
 
 
 @rule("quantize_linear dequantize_linear")

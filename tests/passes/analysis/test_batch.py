@@ -8,6 +8,7 @@ import pytest
 from paddle import nn
 
 from tests.support import models as m
+from tests.support.scripting import batch, fresh_programs, pipelined, run, start
 from transpiler import PipelineOptimizer, TranspileError, TranspileWarning
 from transpiler.cluster import session
 
@@ -68,6 +69,17 @@ def test_ops_that_mix_rows_get_a_warning(op):
         minimize(MIXING[op])
 
 
+def test_what_is_made_from_the_rows_number_fits_the_micro_batch_after_a_warning():
+    with fresh_programs() as (main, _):
+        h = m.trunk()
+        loss = (paddle.matmul(h, h, transpose_y=True) * paddle.eye(paddle.shape(h)[0])).sum()
+        with pytest.warns(TranspileWarning, match="`matmul` at"):
+            pipelined(loss_reduction="sum").minimize(loss)
+        start()
+        found, hidden = run(main, {"x": batch(rows=5)["x"]}, [loss, h])
+    assert found == pytest.approx((hidden**2).sum())
+
+
 def picked_labels(h):
     rows = paddle.arange(paddle.shape(h)[0]).unsqueeze(1)
     return paddle.gather_nd(h, paddle.concat([rows, m.labels()], axis=1)).mean()
@@ -80,6 +92,7 @@ def sequence(h):
 HARMLESS = [
     m.classify,
     picked_labels,
+    lambda h: sequence(h)[paddle.arange(paddle.shape(h)[0]), m.labels().flatten()].mean(),
     lambda h: m.block(sequence(h)).mean(),
     lambda h: nn.LSTM(4, 4)(sequence(h))[0][:, -1].mean(),
     lambda h: nn.MultiHeadAttention(4, 2)(sequence(h)).mean(),
