@@ -79,7 +79,7 @@ def _verify(
     ranks = read_ranks(program, plan.layout.mesh)
     for rank in ranks:
         for section in rank.sections.values():
-            structure.check_section(section, program, operators.originals)
+            structure.check_section(section, program, operators)
     structure.check_precisions(program, graph, ranks)
     if graph.gradients:  # an evaluation borrows the state of its training program
         structure.check_holders(program, ranks, added_state(graph, settings))

@@ -59,6 +59,9 @@ def check_loss(process: Process, reference: Reference) -> None:
     source = next((name for name in names if name in env.values or name in env.expired), None)
     if source not in env.values:
         raise VerificationError(f"{what} would be missing, or not that of the whole batch.")
+    found, wanted = env.program.types[source], reference.graph.types[loss]
+    if not found.is_float or found.item_bytes < wanted.item_bytes:
+        raise VerificationError(f"{what} would be rounded to {found.dtype}.")
     if env.values[source] is not reference.loss:
         raise difference(what, env.values[source], reference.loss, reference.operators)
 

@@ -1,12 +1,13 @@
 """Checks that ops stand for their originals, and that state and stacks stay where they are."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from passes.errors import VerificationError
-from passes.ir import OPAQUE, Op, Program
+from passes.ir import OPAQUE, OPTIMIZE, Op, Program, Type
 from passes.ops import inserted
 from passes.sections import Section
+from passes.verifier.operators import Operators
 from passes.verifier.precision import check_precision
 from passes.verifier.sections import Rank, RankSection
 
@@ -49,7 +50,7 @@ def check_precisions(program: Program, graph: Program, ranks: list[Rank]) -> Non
                 raise section.refusal(op, f"does not fit its operands: {error}.") from None
 
 
-def check_section(section: RankSection, program: Program, originals: Mapping[int, Op]) -> None:
+def check_section(section: RankSection, program: Program, operators: Operators) -> None:
     types = program.types
     for name in section.reads:
         if name not in types:
@@ -63,13 +64,15 @@ def check_section(section: RankSection, program: Program, originals: Mapping[int
     for op in section.ops:
         original = op
         if op.key is not None:
-            original = originals.get(op.key) or Op("")
+            original = operators.originals.get(op.key) or Op("")
             if not _stands_for(op, original):
                 raise section.refusal(
                     op,
                     f"differs from the Paddle op with key {op.key}, which is what would run. "
                     "To change an op's type or attributes, replace it with one that has no key.",
                 )
+            for name in _retyped(op, original, types, operators.graph.types):
+                raise section.refusal(op, f"does not give {types[name]}, as `{name}` is declared.")
         elif op.type in inserted.DECLARED:
             try:
                 inserted.check_types(op, types)
@@ -94,6 +97,17 @@ def _stands_for(op: Op, original: Op) -> bool:
         and len(op.inputs) == len(original.inputs)
         and len(op.outputs) == len(original.outputs)
     )
+
+
+def _retyped(
+    op: Op, original: Op, types: Mapping[str, Type], original_types: Mapping[str, Type]
+) -> Iterator[str]:
+    """The results that are not declared as the original's. An update may be of a shard."""
+    for name, own in zip(op.outputs, original.outputs):
+        if not (name and own) or (found := types[name]) is (wanted := original_types[own]):
+            continue
+        if found.dtype != wanted.dtype or (found != wanted and op.role != OPTIMIZE):
+            yield name
 
 
 def _user(section: RankSection, name: str) -> Op:
