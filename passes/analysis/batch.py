@@ -14,7 +14,7 @@ from passes.analysis.pointers import pointers_after
 from passes.analysis.rows import RowFlow
 from passes.analysis.selections import Selections
 from passes.analysis.shapes import Shapes
-from passes.analysis.sizes import has_rows, row_symbol
+from passes.analysis.sizes import Extent, has_rows, row_symbol
 from passes.ir import BACKWARD, FORWARD, ROW_COUNTS, Op, Program
 from passes.ops import structures as s
 from passes.ops.dims import Dims
@@ -165,13 +165,9 @@ class _Analyser:
     ) -> Sequence[BatchFact]:
         kinds, count = {fact.kind for fact in inputs}, len(op.outputs)
         if kinds <= {Kind.INVARIANT}:
-            fact = BatchFact(Kind.INVARIANT)
-            if dims and count and self.shapes.symbols.batch.declared and not op.overwrites:
-                return [
-                    describe_constant(fact, op, dims, inputs, self.shapes),
-                    *[fact] * (count - 1),
-                ]
-            return [fact] * count
+            if dims and self.shapes.symbols.batch.declared and not op.overwrites:
+                return [describe_constant(op, n, dims, inputs, self.shapes) for n in range(count)]
+            return [BatchFact(Kind.INVARIANT)] * count
         if op.key in self.control.blocks:
             return self._through_blocks(op)
         of_sizes = kinds <= {Kind.SIZE, *KNOWN} or (dims and isinstance(dims.structure, s.SizeOf))
@@ -339,10 +335,8 @@ class _Analyser:
         if op.outputs:
             analysis.whole_sizes.pop(op.outputs[0], None)
         fresh = [name for name in op.outputs if name not in op.inputs]
-        rows = {n: [size for size in self.shapes.of[n] if has_rows(size)] for n in fresh}
-        shareable = all(
-            len(own) <= 1 and all(row_symbol(x) is batch for x in own) for own in rows.values()
-        )
+        rows = [[size for size in self.shapes.of[name] if has_rows(size)] for name in fresh]
+        shareable = all(len(own) <= 1 and all(map(self._has_runs, own)) for own in rows)
         is_early = early and self.exact and shareable and not self.depth and dims is not None
         for name in fresh:
             self.shapes.known.pop(name, None)
@@ -360,6 +354,12 @@ class _Analyser:
             analysis.unknown.add(self.index)
         if batch.declared and self._has_baked_size(op, dims, inputs):
             analysis.baked.add(self.index)
+
+    def _has_runs(self, size: Extent, count: Extent | None = 1) -> bool:
+        """Whether a dimension can be cut into so many runs, with equal parts for all rows."""
+        return isinstance(count, int) and sizes.may_be_whole(
+            sizes.over(size, sizes.times(self.shapes.batch, count))
+        )
 
     def _has_baked_size(self, op: Op, dims: Dims | None, inputs: Sequence[BatchFact]) -> bool:
         """Whether a constant size, or a constant's, may be the declared number of rows."""
@@ -409,7 +409,8 @@ class _Analyser:
                 self.shapes.batch, self.shapes.symbols.length((name, "per row"), each)
             )
         self.shapes.of[name] = (*lengths[: axes[0]], own, *lengths[axes[0] + 1 :])
-        outers = (fact.outer for fact in inputs if fact.kind is Kind.ROWS)
+        # The whole batch's result may be shared out in any way, and an operand's is likely to fit.
+        outers = (f.outer for f in inputs if f.kind is Kind.ROWS and self._has_runs(own, f.outer))
         return BatchFact(Kind.ROWS, axes[0], next(outers, 1) if keep_shape else None)
 
 

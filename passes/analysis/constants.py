@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from passes.analysis.batch_facts import BatchFact, MixesRows
+from passes.analysis.batch_facts import BatchFact, Kind, MixesRows
 from passes.analysis.pointers import pointers_after
 from passes.analysis.shapes import Shapes
 from passes.ir import Op
@@ -15,10 +15,10 @@ _EVEN = (type(None), s.Sized, s.Tile, s.Slice, s.Split, s.Concat)  # if their op
 
 
 def describe_constant(
-    fact: BatchFact, op: Op, dims: Dims, inputs: Sequence[BatchFact], shapes: Shapes
+    op: Op, index: int, dims: Dims, inputs: Sequence[BatchFact], shapes: Shapes
 ) -> BatchFact:
-    """Adds the axes along which the first result is even, or counts as `arange` does."""
-    result, labels = shapes.of[op.outputs[0]], dims.outputs[0]
+    """With the axes along which a result is even, or counts as `arange` does."""
+    result, labels = shapes.of[op.outputs[index]], dims.outputs[index]
     uneven, counting = set[str | None](dims.needed), None
     for name, own, given in zip(op.inputs, dims.inputs, inputs):
         sized = enumerate(zip(own, shapes.of.get(name, ())))
@@ -41,8 +41,8 @@ def describe_constant(
         axis = 0 if same_start and inputs[0].axis == 0 else None
     elif not isinstance(dims.structure, _EVEN):
         flat, axis = set(), 0 if isinstance(dims.structure, s.Range) else None
-    fact = replace(fact, flat=frozenset(flat))
+    fact = BatchFact(Kind.INVARIANT, flat=frozenset(flat))
     with contextlib.suppress(MixesRows):
-        if axis is not None and (pointer := pointers_after(op, dims, inputs, shapes)[0]):
+        if axis is not None and (pointer := pointers_after(op, dims, inputs, shapes)[index]):
             return replace(fact, axis=axis, pointer=pointer)
     return fact

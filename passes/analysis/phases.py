@@ -128,7 +128,7 @@ class Phases:
             baked = self._baked(self.early) or self._baked(self.tail)
             if not baked:
                 return
-            if runs_whole and whole_batch:
+            if whole_batch:
                 raise TranspileError(
                     f"whole_batch would run `{baked.type}` on all rows, but it has the inputs' "
                     "declared number of rows built in. Declare their rows as -1, and take sizes "

@@ -56,6 +56,8 @@ class RowFlow:
             self.results[0] = self._array(structure)
             return
         self._collect()
+        if not self.op.outputs:  # an assertion
+            return
         if not self.labels:
             self.results[0] = self._made_from_sizes()
             return

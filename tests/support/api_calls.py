@@ -52,6 +52,7 @@ def public_functions():
 def documented_calls():
     paddle.disable_static()
     paddle.seed(0)
+    np.random.seed(0)
     return [call for owner, name in public_functions() for call in _calls_of(owner, name)]
 
 

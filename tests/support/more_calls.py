@@ -11,16 +11,6 @@ from paddle.vision import ops as vision
 
 from tests.support.api_calls import call
 
-_rng = np.random.default_rng(0)
-
-
-def real(*shape):
-    return _rng.uniform(0.1, 0.9, shape).astype("float32")
-
-
-def whole(high, *shape, dtype="int64"):
-    return _rng.integers(0, high, shape).astype(dtype)
-
 
 def _step(make):
     def minimize(x):
@@ -38,6 +28,14 @@ def _written(x, value):
 
 
 def more_calls():
+    rng = np.random.default_rng(0)
+
+    def real(*shape):
+        return rng.uniform(0.1, 0.9, shape).astype("float32")
+
+    def whole(high, *shape, dtype="int64"):
+        return rng.integers(0, high, shape).astype(dtype)
+
     x, cube, image, volume = real(3, 4), real(3, 4, 5), real(3, 4, 6, 6), real(3, 2, 4, 4, 4)
     square = real(3, 4, 4)
     positive = square @ square.transpose(0, 2, 1) + np.eye(4, dtype="float32")
@@ -108,8 +106,8 @@ def more_calls():
         "index_add": (lambda v, i, u: paddle.index_add(v, i, 1, u), x, whole(4, 2), real(3, 2)),
         "take some": (lambda v, i: paddle.take_along_axis(v, i, 1, False), x, whole(4, 1, 2)),
         "set a number": (lambda v: _written(v, 2.0), x),
-        "set a row": (lambda v: _written(v, real(2)), x),
-        "set an array": (lambda v: _written(v, real(3, 2)), x),
+        "set a row": (partial(_written, value=real(2)), x),
+        "set an array": (partial(_written, value=real(3, 2)), x),
         "set a tensor": (_written, x, real(3, 2)),
         "crop": (lambda v: paddle.crop(v, [-1, 2], [0, 1]), x),
         "stft": (lambda v, w: ops.stft(v, w, 4, 2, False, True), real(3, 8), real(4)),

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import paddle
 import pytest
 
@@ -13,9 +14,10 @@ from passes.ops import Dims
 from passes.ops.registry import ALL, RULES, OpRule, dims_of, has_rule, rule_of
 from tests.support.api_calls import built, call, documented_calls
 from tests.support.kernels import imported, new_uses, values_for
-from tests.support.more_calls import more_calls, real
+from tests.support.more_calls import more_calls
 from tests.support.scripting import fresh_programs
 
+MATRIX = np.random.default_rng(0).uniform(0.1, 0.9, (3, 4)).astype("float32")
 PADDLE = Path(paddle.__file__).parent
 SOURCES = (
     "nn/**/*.py vision/models/*.py vision/ops.py geometric/**/*.py optimizer/*.py tensor/*.py "
@@ -134,12 +136,12 @@ def test_rules_hold_for_the_examples_in_paddles_manual():
 )
 def test_a_wrong_rule_is_found(function, wrong, fault, monkeypatch):
     monkeypatch.setitem(RULES, function.__name__.lstrip("_"), wrong)
-    assert fault in faults_of([call("wrong", function, real(3, 4))])[0][0]
+    assert fault in faults_of([call("wrong", function, MATRIX)])[0][0]
 
 
 def test_a_rule_that_is_too_careful_is_found(monkeypatch):
     monkeypatch.setitem(RULES, "tanh", OpRule(lambda op, types: Dims.parse("* -> *")))
-    assert faults_of([call("careful", paddle.tanh, real(3, 4))])[2] == {"tanh"}
+    assert faults_of([call("careful", paddle.tanh, MATRIX)])[2] == {"tanh"}
 
 
 # With no CPU kernel, Paddle does not even build these. Each has its operands and first result.
