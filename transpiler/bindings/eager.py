@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
-import math
 import warnings
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +14,8 @@ from paddle.jit.dy2static.program_translator import ProgramTranslator
 
 from transpiler.bindings.tensors import Tensor
 
-_SMALL, _GLIMPSE = 4096, 256  # elements; bytes
+MOST_CHECKED = 1 << 20  # bytes of an array that are checked for changes at each step
+_MOST_COPIED, _GLIMPSE = 1 << 14, 256  # bytes, from a device and of a weight
 _PROBES = "_transpiler_hook_probes"
 
 
@@ -55,10 +56,11 @@ def is_lazy(parameter: Any) -> bool:
     return parameter._init_func is not None
 
 
-def fingerprint(tensor: Any) -> tuple[int, bytes]:
+def fingerprint(tensor: Any) -> tuple[int, int]:
     """Tells when a constant has changed: by its version, and its contents if it is small."""
-    is_small = has_data(tensor) and math.prod(tensor.shape) <= _SMALL
-    return tensor.inplace_version, tensor.numpy().tobytes() if is_small else b""
+    most = MOST_CHECKED if has_data(tensor) and tensor.place.is_cpu_place() else _MOST_COPIED
+    is_small = has_data(tensor) and tensor._numel() * tensor.element_size() <= most
+    return tensor.inplace_version, zlib.crc32(tensor.numpy().tobytes() if is_small else b"")
 
 
 def glimpse(tensor: Any) -> Any:
@@ -85,9 +87,9 @@ def drawn(parameter: Any, place: Any) -> Tensor:
     return tensor
 
 
-def has_had_hooks(tensor: Any) -> bool:
-    """Hooks are numbered from 0, so a new one's number tells how many came before it."""
-    number, probes = tensor._register_grad_hook(lambda gradient: gradient), vars(tensor)
+def hooks_so_far(tensor: Any) -> int:
+    """With those since removed. Hooks are numbered from 0, so a new one's number tells."""
+    number, probes = tensor._register_grad_hook(id), vars(tensor)
     tensor._remove_grad_hook(number)
     probes[_PROBES] = probes.get(_PROBES, 0) + 1
-    return bool(number >= probes[_PROBES])
+    return int(number + 1 - probes[_PROBES])

@@ -157,6 +157,8 @@ def declare_state(name: str, type: Type, is_parameter: bool) -> Value:
     )
     point = pir.get_current_insertion_point()
     try:
+        # Paddle puts it at the top of the current block, which may be a loop's or a branch's.
+        pir.set_insertion_point_to_block_end(paddle.static.default_main_program().global_block())
         return make(
             data_type(type.dtype),
             list(type.shape),

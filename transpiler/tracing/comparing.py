@@ -104,9 +104,10 @@ def check_free_sizes(free: Described, fixed: Described) -> None:
     known = defaultdict(set)
     for place, fact in _facts(fixed):
         known[place].add(fact)
-    for place, (constant, shape) in _facts(free):
+    for place, (constants, shape) in _facts(free):
         if place in known and not any(
-            constant == theirs and _may_be_equal(shape, their_shape)
+            all(own in ("None", their) for own, their in zip(constants, theirs))  # None: a size
+            and _may_be_equal(shape, their_shape)
             for theirs, their_shape in known[place]
         ):
             raise TranspileError(
@@ -116,7 +117,7 @@ def check_free_sizes(free: Described, fixed: Described) -> None:
             )
 
 
-def _facts(ops: Described) -> Iterator[tuple[tuple[str, ...], tuple[str, tuple[int, ...]]]]:
+def _facts(ops: Described) -> Iterator[tuple[tuple[str, ...], tuple[Any, ...]]]:
     """For each op that gives floats: its frames from the user's on, its constants and its shape."""
     floats = {}
     for op, attrs in ops:
@@ -129,8 +130,8 @@ def _facts(ops: Described) -> Iterator[tuple[tuple[str, ...], tuple[str, tuple[i
         users = (index for index in reversed(range(len(frames))) if source_line([frames[index]]))
         if type.is_float and (start := next(users, None)) is not None:
             operands = (floats.get(pir.identity(value)) for value in op.operands_source())
-            constants = attrs.get("value"), attrs.get("bias"), *filter(None, operands)
-            yield (op.name(), *frames[start:]), (repr(constants), type.shape)
+            constants = attrs.get("value"), attrs.get("bias"), *operands
+            yield (op.name(), *frames[start:]), (tuple(map(repr, constants)), type.shape)
 
 
 def _may_be_equal(one: Sequence[int], other: Sequence[int]) -> bool:

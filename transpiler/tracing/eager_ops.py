@@ -6,6 +6,7 @@ import math
 import sys
 from typing import Any, NoReturn
 
+import numpy as np
 import paddle
 
 from transpiler.bindings import pir
@@ -22,6 +23,7 @@ _AS_PYTHON = frozenset(
     "numpy tolist item __bool__ __int__ __float__ __index__ __array__ __complex__".split()
 )
 _MAKE_TENSORS = ("detach", "clone", "contiguous")  # these crash in static mode
+_FLAGS = {"stop_gradient": True, "trainable": False, "requires_grad": False}  # and what stops
 # The in-place ops that are not their namesake followed by an assignment.
 _NEW_CONTENTS = {
     "zero_": paddle.zeros_like,
@@ -92,10 +94,22 @@ def length(run: Recording, plain: Plain, thing: Any) -> Any:
 
 def is_instance(run: Recording, plain: Plain, thing: Any, kind: Any) -> bool:
     if type(thing) is _Value and _for_user():
-        return bool(plain(thing, kind) or issubclass(paddle.Tensor, kind))
+        tensor = run.tensor_behind(thing)
+        return plain(thing, kind) or issubclass(
+            paddle.Tensor if tensor is None else type(tensor), kind
+        )
     if plain(thing, Number) and _for_user():
         return issubclass(thing.python_type, kind)
     return bool(plain(thing, kind))
+
+
+def is_tensor(run: Recording, plain: Plain, *args: Any, **kwargs: Any) -> bool:
+    is_number = isinstance((*args, *kwargs.values())[0], Number) and _for_user()
+    return not is_number and plain(*args, **kwargs)
+
+
+def is_scalar(run: Recording, plain: Plain, element: Any) -> bool:
+    return (isinstance(element, Number) and _for_user()) or plain(element)
 
 
 def item(run: Recording, plain: Plain, value: pir.Value, *index: int) -> Any:
@@ -114,24 +128,24 @@ def register_hook(run: Recording, plain: Plain, value: pir.Value, hook: Any) -> 
     )
 
 
-def stop_gradient(run: Recording, plain: Plain, value: pir.Value, stops: bool) -> None:
-    """In a graph the flag would also stop the gradients of earlier uses."""
-    if not _for_user() or stops == value.stop_gradient:
-        plain(value, stops)
-    elif pir.identity(value) in run.state_names:
-        run.refuse(
-            "This freezes or frees a weight in the middle of the forward pass. Set stop_gradient "
-            "before parallelize, or use weight.detach()."
-        )
-    elif stops:
-        value.value_assign(value.detach())
+def set_on_tensor(run: Recording, plain: Plain, tensor: Any, name: str, new: Any) -> None:
+    is_followed = name in ("data", *_FLAGS) and (not pir.is_value(tensor) or _for_user())
+    if not is_followed:
+        plain(tensor, name, new)
+    elif name in _FLAGS:
+        run.stop_gradient(run.value_of(tensor), bool(new) == _FLAGS[name])
+    elif run.state_behind(value := run.value_of(tensor)) is not None and not value.stop_gradient:
+        run.refuse("This gives a parameter other memory. Use set_value, or a local variable.")
     else:
-        plain(value, stops)
+        with paddle.no_grad():
+            run.overwrite(value, paddle.assign(run.value_of(new)))
 
 
 def in_place(run: Recording, name: str, plain: Plain, *args: Any, **kwargs: Any) -> Any:
     if name == "requires_grad_":
-        return plain(*args, **kwargs)
+        learns = (*args[1:], *kwargs.values(), True)[0]
+        run.stop_gradient(args[0], not learns)
+        return args[0]
     owners = (paddle, paddle.nn.functional, _Value)
     twins = (getattr(owner, name[:-1], None) for owner in owners)
     compute = _NEW_CONTENTS.get(name) or next(filter(callable, twins), None)
@@ -147,7 +161,11 @@ def eager_only(run: Recording, plain: Plain, value: pir.Value, name: str) -> Any
         return functools.partial(in_place, run, name, plain, value)
     if name == "data":
         return value.detach()
-    if name[0] != "_" and not isinstance(value, Number) and _for_user():
+    if name == "__array_priority__":  # so NumPy leaves `array * value` to the value
+        return 100.0
+    if (name[0] != "_" or name == "__array__") and not isinstance(value, Number) and _for_user():
+        if name == "__array__":
+            run.refuse(ON_DATA)
         # `hasattr` must not answer otherwise than in eager mode.
         if name in (own := getattr(run.tensor_behind(value), "__dict__", {})):
             return own[name]
@@ -160,6 +178,43 @@ def assign(run: Recording, plain: Plain, x: Any, output: Any = None) -> Any:
     if output is None or not _for_user():
         return plain(x, output)
     return run.overwrite(run.value_of(output), plain(x))
+
+
+def to_tensor(run: Recording, plain: Plain, data: Any, *args: Any) -> Any:
+    """Paddle would return the value itself, and set its `stop_gradient`."""
+    data = run.value_of(data)
+    return plain(paddle.assign(data.detach()) if pir.is_value(data) else data, *args)
+
+
+def view(run: Recording, plain: Plain, x: Any, *args: Any, **kwargs: Any) -> Any:
+    first, *more = (*args, *kwargs.values())
+    if isinstance(first, list | tuple | int | _Value):
+        sizes = first if isinstance(first, list | tuple) else [first, *more]
+        return paddle.reshape(run.value_of(x), sizes)
+    return plain(x, *args, **kwargs)
+
+
+def view_as(run: Recording, plain: Plain, x: Any, other: Any) -> Any:
+    other = run.value_of(other)
+    return paddle.reshape(run.value_of(x), run.shape_of(other, other.shape))
+
+
+def gradients(run: Recording, plain: Plain, *args: Any, **kwargs: Any) -> Any:
+    """`paddle.grad` calls this, and drops its own `create_graph`."""
+    found, caller = plain(*args, **kwargs), sys._getframe(2)
+    if is_users(caller) or caller.f_locals.get("create_graph", True):
+        return found
+    return [each if each is None else each.detach() for each in found]
+
+
+def auto_cast(run: Recording, plain: Plain, enable: bool = True, *args: Any, **kwargs: Any) -> Any:
+    return plain(enable and paddle.get_device() != "cpu", *args, **kwargs)
+
+
+def initialise(run: Recording, plain: Plain, initialiser: Any, target: Any, *args: Any) -> Any:
+    if isinstance(target, _Value | paddle.Tensor):
+        run.refuse("An initialiser has no effect on a traced tensor. Use set_value.")
+    return plain(initialiser, target, *args)
 
 
 def get_item(run: Recording, plain: Plain, value: pir.Value, index: Any) -> Any:
@@ -205,6 +260,10 @@ def tensor_operator(
 
 
 def value_operator(run: Recording, name: str, plain: Plain, value: pir.Value, other: Any) -> Any:
+    if isinstance(other, np.ndarray):
+        other = paddle.assign(other)
+    elif isinstance(other, str | list | tuple | dict):  # Paddle would crash
+        return NotImplemented
     return plain(value, run.value_of(other))
 
 
@@ -224,6 +283,15 @@ def set_attribute(run: Recording, plain: Plain, layer: Any, name: str, value: An
         object.__setattr__(layer, name, value)
     else:
         run.replace_buffer(layer, name, value)
+
+
+def register_buffer(
+    run: Recording, plain: Plain, layer: Any, name: str, tensor: Any, persistable: bool = True
+) -> None:
+    if pir.is_value(tensor):
+        setattr(layer, name, tensor)
+    else:
+        plain(layer, name, tensor, persistable)
 
 
 def call_layer(run: Recording, plain: Plain, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -265,20 +333,30 @@ PATCHES = (
     Patch("paddle", "seed", seed, "Refuses, with the line."),
     Patch("builtins", "len", length, "Gives a value's first size."),
     Patch("builtins", "isinstance", is_instance, "Takes a value for a tensor, a size for an int."),
+    Patch("paddle", "is_tensor", is_tensor, "Says no for a size."),
+    Patch("numpy", "isscalar", is_scalar, "Says yes for a size."),
     Patch(_VALUE, "item", item, "Stops the gradient."),
     Patches(_VALUE, "numpy|tolist|__(bool|int|float)__", as_python, "Refuses, with the line."),
     Patch(_VALUE, "register_hook", register_hook, "Refuses, with the line."),
-    Patch(_VALUE, "stop_gradient", stop_gradient, "Setting it leaves earlier uses alone."),
+    Patch(_VALUE, "__setattr__", set_on_tensor, "`stop_gradient` leaves earlier uses alone."),
+    Patch(_TENSOR, "__setattr__", set_on_tensor, "Freezes a weight for its later uses."),
     Patches(f"{_VALUE} paddle paddle.nn.functional", "[a-z].*_", in_place, "Works in place."),
     Patch(_VALUE, "__getattr__", eager_only, "Adds `zero_`, `copy_`, `data` and their kin."),
     Patch("paddle", "assign", assign, "Works in place."),
+    Patch("paddle.tensor.creation", "_to_tensor_static", to_tensor, "Copies a value."),
+    Patch(f"{_VALUE} paddle", "view", view, "Reshapes."),
+    Patch(f"{_VALUE} paddle", "view_as", view_as, "Reshapes."),
+    Patch("paddle.static", "gradients", gradients, "Heeds `create_graph`."),
+    Patch("paddle.amp.auto_cast:", "amp_guard", auto_cast, "Has no effect on the CPU."),
+    Patch("paddle.nn.initializer.Initializer", "__call__", initialise, "Refuses, with the line."),
     Patch(_VALUE, "__getitem__", get_item, "Ends a loop over a free axis."),
     Patch(_VALUE, "__setitem__", set_item, "Works in place."),
     Patch("paddle.pir.core", "_convert_into_value", as_value, "Names weights by their keys."),
     Patch(_TENSOR, "__getattribute__", tensor_attribute, "Traces an eager tensor's methods."),
     Patches(_TENSOR, f"{_BINARY}|{_OTHERS}", tensor_operator, "Traces its operators."),
-    Patches(_VALUE, _BINARY, value_operator, "Takes an eager tensor on the right."),
+    Patches(_VALUE, _BINARY, value_operator, "Takes an eager tensor or an array."),
     Patch(_LAYER, "__setattr__", set_attribute, "Replaces a buffer as eager code does."),
+    Patch(_LAYER, "register_buffer", register_buffer, "Does the same."),
     Patch(_LAYER, "_dygraph_call_func", call_layer, "Notes each op's sublayer."),
     Patch("paddle.nn.layer.layers", "name_struct", no_name_struct, "Saves quadratic time."),
     Patch("paddle.distributed.auto_parallel.interface", "recompute", recompute, "Notes the call."),

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from passes.errors import TranspileError
-from transpiler.bindings import pir
+from transpiler.bindings import eager, pir
 from transpiler.tracing.weights import LayerWeights
 
 _SIMPLE = (bool, int, float, str)
@@ -21,6 +21,11 @@ def check(optimizer: Any) -> None:
         raise TranspileError(
             f"{type(optimizer).__name__} has a `step` of its own, which a pipeline would not call. "
             "Use one of the first-order optimizers in paddle.optimizer."
+        )
+    if isinstance(optimizer, paddle.optimizer.ASGD):
+        raise TranspileError(
+            "In a graph, Paddle's ASGD does not keep its gradients as it does in eager mode. Use "
+            "another optimizer."
         )
 
 
@@ -38,6 +43,11 @@ def learning_rate(optimizer: Any) -> Any:
     return optimizer._learning_rate
 
 
+def loaded_state(optimizer: Any) -> Any:
+    """What `set_state_dict` last gave it."""
+    return optimizer._accumulators_holder
+
+
 def settings_of(optimizer: Any) -> list[Any]:
     """What goes into the update as constants, to notice a change between steps."""
     groups = groups_of(optimizer)
@@ -51,11 +61,17 @@ def settings_of(optimizer: Any) -> list[Any]:
             for name, value in table.items()
             if type(value) in _SIMPLE and name != "_learning_rate"
         ),
-        *(
-            (each.stop_gradient, getattr(each, "optimize_attr", {}).get("learning_rate"))
-            for each in parameters_of(optimizer)
-        ),
+        *(type(each) for each in helpers),
+        *(_settings_of_parameter(each) for each in parameters_of(optimizer)),
     ]
+
+
+def _settings_of_parameter(parameter: Any) -> Any:
+    if parameter.stop_gradient:
+        return None
+    own = vars(parameter)
+    rate, decay = own.get("optimize_attr", {}).get("learning_rate"), own.get("regularizer")
+    return rate, own.get("need_clip"), decay and str(decay), eager.hooks_so_far(parameter)
 
 
 class _InGroups:
@@ -74,6 +90,11 @@ class _InGroups:
                 given = {**group, "params": own} if len(group) > 1 else own
                 ops += super()._apply_optimize(loss, startup_program, given)  # type: ignore[misc]
         return ops
+
+    def _finish_update(self, block: Any, pairs: Any) -> None:
+        if isinstance(self, paddle.optimizer.Adamax) and isinstance(pairs, dict):
+            pairs = pairs["params"]  # its code for groups knows only the legacy IR
+        super()._finish_update(block, pairs)  # type: ignore[misc]
 
 
 def for_graph(optimizer: Any, weights: LayerWeights, state: Mapping[str, pir.Value]) -> Any:
@@ -99,6 +120,10 @@ def for_graph(optimizer: Any, weights: LayerWeights, state: Mapping[str, pir.Val
         _master_weights={},
         _already_create_accumulator=set(),
     )
+    if isinstance(optimizer, paddle.optimizer.Rprop) and not optimizer._sign:
+        for name in ("_learning_rate_range", "_etas"):  # which its first step made tensors of
+            setattr(static, name, getattr(optimizer, name).numpy().tolist())
+        static._sign = True
     # The user's functions know the parameters as they are in the Layer.
     if decays := getattr(optimizer, "_apply_decay_param_fun", None):
         static._apply_decay_param_fun = lambda name: decays(weights.tensors[name].name)

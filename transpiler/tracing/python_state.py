@@ -9,6 +9,7 @@ import operator
 import random
 import sys
 import types
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from transpiler.bindings import pir
+from transpiler.bindings import eager, pir
 from transpiler.frontend.program import without_cycle_collection
 from transpiler.tracing.callers import is_users, is_users_module, users_line
 
@@ -24,12 +25,17 @@ _MOST_ITEMS = 4096  # a larger container is data, such as a corpus, and only its
 _DEEPEST = 5  # steps from a Layer or a function to a value
 _ABSENT = object()
 _PADDLES = (paddle.nn.Layer, paddle.optimizer.Optimizer, paddle.optimizer.lr.LRScheduler)
+_PLAIN = ("Namespace", "UserDict", "UserList", "ChainMap")  # of Python's own classes
 _CACHED_FUNCTION = type(functools.cache(len))
+# Code that uses one of these may read an attribute without naming it.
+_REFLECTION = frozenset(("getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"))
 _DRAWN: dict[type, Callable[[Any], Any]] = {
     random.Random: random.Random.getstate,
     np.random.RandomState: np.random.RandomState.get_state,
     np.random.Generator: lambda generator: generator.bit_generator.state,
     itertools.count: repr,
+    types.GeneratorType: lambda each: each.gi_frame and {**each.gi_frame.f_locals},
+    Iterator: operator.length_hint,
 }
 
 
@@ -48,7 +54,7 @@ class Slots:
     def changed(self) -> list[Any]:
         now = self.read()
         keys = dict.fromkeys((*self.then, *now))
-        return [k for k in keys if not _same(self.then.get(k, _ABSENT), now.get(k, _ABSENT))]
+        return [k for k in keys if not same(self.then.get(k, _ABSENT), now.get(k, _ABSENT))]
 
     def name(self, key: Any) -> str:
         return self.label.replace("{}", str(key))
@@ -66,6 +72,7 @@ class PythonState:
         self._seen: dict[int, Any] = {}
         self._codes: dict[types.CodeType, dict[str, Any]] = {}
         self._words: set[str] = set()  # the attributes that the code which ran could have read
+        self._reflects = False
         self._caches: list[tuple[Any, int]] = []
         self._live: list[Any] = []  # views of the dicts, to compare them quickly at each step
         self._others: list[Slots] = []
@@ -85,6 +92,7 @@ class PythonState:
                 started.add(code)
                 self._words.update(code.co_names, (c for c in code.co_consts if type(c) is str))
                 if is_users(frame):
+                    self._reflects |= not _REFLECTION.isdisjoint(code.co_names)
                     self._walk_globals(code, frame.f_globals)
 
         # The collector's callbacks and finalisers would pass for the model's own functions.
@@ -103,7 +111,7 @@ class PythonState:
         is_as_before = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
         for slots in self._others if is_as_before else self.slots:
             for key in slots.changed():
-                if key in self._words or not slots.are_attributes:
+                if key in self._words or self._reflects or not slots.are_attributes:
                     return slots.name(key)
         self._values = now
         return None
@@ -127,19 +135,19 @@ class PythonState:
         if depth > _DEEPEST:
             return
         self._seen[id(thing)] = thing
-        for slots in self._slots_of(thing, label):
+        for slots in (*self._contents_of(thing, label), *self._attributes_of(thing, label)):
             for key, item in slots.then.items():
                 name = label if key in ("_sub_layers", "_buffers") else slots.name(key)
                 self._walk(item, name, depth)
 
-    def _slots_of(self, thing: Any, label: str) -> Iterator[Slots]:
+    def _contents_of(self, thing: Any, label: str) -> Iterator[Slots]:
         kind, item = type(thing), f"{label}[{{}}]"
         if drawn := next((read for cls, read in _DRAWN.items() if isinstance(thing, cls)), None):
             if kind is not random.SystemRandom:
                 self.generators.append(Slots(f"`{label}`", lambda: {0: drawn(thing)}))
         elif isinstance(thing, np.ndarray):
-            if thing.size <= _MOST_ITEMS:
-                yield self._watch(Slots(label, lambda: {0: thing.tobytes()}))
+            if thing.nbytes <= eager.MOST_CHECKED:
+                yield self._watch(Slots(label, lambda: {0: zlib.crc32(thing.tobytes())}))
         elif isinstance(thing, dict | list | set | collections.deque) and len(thing) > _MOST_ITEMS:
             yield self._watch(Slots(label, lambda: {0: len(thing)}))
         elif isinstance(thing, dict):
@@ -160,10 +168,14 @@ class PythonState:
             yield Slots(label, lambda: {0: thing.func, 1: thing.args, 2: thing.keywords})
         elif kind is _CACHED_FUNCTION:
             self._caches.append((thing, thing.cache_info().misses))
-        elif isinstance(thing, type):
-            if is_users_module(thing.__module__):
-                yield self._watch(_class_slots(thing), vars(thing).values())
-        elif _has_watched_attributes(thing):
+        elif isinstance(thing, type) and is_users_module(thing.__module__):
+            yield self._watch(_class_slots(thing), vars(thing).values())
+
+    def _attributes_of(self, thing: Any, label: str) -> Iterator[Slots]:
+        kind = type(thing)
+        if is_users_module(kind.__module__) and (names := _slot_names(kind)):
+            yield self._watch(_named_slots(thing, names, label))
+        if _has_watched_attributes(thing) and not isinstance(thing, type):
             own = vars(thing)
             yield self._watch(Slots(f"{label}.{{}}", lambda: own, _refill(own), True), own.values())
             yield Slots(label, lambda: dict(enumerate(kind.__mro__)))
@@ -224,7 +236,7 @@ def _traced_by(function: Any) -> Iterator[None]:
 
 def _has_watched_attributes(thing: Any) -> bool:
     kind = type(thing)
-    is_plain = kind.__name__.endswith("Namespace") or is_users_module(kind.__module__)
+    is_plain = kind.__name__.endswith(_PLAIN) or is_users_module(kind.__module__)
     return (is_plain or isinstance(thing, _PADDLES)) and hasattr(thing, "__dict__")
 
 
@@ -242,6 +254,24 @@ def _refill(container: Any) -> Callable[[Mapping[Any, Any]], None]:
             (container.update if isinstance(container, set) else container.extend)(items.values())
 
     return write
+
+
+def _slot_names(kind: type) -> list[str]:
+    members = (
+        each for cls in kind.__mro__ if "__slots__" in vars(cls) for each in vars(cls).items()
+    )
+    return [name for name, each in members if isinstance(each, types.MemberDescriptorType)]
+
+
+def _named_slots(thing: Any, names: list[str], label: str) -> Slots:
+    def read() -> dict[str, Any]:
+        return {name: getattr(thing, name) for name in names if hasattr(thing, name)}
+
+    def write(items: Mapping[str, Any]) -> None:
+        for name, value in items.items():
+            object.__setattr__(thing, name, value)
+
+    return Slots(f"{label}.{{}}", read, write, True)
 
 
 def _cell_slots(name: str, cell: types.CellType) -> Slots:
@@ -263,7 +293,7 @@ def _class_slots(cls: type) -> Slots:
     return Slots(f"{cls.__name__}.{{}}", lambda: vars(cls), write, True)
 
 
-def _same(old: Any, new: Any, depth: int = 0) -> bool:
+def same(old: Any, new: Any, depth: int = 0) -> bool:
     """Any traced value is like any other: comparing the traces tells whether that matters."""
     if old is new or (pir.is_value(old) and pir.is_value(new)):
         return True
@@ -272,11 +302,11 @@ def _same(old: Any, new: Any, depth: int = 0) -> bool:
     if isinstance(old, np.ndarray):
         return np.array_equal(old, new)
     if isinstance(old, dict):
-        return old.keys() == new.keys() and all(_same(old[k], new[k], depth + 1) for k in old)
+        return old.keys() == new.keys() and all(same(old[k], new[k], depth + 1) for k in old)
     if isinstance(old, list | tuple):
         pairs = zip(old, new)
-        return len(old) == len(new) and all(_same(a, b, depth + 1) for a, b in pairs)
+        return len(old) == len(new) and all(same(a, b, depth + 1) for a, b in pairs)
     if isinstance(old, str | bytes | int | float | np.generic | set | frozenset | range):
         return bool(old == new)
     is_record = _has_watched_attributes(old) and not isinstance(old, _PADDLES)
-    return is_record and _same(vars(old), vars(new), depth + 1)
+    return is_record and same(vars(old), vars(new), depth + 1)

@@ -19,7 +19,8 @@ SUBLAYER = "struct_name"  # the attribute of a PIR op that holds its sublayer's 
 VIEWS = frozenset(
     f"pd_op.{name}"
     for name in "slice strided_slice reshape transpose squeeze unsqueeze flatten share_data_ "
-    "unbind split split_with_num expand diagonal as_strided view_shape tensor_unfold".split()
+    "unbind split split_with_num expand diagonal as_strided view_shape tensor_unfold "
+    "memcpy".split()
 ) | {"builtin.split", "builtin.slice"}
 _Value = paddle.pir.Value
 
@@ -63,6 +64,7 @@ class Recording:
         self.recomputed: list[Any] = []  # what went into and came out of fleet's recompute
         self.replaced: dict[tuple[int, str], tuple[Any, Any]] = {}  # a Layer, and its own buffer
         self._handles: dict[str, pir.Value] = {}
+        self._frozen: set[str] = set()  # the weights that this call has frozen
         self._entries: list[tuple[int, str]] = [(-1, "")]  # from which op on, which sublayer
 
     def refuse(self, message: str) -> NoReturn:
@@ -131,16 +133,40 @@ class Recording:
         """From here on, whoever holds `target` holds the new value."""
         state, maker = self.state_behind(target), new.get_defining_op()
         if state is not None:
-            handle = self._handles[self.state_names[pir.identity(state)]]
-            handle.value_assign(self.write_state(state, new))
+            name, written = self.state_names[pir.identity(state)], self.write_state(state, new)
+            handle = self._handles[name]
+            handle.value_assign(written.detach() if name in self._frozen else written)
             self.overwrites.append(Overwrite(state, self.block.back().id(), users_line()))
             if target is not handle:
                 target.value_assign(handle.detach())
             return target
+        if not (paddle.is_grad_enabled() or target.stop_gradient):
+            # Eager autodiff does not see the change, so the gradient goes on to the old contents.
+            with paddle.enable_grad():
+                new = new.detach() + (target - target.detach()).reshape(paddle.shape(new))
         if maker.name() not in VIEWS:  # `unsqueeze_` and its kin leave the memory as it is
             self.overwrites.append(Overwrite(_Value(target), self.block.back().id(), users_line()))
         target.value_assign(new)
         return target
+
+    def stop_gradient(self, value: pir.Value, stops: bool) -> None:
+        """For later uses. In a graph, the flag would also stop the gradients of earlier ones."""
+        name = next((name for name, handle in self._handles.items() if handle is value), None)
+        if name is None:
+            if stops and not value.stop_gradient:
+                value.value_assign(value.detach())
+            value.stop_gradient = stops
+        elif stops != (tensor := self.weights.tensors[name]).stop_gradient:
+            if stops:
+                self._frozen.add(name)
+                value.value_assign(value.detach())
+            elif name not in self._frozen:
+                self.refuse("This thaws a weight in the forward pass. Do it before parallelize.")
+            else:
+                self._frozen.remove(name)
+                if self.training:
+                    value.value_assign(self.state[name])
+            object.__setattr__(tensor, "stop_gradient", stops)
 
     def replace_buffer(self, layer: Any, name: str, new: pir.Value) -> None:
         """A buffer that the next call could read is state. Any other is a local variable."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import sys
@@ -75,7 +76,10 @@ class Number(_Value):  # type: ignore[misc, valid-type]
         super().__init__(value)
         self.run, self.formula = run, formula
 
-    __hash__ = _Value.__hash__
+    def __hash__(self) -> int:
+        if self.formula and is_users(sys._getframe(1)):
+            return hash(self.decided(self.formula))
+        return super().__hash__()
 
     @property
     def python_type(self) -> type:
@@ -106,13 +110,20 @@ class Number(_Value):  # type: ignore[misc, valid-type]
     def __neg__(self) -> Any:
         return self * -1
 
-    def __format__(self, spec: str) -> str:
+    def __abs__(self) -> Any:
+        return Number(_Value(self).abs(), self.run, _applied(abs, self))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self.decided(_applied(round, self, digits), is_count=digits is None)
+
+    def __format__(self, spec: str = "") -> str:
+        if self.formula and is_users(sys._getframe(1)):
+            with contextlib.suppress(UnknownSize):
+                self.formula(self.run.sizes)
+                return format(self.decided(self.formula), spec)
         return "<traced number>"
 
-    def __repr__(self) -> str:
-        return format(self)
-
-    __str__ = __repr__
+    __repr__ = __str__ = __format__
 
 
 def _applied(function: Callable[..., Any], *numbers: Any) -> Formula | None:

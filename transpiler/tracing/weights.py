@@ -16,6 +16,11 @@ from transpiler.devices import accelerator
 from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
 from transpiler.tracing.callers import users_line
 
+AGAIN = (
+    "Call model.set_state_dict(transpiler.state_dict(trainer)), and then parallelize again, with "
+    "this batch as the example."
+)
+
 
 class LayerWeights:
     """A weight is named by its first key. A tensor that has no key is named when it is met."""
@@ -60,7 +65,7 @@ class LayerWeights:
         finally:
             device.set_rng_state(before)
 
-    def check(self, trained: Iterable[Any], on_cpu: bool) -> None:
+    def check(self, on_cpu: bool) -> None:
         for name, tensor in self.tensors.items():
             if eager.is_parameter(tensor) and not (eager.has_data(tensor) or eager.is_lazy(tensor)):
                 raise TranspileError(
@@ -69,9 +74,20 @@ class LayerWeights:
         parameters = (name for name, tensor in self.tensors.items() if eager.is_parameter(tensor))
         if on_cpu and (narrow := first_narrow((name, self.type_of(name)) for name in parameters)):
             raise TranspileError(f"{narrow}, for which Paddle lacks CPU kernels. {WAY_OUT}")
+
+    def check_trained(self, trained: Iterable[Any]) -> None:
         for tensor in trained:
-            if not tensor.stop_gradient and eager.has_had_hooks(tensor):
+            if not self.has_key(tensor):
+                raise TranspileError(
+                    f"The optimizer has `{tensor.name}`, which is newer than the trainer. {AGAIN}"
+                )
+            if not tensor.stop_gradient and eager.hooks_so_far(tensor):
                 _refuse_hook(self.name_of(tensor), tensor)
+
+    def replaced_in(self, model: Any) -> list[str]:
+        """The Layer's keys that are new, or that stand for other tensors now."""
+        own = model.state_dict(use_hook=False)
+        return [key for key in own if own[key] is not self.tensors.get(self.keys.get(key, ""))]
 
 
 def _refuse_hook(name: str, parameter: Any) -> None:

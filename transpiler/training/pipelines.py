@@ -17,12 +17,8 @@ from transpiler.optimizer import warn_of_mixed_rows
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing.importing import import_trace
 from transpiler.tracing.tracer import Trace
+from transpiler.tracing.weights import AGAIN
 from transpiler.training.programs import LayerPrograms, TrainerCall
-
-AGAIN = (
-    "Call model.set_state_dict(transpiler.state_dict(trainer)), and then parallelize again, with "
-    "this batch as the example."
-)
 
 
 @contextlib.contextmanager

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from passes.errors import FeedError, TranspileError
+from passes.errors import FeedError, TranspileError, TranspileWarning
 from passes.sections import StrEnum
 from passes.settings import Settings
 from transpiler.bindings import eager, pir
+from transpiler.checkpoint.refusals import some
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing import nests, optimizers
+from transpiler.tracing.batches import ModelBatch
 from transpiler.tracing.importing import is_loss, loss_in
+from transpiler.tracing.python_state import same
 from transpiler.tracing.tracer import Trace, Tracer
-from transpiler.tracing.weights import LayerWeights
+from transpiler.tracing.weights import AGAIN, LayerWeights
 from transpiler.training.shapes import Free, GlobalBatch
 
 _MOST_KEPT = 8  # for each call
@@ -54,18 +58,18 @@ class LayerPrograms:
     ) -> None:
         self.model, self.optimizers, self.loss = model, eager_optimizers, loss
         self.settings = settings
-        self.trained = [p for each in eager_optimizers for p in optimizers.parameters_of(each)]
-        self.weights = LayerWeights(model, self.trained)
-        self.weights.check(self.trained, on_cpu=settings.cpu_speedups)
+        self.weights = LayerWeights(model, self._trained())
+        self.weights.check(on_cpu=settings.cpu_speedups)
         self._traced: dict[TrainerCall, list[Traced]] = defaultdict(list)
         self._free: Free = set()
         self._counts: Counter[TrainerCall] = Counter()
 
     def for_batch(self, call: TrainerCall, batch: GlobalBatch) -> Traced:
         """Its pipeline is None unless an equal trace has been compiled."""
-        tracer, known, cause = self._tracer(call), self._traced[call], "its batch is new"
+        tracer = self._tracer(call, batch.own)
+        known, cause = self._traced[call], "its batch is new"
         for traced in reversed(known):
-            if traced.form != batch.own.form:
+            if not same(traced.form, batch.own.form):
                 continue
             if changed := traced.trace.python.change_that_matters():
                 cause = f"`{changed}` has changed"
@@ -73,6 +77,15 @@ class LayerPrograms:
                 cause = "a setting of the optimizer, or a tensor that Python reads, has changed"
             elif _holds(traced, tracer, batch):
                 return traced
+        if call is TrainerCall.STEP:
+            self.weights.check_trained(self._trained())
+        if replaced := self.weights.replaced_in(self.model):
+            warnings.warn(
+                f"The Layer's {some(replaced)} came after parallelize. The trainer computes with "
+                f"the new, but would save the old. {AGAIN}",
+                TranspileWarning,
+                stacklevel=4,
+            )
         trace = self._trace(tracer, batch, [each.shapes[0] for each in known])
         new = Traced(trace, batch.own.form, self._constants(call, trace), list(batch.shapes))
         if equal := next((each for each in known if _key(each) == _key(new)), None):
@@ -110,7 +123,10 @@ class LayerPrograms:
                 )
         return trace
 
-    def _tracer(self, call: TrainerCall) -> Tracer:
+    def _trained(self) -> list[Any]:
+        return [p for each in self.optimizers for p in optimizers.parameters_of(each)]
+
+    def _tracer(self, call: TrainerCall, given: ModelBatch) -> Tracer:
         def result(batch: Any) -> Any:
             return self.model(*batch) if isinstance(batch, list | tuple) else self.model(**batch)
 
@@ -125,7 +141,8 @@ class LayerPrograms:
             return found
 
         compute = result if call is TrainerCall.PREDICT else loss
-        roots, trained = {"model": self.model, "loss": self.loss}, set(map(id, self.trained))
+        roots = {"model": self.model, "loss": self.loss, "batch": given.nest}
+        trained = set(map(id, self._trained()))
         return Tracer(self.model, compute, roots, self.weights, trained, call is TrainerCall.STEP)
 
     def _constants(self, call: TrainerCall, trace: Trace) -> Any:

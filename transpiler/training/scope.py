@@ -20,8 +20,7 @@ from transpiler.devices import accelerator
 from transpiler.runtime import startup
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing import optimizers
-from transpiler.tracing.weights import LayerWeights
-from transpiler.training.pipelines import AGAIN
+from transpiler.tracing.weights import AGAIN, LayerWeights
 
 
 class LayerScope:
@@ -31,6 +30,7 @@ class LayerScope:
         self._first, self._weights, self._optimizers = first, weights, eager_optimizers
         self._scope, self._last = paddle.static.Scope(), first
         self._rates = [optimizers.learning_rate(each) for each in eager_optimizers]
+        self._loaded = [optimizers.loaded_state(each) for each in eager_optimizers]
         self._contents: dict[str, Any] = {}  # of the constants, as they were copied
         self._needs: dict[str, tuple[list[str], list[str]]] = {}
         held = filter(first.here.holds, weights.keyed)
@@ -119,6 +119,15 @@ class LayerScope:
                     tensor, self._first.here.read(name)
                 ):
                     ignored.append(name)
+        for index, now in enumerate(map(optimizers.loaded_state, self._optimizers)):
+            if now and now is not self._loaded[index]:
+                self._loaded[index] = now
+                warnings.warn(
+                    "The optimizer was given a state after parallelize, but the trainer has its "
+                    "own. Give it before parallelize, or use transpiler.load_checkpoint.",
+                    TranspileWarning,
+                    stacklevel=5,
+                )
         if ignored:
             warnings.warn(
                 f"The Layer's {some(ignored)} changed after parallelize, but the trainer has its "

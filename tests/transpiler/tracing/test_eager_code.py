@@ -38,7 +38,15 @@ def net_for(middle):
     net.constant, net.same_weight = paddle.arange(4.0), [net.b.weight]
     net.register_buffer("average", paddle.ones([4]))
     net.counter, net.b.weight.note = itertools.count(1), "mine"
+    net.slotted, net.factors = Slotted(), iter([1] * 9)
     return net
+
+
+class Slotted:
+    __slots__ = ("calls",)
+
+    def __init__(self):
+        self.calls = 0
 
 
 class Cube(paddle.autograd.PyLayer):
@@ -76,6 +84,37 @@ def stopped_gradients(net, h):
 
 
 @works
+def changes_that_autodiff_does_not_see(net, h):
+    k, other = net.b(h) + h, h + 1
+    with paddle.no_grad():
+        k.clip_(-0.3, 0.3)
+    other.data = paddle.sign(h)
+    return k * other
+
+
+@works
+def weight_frozen_for_one_use(net, h):
+    net.b.weight.stop_gradient = True
+    k = net.b(h)
+    net.b.weight.stop_gradient = False
+    return k * net.b(h)
+
+
+@works
+def gradient_without_a_graph(net, h):
+    (slope,) = paddle.grad(net.b(h).square().sum(), h, retain_graph=True)
+    return net.b(h) * slope
+
+
+@works
+def arrays_copies_and_views(net, h):
+    ramp, copy = np.arange(4, dtype="float32"), paddle.to_tensor(h)
+    with paddle.amp.auto_cast():
+        k = ramp * net.b(h) + h * ramp
+    return k.view([-1, 2, 2]).view_as(h) * copy
+
+
+@works
 def captured_tensors(net, h):
     weight = net.same_weight[0]
     penalty = sum((p * p).sum() for p in net.b.parameters()) + weight.T.abs().mean()
@@ -86,7 +125,8 @@ def captured_tensors(net, h):
 def sizes_as_numbers(net, h):
     rows, width = h.shape
     assert isinstance(rows, int) and isinstance(h, paddle.Tensor) and h.shape == [len(h), 4]
-    flat = net.b(h).reshape([rows, 2, width // 2]) + paddle.ones((rows, 1, 1))
+    assert np.isscalar(rows) and not paddle.is_tensor(rows)
+    flat = abs(-rows) / rows * net.b(h).reshape([rows, 2, width // 2]) + paddle.ones((rows, 1, 1))
     return flat.reshape([h.size // 4, h.size(1)]) / np.prod(h.shape[1:])
 
 
@@ -104,6 +144,7 @@ def py_layer_and_recompute(net, h):
 def moving_buffers(net, h):
     before = net.average
     net.average = net.average * 0.5 + net.b.bias.detach()
+    net.register_buffer("average", net.average + 0.1)
     return net.b(h) * net.average + before
 
 
@@ -153,6 +194,34 @@ def weight_in_numpy(net, h):
 @refused("tensor's value")
 def branch_on_selected_size(net, h):
     return h if h[h > 0].shape[0] > 3 else -h  # here
+
+
+@refused("tensor's value")
+def value_as_an_array(net, h):
+    return h * np.asarray(h).max()  # here
+
+
+@refused("model.slotted.calls")
+def counter_in_a_slot(net, h):
+    net.slotted.calls += 1  # here
+    return h
+
+
+@refused("model.factors")
+def iterator_of_a_list(net, h):
+    return h * next(net.factors)  # here
+
+
+@refused("initialiser")
+def initialising(net, h):
+    nn.initializer.Constant(1.0)(net.b.bias)  # here
+    return net.b(h)
+
+
+@refused("other memory")
+def replaced_data(net, h):
+    net.b.bias.data = net.b.bias * 0.5  # here
+    return net.b(h)
 
 
 @refused("`model.calls` changes")

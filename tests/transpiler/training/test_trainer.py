@@ -37,6 +37,12 @@ def stepped(model):
     return optimizer
 
 
+def stepped_rprop(model):
+    optimizer = paddle.optimizer.Rprop(0.01, parameters=model.parameters())
+    layers.eager_step(model, optimizer, vectors(5))
+    return optimizer
+
+
 def loaded(model):
     optimizer = layers.adamw(model)
     optimizer.set_state_dict(stepped(model).state_dict())
@@ -57,6 +63,7 @@ def lamb(model):
 
 
 OPTIMIZERS = [grouped(paddle.optimizer.Momentum), grouped(paddle.optimizer.AdamW, epsilon=1e-3)]
+OPTIMIZERS += [grouped(paddle.optimizer.Adamax, epsilon=1e-3), stepped_rprop]
 
 
 @pytest.mark.parametrize("optimizer", [*OPTIMIZERS, stepped, loaded, lamb])
@@ -86,6 +93,28 @@ def test_what_the_script_changes_between_steps_takes_effect():
             model.a.weight.stop_gradient = True
 
     assert_trains_as_eager(make, between=between, steps=4)
+
+
+def test_settings_of_a_parameter_may_change_between_steps():
+    def between(model, optimizer, step):
+        model.b.weight.need_clip = bool(step)
+
+    assert_trains_as_eager(Net, optimizer=layers.adamw, between=between)
+
+
+def test_what_comes_after_parallelize_and_would_be_lost_is_named():
+    model, optimizer = built(Net, stepped)
+    trainer = transpiler.parallelize(model, optimizer, vectors(0))
+    optimizer.set_state_dict(optimizer.state_dict())
+    with pytest.warns(transpiler.TranspileWarning, match="given a state after parallelize"):
+        trainer.step(vectors(0))
+    hook = model.b.weight.register_hook(lambda gradient: gradient * 2)
+    with pytest.raises(FeedError, match=r"`b.weight` has"):
+        trainer.step(vectors(0))
+    hook.remove()
+    model.b = nn.Linear(4, 4)
+    with pytest.warns(transpiler.TranspileWarning, match=r"`b.weight`.* came after parallelize"):
+        trainer.evaluate(vectors(0))
 
 
 def test_a_list_of_optimizers():
@@ -237,6 +266,7 @@ class OwnStep(paddle.optimizer.SGD):
         ({"cuts": ["b"], "pipeline_degree": 3}, "makes 2 stages"),
         ({"recompute": True, "checkpoints": ["z"]}, "checkpoints has 'z'"),
         ({"optimizer": lambda model: OwnStep(0.1, model.parameters())}, "`step` of its own"),
+        ({"optimizer": lambda model: paddle.optimizer.ASGD(0.1, 2, model.parameters())}, "ASGD"),
         ({"model": lambda: Net().to(dtype="bfloat16")}, "`a.weight` is bfloat16.*float32"),
         ({"colour": 1}, "Unknown option"),
     ],
