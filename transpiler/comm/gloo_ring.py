@@ -1,6 +1,7 @@
 """Collectives on Gloo, for every type that Paddle has."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,7 @@ from transpiler.bindings.tensors import to_array
 from transpiler.comm.exchange import exchange
 from transpiler.comm.group import Group, Tensor
 from transpiler.comm.peers import Peers
+from transpiler.comm.shared_memory import MOST_BYTES, SharedSlots
 from transpiler.comm.stores import connect_gloo
 
 _NATIVE = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
@@ -20,6 +22,7 @@ _INLINE_VALUES = 8  # a norm or a flag rides in the meeting itself, which saves 
 _JOIN_BELOW_BYTES = 64 << 10
 # Gathering everyone's 16 bits moves fewer bytes than a ring's sum of 32 only up to here.
 _GATHER_UP_TO = 3
+_SHARED_UP_TO = 8  # ranks, since each reads all the others' values
 
 
 class GlooRing(Group):
@@ -28,6 +31,8 @@ class GlooRing(Group):
     def __init__(self, peers: Peers, ranks: tuple[int, ...]) -> None:
         self._peers, self._ranks = peers, ranks
         self._gloo: gloo.Gloo | None = None  # connected on first use
+        self._slots: SharedSlots | None = None
+        self._may_share = len(ranks) <= _SHARED_UP_TO  # until a first try has failed
 
     def all_reduce(
         self, tensor: Tensor, task: str, op: str = "sum", wire_dtype: str | None = None
@@ -44,6 +49,12 @@ class GlooRing(Group):
             if is_native and values.size <= _INLINE_VALUES:
                 found = exchange(self._peers, self._ranks, tag, values.tolist(), task)
                 values[:] = getattr(np.array(found, values.dtype), op)(axis=0)
+                return
+            if (
+                is_native
+                and values.nbytes <= MOST_BYTES
+                and self._reduce_shared(values, op, tag, task)
+            ):
                 return
             with self._meet(tag, task) as end:
                 if is_native:
@@ -86,6 +97,15 @@ class GlooRing(Group):
             yield self._gloo
         except gloo.ERRORS as error:
             raise self._peers.explain(error, self._ranks, task) from None
+
+    def _reduce_shared(self, values: np.ndarray, op: str, tag: str, task: str) -> bool:
+        meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
+        if self._may_share and not self._slots:
+            self._slots = SharedSlots.among(meet, self._ranks.index(self._peers.rank))
+            self._may_share = bool(self._slots)
+        if self._slots:
+            self._slots.all_reduce(values, op, meet)
+        return self._may_share
 
     def _reduce_converted(
         self, end: gloo.Gloo, values: np.ndarray, op: str, wire_dtype: str | None
