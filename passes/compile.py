@@ -34,6 +34,7 @@ from passes.rewrites.placement.cut_sections import CutSections
 from passes.rewrites.placement.hold_state import HoldState
 from passes.rewrites.placement.place_startup import PlaceStartup
 from passes.rewrites.placement.seed_random import SeedRandom
+from passes.rewrites.tensor.split_tensors import SplitTensors
 from passes.rewrites.update.average_parameters import AverageParameters
 from passes.rewrites.update.dynamic_loss_scale import DynamicLossScale
 from passes.rewrites.update.merge_gradients import MergeGradients
@@ -132,7 +133,8 @@ def _training_passes(plan: Plan) -> Iterator[Pass]:
     yield HoldState()
     yield PlaceUpdates(plan.gradient_replicas)
     yield PlaceStartup()
-    yield from _strategy_passes(settings, replicas)
+    yield from _strategy_passes(settings, plan.layout.mesh)
+    yield from _tensor_passes(plan)
     if settings.cpu_speedups:
         yield from (FuseLinear(), FasterKernels())
     yield SeedRandom()
@@ -144,18 +146,22 @@ def _training_passes(plan: Plan) -> Iterator[Pass]:
     yield OrderTransfers(plan.costs)
 
 
-def _strategy_passes(settings: Settings, replicas: int) -> Iterator[Pass]:
+def _tensor_passes(plan: Plan) -> list[Pass]:
+    return [SplitTensors(plan.tensors, plan.placed)] if plan.layout.mesh.tensor > 1 else []
+
+
+def _strategy_passes(settings: Settings, mesh: Mesh) -> Iterator[Pass]:
     """Each wraps the update section as the ones before it left it."""
     merge, local = settings.gradient_merge_configs, settings.localsgd_configs
     if settings.sharding:
-        yield ShardUpdates(replicas, settings.bucket_bytes)
+        yield ShardUpdates(mesh.data, settings.bucket_bytes, mesh.tensor)
     if settings.amp:
         yield DynamicLossScale(settings.amp_configs)
     if merge.k_steps > 1:
         yield MergeGradients(merge.k_steps, merge.avg)
     if settings.localsgd:  # it counts updates, which gradient merge makes rarer
         period, begin = local.k_steps * merge.k_steps, local.begin_step * merge.k_steps
-        yield AverageParameters(replicas, period, begin, settings.bucket_bytes)
+        yield AverageParameters(mesh.data, period, begin, settings.bucket_bytes)
 
 
 def compile_evaluation(
@@ -183,7 +189,8 @@ def compile_evaluation(
     program = replace(program, given=frozenset())
     pruned = replace(plan, placed=program)
     program, phases = _sections(pruned, inputs, wanted, observe)
-    last: list[Pass] = [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
+    last = _tensor_passes(pruned)
+    last += [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
     program = _apply(last, program, observe)
     return Compiled(program, plan, phases, inputs, verify(program, pruned, inputs, wanted))
 

@@ -3,7 +3,8 @@
 A program is one list of ops. Each op belongs to a section, and a rank runs the ops of a section in
 list order; the order between sections comes from `Section` and the schedule. A name is defined
 once on a rank, unless an op lists it as both input and output and so overwrites it in place. The
-same name on two ranks is two variables. All replicas run the same program.
+same name on two ranks is two variables. All replicas run the same program, and so do all tensor
+ranks.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import Any
 from passes.mesh import Ring
 from passes.schedules.tasks import Order, Schedule
 from passes.sections import AFTER_TASKS, ONCE, TASKS, Section, SectionKey, StrEnum
+from passes.splits import Split
 
 FORWARD, BACKWARD, OPTIMIZE = "forward", "backward", "optimize"
 # The role that ops have in each section, where it is not FORWARD. Transfers may have either.
@@ -222,6 +224,8 @@ class Program:
     inner: tuple[Op, ...] = ()
     primals: Mapping[str, str] = field(default_factory=dict)  # what each gradient is of
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # as the user gave them
+    # The values of which each tensor rank has a part. Their types are those of the whole.
+    splits: Mapping[str, Split] = field(default_factory=dict)
 
     @property
     def placement(self) -> tuple[int, ...]:
@@ -236,6 +240,15 @@ class Program:
 
     def batch_axis(self, feed: str) -> int | None:
         return self.batch_axes.get(feed, 0)
+
+    def types_on(self, tensor_rank: int) -> Mapping[str, Type]:
+        """The types of what a tensor rank has."""
+        parts = {
+            name: Type(type.dtype, split.local_shape(tensor_rank, type.shape))
+            for name, split in self.splits.items()
+            for type in [self.types[name]]
+        }
+        return {**self.types, **parts} if parts else self.types
 
     def stages_on(self, pipeline_rank: int) -> list[int]:
         return [stage for stage, rank in enumerate(self.placement) if rank == pipeline_rank]

@@ -18,7 +18,16 @@ class Layout:
 
 def resolve_mesh(marks: Collection[int], settings: Settings, world_size: int) -> Mesh:
     degree = resolve_layout(marks, settings, Mesh()).degree
-    mesh = Mesh.filling(world_size, pipeline=degree)
+    mesh = Mesh.filling(world_size, pipeline=degree, tensor=settings.tensor_degree)
+    if mesh is None and settings.tensor_degree > 1:
+        size = Mesh(pipeline=degree, tensor=settings.tensor_degree).size
+        fitting = [n for n in range(1, world_size + 1) if world_size % (n * degree) == 0]
+        others = f", or give tensor_degree as {' or '.join(map(str, fitting))}" if fitting else ""
+        raise TranspileError(
+            f"The world size, {world_size}, is not a multiple of the {size} ranks in one replica: "
+            f"tensor_degree={settings.tensor_degree} on each of {degree} pipeline ranks. Start "
+            f"{size}, {2 * size}, {3 * size}, ... ranks{others}."
+        )
     if mesh is None:
         raise TranspileError(
             f"The world size, {world_size}, is not a multiple of the {degree} ranks in one "
@@ -49,19 +58,23 @@ def resolve_layout(marks: Collection[int], settings: Settings, mesh: Mesh) -> La
 
 def _check_stated_degrees(settings: Settings, mesh: Mesh) -> None:
     data, sharding = settings.hybrid_configs.dp_degree, settings.hybrid_configs.sharding_degree
+    groups, rest = divmod(mesh.data, sharding or 1)
+    if (sharding or 1) > 1 and not rest and data in (None, groups):
+        return  # Paddle would shard within each group. Sharding over all learns the same.
     if (sharding or 1) > 1 and (data or 1) > 1:
+        wanted = replace(mesh, data=(data or 1) * (sharding or 1))
         raise TranspileError(
-            f"dp_degree={data} with sharding_degree={sharding} would shard within groups of "
-            "replicas, but state is split over all of them. Leave dp_degree out."
+            f"dp_degree={data} with sharding_degree={sharding} makes {wanted.data} replicas, but "
+            f"the job has {mesh.data}. Start {wanted.size} ranks, or leave dp_degree out."
         )
     for name, degree in (("dp_degree", data), ("sharding_degree", sharding)):
         # A degree of 1 leaves the replicas to the other kind.
         takes_all = degree != 1 or (name == "dp_degree" and not settings.sharding)
         if degree is not None and takes_all and degree != mesh.data:
             raise TranspileError(
-                f"{name} is {degree}, but {mesh.size} ranks in pipelines of {mesh.pipeline} make "
-                f"{mesh.data} replicas. Start {replace(mesh, data=degree).size} ranks, or leave "
-                f"{name} out."
+                f"{name} is {degree}, but {mesh.size} ranks in pipelines of "
+                f"{replace(mesh, data=1).size} make {mesh.data} replicas. Start "
+                f"{replace(mesh, data=degree).size} ranks, or leave {name} out."
             )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from itertools import count, product
 
-WORLD_RING, REPLICAS_RING, PIPELINE_RING, FIRST_PAIR_RING = 1, 2, 3, 20
+TENSOR_RING, WORLD_RING, REPLICAS_RING, PIPELINE_RING, FIRST_PAIR_RING = 0, 1, 2, 3, 20
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Axes:
 
     data: int = 1
     pipeline: int = 1
+    tensor: int = 1
 
 
 AXES = tuple(axis.name for axis in fields(Axes))
@@ -66,9 +67,10 @@ class Mesh(Axes):
         return [self.ranks(pipeline=ring.pipeline_ranks, **dict(zip(apart, at))) for at in places]
 
     def standard_rings(self) -> tuple[Ring, ...]:
-        """Rings 1, 2 and 3, without those of one rank."""
+        """Rings 0 to 3, without those of one rank."""
         everyone = tuple(range(self.pipeline))
         rings = [
+            *(Ring(TENSOR_RING, (rank,), ("tensor",)) for rank in everyone),
             Ring(WORLD_RING, everyone, tuple(axis for axis in AXES if axis != "pipeline")),
             *(Ring(REPLICAS_RING, (rank,), ("data",)) for rank in everyone),
             Ring(PIPELINE_RING, everyone),
@@ -91,6 +93,10 @@ class Ring:
     @property
     def across_replicas(self) -> bool:
         return "data" in self.axes
+
+    @property
+    def is_tensor_ring(self) -> bool:
+        return self.axes == ("tensor",) and len(self.pipeline_ranks) == 1
 
     positions = property(lambda ring: ring.pipeline_ranks)  # as users' passes know them
 

@@ -135,6 +135,13 @@ class Settings:
     pipeline_degree: int | None = option(
         None, COUNT, "hybrid_configs.pp_degree", "sharding_configs.pp_degree"
     )
+    tensor_degree: int = option(
+        1,
+        COUNT,
+        "tensor_parallel_configs.tensor_parallel_degree",
+        "hybrid_configs.mp_degree",
+        "sharding_configs.mp_degree",
+    )
     chunks: int | None = option(None, COUNT)
     loss_reduction: str | None = option(None, _REDUCTION)
     loss_weight: str | None = option(None, _ANY)

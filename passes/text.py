@@ -21,12 +21,13 @@ from passes.ir import FORWARD, ROLES, Op, Program, Scaling, Shard, State, Trait,
 from passes.mesh import Ring
 from passes.schedules.tasks import Schedule, Task, Transfer
 from passes.sections import Section
+from passes.splits import Split
 
 _WORD = r"[\w.@+-]+"
 _TOKEN = re.compile(rf"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|{_WORD}|\S""")
 _BARE = re.compile(r"(?!_$)[A-Za-z_@][\w.@]*", re.ASCII)
 _CLASSES = {
-    c.__name__: c for c in (State, Shard, Scaling, Ring, Schedule, Task, Transfer, frozenset)
+    c.__name__: c for c in (State, Shard, Split, Scaling, Ring, Schedule, Task, Transfer, frozenset)
 }
 _LISTS = ("startup", "ops", "inner")
 _IN_BRACES = [

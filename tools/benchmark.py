@@ -20,13 +20,13 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tools.benchmarks.jobs import ROOT, environment, measure
-from tools.benchmarks.workload import WORKLOADS, Workload
+from tools.benchmarks.workload import TENSOR_LLAMA, WORKLOADS, Workload
 
 STEPS = {"main": 5, "small": 40}
 OUR_SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("ZBV", 2))
 TORCH_SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
 DOORS = ("static", "eager")
-PARTS = (*WORKLOADS, "transpile", "check", "memory", "layers", "weights")
+PARTS = (*WORKLOADS, "transpile", "check", "memory", "layers", "weights", "tensor")
 MIB = 2**20
 
 
@@ -44,15 +44,19 @@ def contenders() -> dict[str, tuple[str, int, dict[str, Any]]]:
     return found
 
 
+def step_time(name: str, results: list[dict[str, Any]]) -> float:
+    losses = next(each["losses"] for each in results if each["losses"][0] is not None)
+    if not losses[-1] < losses[0]:
+        print(f"Warning: the loss of {name} did not fall: {losses}")
+    return max(median(each["seconds"]) for each in results)
+
+
 def speed(size: str, rounds: int) -> None:
     runs: dict[str, list[float]] = {name: [] for name in contenders()}
     for _ in range(rounds):
         for name, (target, ranks, options) in contenders().items():
             results = measure(target, ranks, WORKLOADS[size], steps=STEPS[size], **options)
-            losses = next(each["losses"] for each in results if each["losses"][0] is not None)
-            if not losses[-1] < losses[0]:
-                print(f"Warning: the loss of {name} did not fall: {losses}")
-            runs[name].append(max(median(each["seconds"]) for each in results))
+            runs[name].append(step_time(name, results))
     times = {name: median(seconds) for name, seconds in runs.items()}
     best = min((f"ours, {name}" for name, _ in OUR_SCHEDULES), key=times.__getitem__)
     print(f"\n| {size} workload | Step, ms | Fastest to slowest run | ({best}) / this |")
@@ -96,7 +100,34 @@ def checked(script: str, *arguments: str) -> str:
 
 def check() -> None:
     print(f"check of 64 x 16 x 256: {checked('transpile.py', '--world-size', '1024')}")
-    print(f"check of a 7B Llama for 8 ranks: {checked('llama_7b.py', '--world-size', '8')}")
+    for size, ranks in (("7B", "8"), ("70B", "512")):
+        figures = checked("large_llama.py", "--world-size", ranks, "--", size)
+        print(f"check of a {size} Llama for {ranks} ranks: {figures}")
+
+
+def tensor(rounds: int) -> None:
+    ours = "ours, 2 tensor ranks"
+    jobs = {
+        ours: ("eager_layers.split_llama", 2),
+        "ours, world of one": ("eager_layers.split_llama", 1),
+    }
+    if importlib.util.find_spec("torch"):
+        jobs["PyTorch, 2 tensor ranks"] = "torch_tensor.train", 2
+    runs: dict[str, list[float]] = {name: [] for name in jobs}
+    peaks = {}
+    for _ in range(rounds):
+        for name, (target, ranks) in jobs.items():
+            results = measure(target, ranks, TENSOR_LLAMA, steps=STEPS["main"])
+            runs[name].append(step_time(name, results))
+            peaks[name] = max(each["peak"] for each in results) / MIB
+    print("| Llama | Step, ms | Fastest to slowest run | Over ours | Peak above idle, MiB |")
+    print("|---|--:|--:|--:|--:|")
+    for name, seconds in runs.items():
+        spread = f"{min(seconds) * 1e3:.0f} to {max(seconds) * 1e3:.0f}"
+        ratio = median(seconds) / median(runs[ours])
+        print(
+            f"| {name} | {median(seconds) * 1e3:.0f} | {spread} | {ratio:.2f} | {peaks[name]:.0f} |"
+        )
 
 
 def layers(rounds: int) -> None:
@@ -158,8 +189,8 @@ def main(parts: tuple[str, ...], rounds: int) -> None:
     for part in parts or PARTS:
         if part in WORKLOADS:
             speed(part, rounds)
-        elif part in ("transpile", "layers"):
-            {"transpile": transpile, "layers": layers}[part](rounds)
+        elif part in ("transpile", "layers", "tensor"):
+            {"transpile": transpile, "layers": layers, "tensor": tensor}[part](rounds)
         else:
             {"check": check, "memory": memory, "weights": weights}[part]()
         sys.stdout.flush()

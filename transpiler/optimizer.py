@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from passes.analysis.tensor.summary import too_little
 from passes.compile import Compiled, compile_job
 from passes.doubts import doubts
 from passes.errors import TranspileError, TranspileWarning
@@ -78,7 +79,7 @@ class PipelineOptimizer:
                 narrow_weights.check_cpu_kernels(imported.graph)
             mesh = resolve_mesh(imported.graph.marks, settings, job.membership.size)
             compiled = compile_job(imported.graph, imported.settings, mesh)
-        warn_of_mixed_rows(compiled)
+        warn_of_doubts(compiled)
         Startup.register(startup, Pipeline(main, imported, compiled))
         if imported.schedulers:
             main.lr_scheduler = next(iter(imported.schedulers.values()))
@@ -119,6 +120,7 @@ def on_this_device(settings: Settings) -> Settings:
     return settings.on_device(device.name == "cpu", device.backend != "gloo")
 
 
-def warn_of_mixed_rows(compiled: Compiled) -> None:
-    for doubt in doubts(compiled.phases):
+def warn_of_doubts(compiled: Compiled) -> None:
+    plan = compiled.plan
+    for doubt in (*doubts(compiled.phases), *too_little(plan.placed, plan.tensors)):
         warnings.warn(doubt, TranspileWarning, stacklevel=3)

@@ -11,7 +11,7 @@ from passes.ir import Op
 from passes.ops import structures as s
 from passes.ops.dims import Dims
 
-_EVEN = (type(None), s.Sized, s.Tile, s.Slice, s.Split, s.Concat)  # if their operands are
+_EVEN = (type(None), s.Sized, s.Tile, s.Slice, s.Divide, s.Concat)  # if their operands are
 
 
 def describe_constant(

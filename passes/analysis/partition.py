@@ -84,21 +84,26 @@ def _update(parameter: str, indices: list[int], state: list[str], program: Progr
     return Update(parameter, tuple(indices), tuple(state), size, row_state, shape[0])
 
 
-def partition(updates: Sequence[Update], replicas: int) -> dict[str, tuple[UpdatePart, ...]]:
-    """Divides the largest 0, 1, 2, 4, ... parameters, until the rest can be spread evenly."""
+def partition(
+    updates: Sequence[Update], replicas: int, unit: int = 1
+) -> dict[str, tuple[UpdatePart, ...]]:
+    """Divides the largest 0, 1, 2, 4, ... parameters, until the rest can be spread evenly.
+
+    Parts start at a multiple of `unit` rows.
+    """
     ordered = sorted(updates, key=lambda update: -update.bytes)
-    divisible = [update.parameter for update in ordered if update.rows >= replicas]
+    divisible = [update.parameter for update in ordered if update.rows >= replicas * unit]
     share = sum(update.bytes for update in updates) / replicas
     attempts, count = [], 0
     while True:
-        attempts.append(_partition(ordered, set(divisible[:count]), replicas))
+        attempts.append(_partition(ordered, set(divisible[:count]), replicas, unit))
         if attempts[-1][0] <= _SLACK * share or count >= len(divisible):
             return min(attempts, key=lambda attempt: attempt[0])[1]
         count = max(1, 2 * count)
 
 
 def _partition(
-    ordered: Sequence[Update], divided: set[str], replicas: int
+    ordered: Sequence[Update], divided: set[str], replicas: int, unit: int
 ) -> tuple[float, dict[str, tuple[UpdatePart, ...]]]:
     """Returns the even share plus the largest deviation from it, and the parts."""
     loads = [0.0] * replicas
@@ -109,10 +114,11 @@ def _partition(
             loads[emptiest[0]] += update.bytes
             parts[update.parameter] = (UpdatePart(emptiest[0]),)
             continue
-        each, extra = divmod(update.rows, replicas)
-        counts = [each] * replicas
+        each, extra = divmod(update.rows // unit, replicas)
+        counts = [each * unit] * replicas
         for replica in emptiest[:extra]:
-            counts[replica] += 1
+            counts[replica] += unit
+        counts[-1] += update.rows % unit
         bounds = [0, *accumulate(counts)]
         parts[update.parameter] = tuple(UpdatePart(r, *bounds[r : r + 2]) for r in range(replicas))
         loads = [load + update.bytes * n / update.rows for load, n in zip(loads, counts)]

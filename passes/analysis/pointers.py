@@ -98,7 +98,7 @@ def _moved(op: Op, dims: Dims, pointer: Pointer, index: int, shapes: Shapes) -> 
     label, labels = dims.inputs[0][axis], dims.outputs[index]
     width = after[labels.index(label)] if label and label in labels else 1
     start: Extent | None = 0
-    if isinstance(structure, s.Split) and structure.axis == axis:
+    if isinstance(structure, s.Divide) and structure.axis == axis:
         widths = [shapes.of[name][axis] if len(after) == len(before) else 1 for name in op.outputs]
         start = shapes.symbols.total(widths[:index])
     elif isinstance(structure, s.Slice) and axis in structure.axes:

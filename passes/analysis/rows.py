@@ -94,7 +94,7 @@ class RowFlow:
             if known.outer is None:
                 self.labels[label] = own
 
-    def _structure_label(self, kind: type[s.Concat | s.Split | s.Interleave]) -> str | None:
+    def _structure_label(self, kind: type[s.Concat | s.Divide | s.Interleave]) -> str | None:
         structure = self.dims.structure
         if not isinstance(structure, kind):
             return None
@@ -193,7 +193,7 @@ class RowFlow:
             axes = [fact.axis or 0 for fact in self.inputs]
             parts = [RowDimension(x[n], f.outer) for x, n, f in zip(self.given, axes, self.inputs)]
             new = [self._joined(parts)]
-        elif isinstance(structure, s.Split) and label == self._structure_label(s.Split):
+        elif isinstance(structure, s.Divide) and label == self._structure_label(s.Divide):
             new = self._split(rows, structure)
         elif isinstance(structure, s.Slice):
             for number, axis in enumerate(structure.axes):
@@ -254,7 +254,7 @@ class RowFlow:
             raise MixesRows
         return chosen[0] if len(chosen) == 1 else self._joined(chosen)
 
-    def _split(self, rows: RowDimension, structure: s.Split) -> list[RowDimension]:
+    def _split(self, rows: RowDimension, structure: s.Divide) -> list[RowDimension]:
         count = len(self.op.outputs)
         asked = self.shapes.asked(self.op, structure.slot) if structure.slot else None
         sections = asked or [over(rows.size, count)] * count

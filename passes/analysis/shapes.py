@@ -40,7 +40,7 @@ class Shapes:
                 continue
             labels = dims.outputs[index] if dims else (None,) * len(self.types[name].shape)
             found = [by_label.get(label) for label in labels]
-            if dims and dims.structure and (not index or isinstance(dims.structure, s.Split)):
+            if dims and dims.structure and (not index or isinstance(dims.structure, s.Divide)):
                 found = self._structured(op, dims, index, found)
             if dims and isinstance(dims.structure, s.TensorArray) and not found and not index:
                 self.of[name] = self.of[op.inputs[dims.structure.operand]]
@@ -133,7 +133,7 @@ class Shapes:
                 found[axis] = times(x[axis], count[0]) if count else None
             case s.Concat(axis, False):
                 found[axis] = self.symbols.total((self.of[n] or (1,))[axis] for n in op.inputs)
-            case s.Split(axis, slot) if len(found) == len(x):
+            case s.Divide(axis, slot) if len(found) == len(x):
                 sections = (
                     self.asked(op, slot) if slot else [over(x[axis], len(op.outputs))] * (index + 1)
                 )

@@ -28,7 +28,7 @@ def evaluate(
         return _calculate(op, rule.arithmetic, given, counts[0], symbols)
     if isinstance(structure, s.Concat) and structure.axis == 0:
         return [tuple(chain.from_iterable(given))]
-    if isinstance(structure, s.Split) and len(dims.inputs[0]) == 1:
+    if isinstance(structure, s.Divide) and len(dims.inputs[0]) == 1:
         return [given[0][a:b] for a, b in pairwise(accumulate(counts, initial=0))]
     if isinstance(structure, s.Slice) and len(given) == 1 == len(dims.inputs[0]):
         bounds = (op.attrs.get(name, [None])[0] for name in ("starts", "ends", "strides"))

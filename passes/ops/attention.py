@@ -5,12 +5,14 @@ from passes.ops.dims import Dims, Types
 from passes.ops.registry import fixed, rule
 
 _MASKS = dict.fromkeys(
-    ("attn_mask", "bias", "mask", "startend_row_indices", "block_mask"), "~ b _ _ _"
+    ("attn_mask", "bias", "mask", "startend_row_indices", "block_mask"), "~ b h _ _"
 )
+_BY_HEADS = "b _ h _, b _ h _, b _ h _ -> b _ h _"
 _SCALES = dict.fromkeys(("q_v_", "q_descale_", "k_descale_", "v_descale_"), "b *")
 
+fixed("flash_attn", _BY_HEADS, _MASKS, grouped=True)
 fixed(
-    "flash_attn flash_attn_v3 flashmask_attention flashmask_attention_v2",
+    "flash_attn_v3 flashmask_attention flashmask_attention_v2",
     "b *, b *, b * -> b *",
     _MASKS | _SCALES,
 )
@@ -27,11 +29,11 @@ fixed("flash_attn_unpadded flash_attn_v3_varlen flash_attn_varlen_qkvpacked", "*
 @rule("memory_efficient_attention")
 def _memory_efficient(op: Op, types: Types) -> Dims:
     is_packed = "cu_seqlens_q" in op.slots
-    return Dims.parse("* -> *") if is_packed else Dims.parse("b *, b *, b * -> b *", **_MASKS)
+    return Dims.parse("* -> *") if is_packed else Dims.parse(_BY_HEADS, **_MASKS)
 
 
-@rule("fused_rotary_position_embedding")
+@rule("fused_rotary_position_embedding", grouped=True)
 def _rotary(op: Op, types: Types) -> Dims:
-    each = "_ b _ _" if op.attrs["time_major"] else "b _ _ _"
+    each = "_ b h _" if op.attrs["time_major"] else "b _ h _"
     operands = dict.fromkeys("qkv", each) | {"position_ids": "b _"}
     return Dims.parse(f"-> {', '.join([each] * len(op.outputs))}", **operands)

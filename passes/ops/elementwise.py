@@ -67,6 +67,12 @@ def _like(op: Op, types: Types) -> Dims:
     return replace(Dims.elementwise(op, types), unread=(0,))
 
 
+# Of the ops that passes insert, those that meet a tensor rank's parts.
+fixed("accumulate", "..., ... -> ...")
+fixed("weigh ratio", "... -> ...")
+fixed("bias_gradient", "...+ n -> n")
+
+
 @rule("assign_out_", linear=ALL)
 def _assign_out(op: Op, types: Types) -> Dims:
     return replace(Dims.parse("..., * -> ..."), unread=(1,))
@@ -74,4 +80,6 @@ def _assign_out(op: Op, types: Types) -> Dims:
 
 @rule("overwrite", linear=ALL)
 def _overwrite(op: Op, types: Types) -> Dims:
-    return replace(Dims.parse("*, ... -> ..."), unread=(0,))
+    target, x = (types[name] for name in op.inputs)
+    own = "..." if target.is_static and target.shape == x.shape else "*"
+    return replace(Dims.parse(f"{own}, ... -> ..."), unread=(0,))

@@ -59,7 +59,8 @@ def _index_sample(op: Op, types: Types) -> Dims:
     return replace(Dims.parse("b n, b i -> b i"), indexes=(Index("n", 1),))
 
 
-@rule("embedding embedding_with_scaled_gradient", linear=({1},))
+@rule("embedding", linear=({1},), vocabulary=1)
+@rule("embedding_with_scaled_gradient", linear=({1},))
 def _embedding(op: Op, types: Types) -> Dims:
     # The scaled gradient is divided by how often each word occurs in the whole operand.
     words = "..." if op.type == "embedding" else "...!"

@@ -254,11 +254,50 @@ def fast_layer_norm_grad(result: Type, *inputs: Type, epsilon: float) -> Sequenc
 
 
 @_declare
+def fast_gain_grad(result: Type, x: Type, gain: Type, gradient: Type) -> Sequence[Type]:
+    """The gradients of a product with a vector along the last axis, as in RMS norm."""
+    return x, gain
+
+
+@_declare
 def fast_adam(
     result: Type, *inputs: Type, beta1: float, beta2: float, epsilon: float, decay: float
 ) -> Sequence[Type]:
     """Takes the parameter, its gradient, the rate, two moments and two powers of beta."""
     return [inputs[0], *inputs[3:]]
+
+
+@_declare
+def take_part(result: Type, x: Type) -> Type:
+    """This tensor rank's part of a whole value, by the result's split."""
+    return x
+
+
+@_declare
+def pad_part(result: Type, x: Type) -> Type:
+    """This tensor rank's part in its place among zeros. The sum over the ranks is the whole."""
+    return x
+
+
+@_declare
+def as_addend(result: Type, x: Type) -> Type:
+    """A whole value on the first tensor rank, and zeros on the others."""
+    return x
+
+
+@_declare
+def softmax_statistics(result: Type, logits: Type, labels: Type, *, ignore_index: int) -> Type:
+    """For each row: the label's logit if this tensor rank has it, and a log-sum-exp for each."""
+    dtype = "float64" if logits.dtype == "float64" else "float32"
+    return Type(dtype, (*logits.shape[:-1], result.shape[-1]))
+
+
+@_declare
+def split_cross_entropy(
+    result: Type, logits: Type, labels: Type, statistics: Type, *, ignore_index: int
+) -> Sequence[Type]:
+    """The softmax of this tensor rank's classes, and the loss, from all ranks' statistics."""
+    return logits, Type(logits.dtype, (*logits.shape[:-1], 1))
 
 
 @_declare
@@ -299,8 +338,11 @@ def c_sync_comm_stream(result: Type, *tensors: Type, ring_id: int) -> None:
 
 
 @_declare
-def seed(result: Type, *, stream: int, shared: bool) -> None:
-    """Seeds the generator from the step and, unless `shared`, the replica and micro-batch."""
+def seed(result: Type, *, stream: int, shared: bool, split: bool = False) -> None:
+    """Seeds the generator from the step and, unless `shared`, the replica and micro-batch.
+
+    With `split`, each tensor rank draws its own numbers.
+    """
 
 
 @_declare

@@ -15,14 +15,19 @@ def _matmul(op: Op, types: Types) -> Dims:
     return Dims.parse(f"{x}, {y} -> ...{' m' * (not vectors[0])}{' n' * (not vectors[1])}")
 
 
+@rule("linear_v2 linear", addend=2)
+def _linear(op: Op, types: Types) -> Dims:
+    weight = "n k" if op.attrs.get("transpose_weight") else "k n"
+    return Dims.parse(f"... k, {weight}, ~ n -> ... n")
+
+
 fixed("bmm", "b m k+, b k+ n -> b m n", linear=_BILINEAR)
 fixed("mv", "m k+, k+ -> m", linear=_BILINEAR)
 fixed("dot", "... k+, ... k+ -> ...", linear=_BILINEAR)
-fixed("linear_v2", "... k, k n, ~ n -> ... n")
-fixed("addmm", "~ m n, m k, k n -> m n")
+fixed("addmm", "~ m n, m k, k n -> m n", addend=0)
 fixed("bilinear", "b i, b j, n i j, _ n -> b n")
 fixed("triu tril", "... m! n! -> ... m n", linear=ALL)
-fixed("baddbmm", "~ b m n, b m k, b k n -> b m n")
+fixed("baddbmm", "~ b m n, b m k, b k n -> b m n", addend=0)
 fixed("weight_only_linear llm_int8_linear", "... _ -> ... _")
 fixed("apply_per_channel_scale", "... k, k -> ... k")
 fixed("spectral_norm weight_quantize weight_dequantize", "* -> *")

@@ -98,7 +98,7 @@ def _sequence_mask(op: Op, types: Types) -> Dims:
     return Dims.parse("...! -> ... _" if op.attrs.get("max_len", 0) < 0 else "... -> ... _")
 
 
-@rule("cross_entropy_with_softmax")
+@rule("cross_entropy_with_softmax", vocabulary=0)
 def _cross_entropy(op: Op, types: Types) -> Dims:
     x = labels_for(rank_of(op, types))
     (axis,) = axes_of(op, len(x))

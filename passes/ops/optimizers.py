@@ -2,7 +2,7 @@
 
 from passes.ir import Op
 from passes.ops.dims import Dims, Types, labels_for
-from passes.ops.registry import fixed, note, rule
+from passes.ops.registry import fixed, rule
 
 
 @rule(
@@ -10,6 +10,7 @@ from passes.ops.registry import fixed, note, rule
     update=True,
     elementwise_update=True,
 )
+@rule("fast_adam", elementwise_update=True)
 def _elementwise(op: Op, types: Types) -> Dims:
     """All that has the parameter's shape goes with it. The rest are settings."""
     shape = types[op.inputs[0]].shape
@@ -25,7 +26,6 @@ def _elementwise(op: Op, types: Types) -> Dims:
     return Dims(tuple(operands), tuple(results))
 
 
-note("fast_adam", elementwise_update=True)
 fixed("lamb_ lars_momentum_ asgd_ merged_adam_ merged_momentum_", "* -> *", update=True)
 fixed("dpsgd", "* -> *", update=True, random=True)
 fixed("average_accumulates_ merge_selected_rows get_tensor_from_selected_rows", "* -> *")

@@ -28,6 +28,10 @@ class OpRule:
     update: bool = False  # an optimizer's step
     elementwise_update: bool = False  # so replicas may each update some rows
     divisible_gradient: bool = False  # the results of its gradient op can be computed apart
+    # For tensor parallelism.
+    addend: int | None = None  # the operand that it adds to a sum over the label that it loses
+    vocabulary: int | None = None  # the operand whose table rows, or classes, ranks can share out
+    grouped: bool = False  # several entries of one operand may share each entry of another
     # Under mixed precision: "all" its operands are cast by default; only the "first" is, on
     # request; or it "never" can be.
     amp: str | None = None

@@ -127,7 +127,7 @@ def _split(op: Op, types: Types) -> Dims:
     x = labels_for(rank_of(op, types))
     (axis,) = axes_of(op, len(x))
     each = _without(x, (axis,) * op.type.startswith("un"))
-    structure = s.Split(axis, "sections" if op.type == "split" else None)
+    structure = s.Divide(axis, "sections" if op.type == "split" else None)
     return Dims((x,), (each,) * len(op.outputs), structure=structure)
 
 

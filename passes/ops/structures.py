@@ -41,7 +41,7 @@ class Concat:
 
 
 @dataclass(frozen=True)
-class Split:
+class Divide:
     """Into equal parts, unless the slot has their sizes. They may lack the axis."""
 
     axis: int
@@ -107,7 +107,7 @@ Structure = (
     | Tile
     | Interleave
     | Concat
-    | Split
+    | Divide
     | Slice
     | Range
     | SizeOf

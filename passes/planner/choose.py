@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from passes.analysis.tensor.search import find_splits
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
@@ -14,6 +15,7 @@ from passes.planner.saved import AGAIN, SavedPlan, fingerprint, rates_of
 from passes.planner.search import CutSearch, splits_backward
 from passes.planner.segments import Cuts, Segments, linearise
 from passes.planner.sublayers import at_sublayers
+from passes.planner.tensor_parts import on_parts
 from passes.planner.timings import Timings, estimate_timings
 from passes.planner.workload import Workload
 from passes.rewrites.placement.place_stages import PlaceStages
@@ -63,13 +65,18 @@ class Planner:
                 self.segments = named
         else:
             self.segments = Segments.of_stages(self._as_marked, layout.stages)
+        self.tensors = find_splits(graph, mesh.tensor)
         self.rows = settings.micro_batch_size or 1
         self._saved = self._load(settings.plan) if settings.plan else None
         self.kernels = kernels = kernels_of(graph, settings, self.rows)
         saved_timings = self._saved.timings if self._saved else None
         self.timings = timings or saved_timings or estimate_timings(kernels, settings.rates)
         mesh = replace(mesh, pipeline=layout.degree)
-        self.work = Workload(graph, self.segments, kernels, self.timings, settings, mesh)
+        priced = self.timings  # which stay those of the whole ops, as a saved plan has them
+        if mesh.tensor > 1:
+            ring = mesh.along(0, "tensor")
+            kernels, priced = on_parts(graph, kernels, priced, self.tensors, settings.rates, ring)
+        self.work = Workload(graph, self.segments, kernels, priced, settings, mesh)
 
     def choose(self) -> Choice:
         """The fastest that fits the memory limit, or else the one that comes closest."""

@@ -1,9 +1,10 @@
 """From an imported program to its stages and its schedule."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from passes.analysis.phases import Phases
+from passes.analysis.tensor.search import TensorPlan
 from passes.ir import Program
 from passes.layout import Layout
 from passes.mesh import Mesh
@@ -25,6 +26,7 @@ class Plan:
     schedule: Schedule
     costs: Costs
     settings: Settings
+    tensors: TensorPlan = field(default_factory=TensorPlan)
 
     @property
     def gradient_replicas(self) -> int:
@@ -56,4 +58,5 @@ def fitting_choice(planner: Planner) -> Choice:
 def plan_of(planner: Planner, choice: Choice) -> Plan:
     layout, choice = planner.as_run(choice)
     costs = choice.estimate.costs
-    return Plan(planner.placed(choice.cuts), layout, choice.schedule, costs, planner.settings)
+    placed = planner.placed(choice.cuts)
+    return Plan(placed, layout, choice.schedule, costs, planner.settings, planner.tensors)

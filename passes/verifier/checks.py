@@ -19,6 +19,7 @@ from passes.verifier.orders import Timetable, calls_of
 from passes.verifier.reference import Reference
 from passes.verifier.sections import read_ranks
 from passes.verifier.shards import HeldState, holdings_of
+from passes.verifier.splits import SplitChecker
 from passes.verifier.startup import check_startup
 from passes.verifier.streams import check_streams
 from passes.verifier.terms import Terms
@@ -86,13 +87,20 @@ def _verify(
     held = holdings_of(program, ranks, replicas)
 
     tables = [Timetable(*each, settings.accumulate_steps) for each in zip(ranks, program.orders)]
-    matcher = Matcher(program.types, plan.layout.mesh)
+    matcher = Matcher(program, plan.layout.mesh)
     simulate_blocking([calls_of(rank.once([Section.STARTUP])) for rank in ranks], matcher)
     simulate_blocking([table.calls() for table in tables], matcher)
     for rank, table in zip(ranks, tables):
         check_streams(rank.once([Section.STARTUP]))
         check_streams(rank.step(chain.from_iterable(table.routes)))
 
+    if plan.layout.mesh.tensor > 1:
+        splits = SplitChecker(program, plan, operators.originals)
+        for rank, table in zip(ranks, tables):
+            splits.check(rank, rank.once([Section.STARTUP]))
+            splits.check(rank, rank.step(table.first_route))
+    elif program.splits:
+        raise VerificationError("The program splits values, but the job has no tensor ranks.")
     check_startup(program, plan, ranks, held)
     reference = Reference(operators, settings, plan.gradient_replicas, phases)
     _check_step(program, reference, tables, held)

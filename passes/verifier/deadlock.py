@@ -7,7 +7,7 @@ from typing import NamedTuple
 import networkx as nx
 
 from passes.errors import VerificationError
-from passes.ir import OPAQUE, Op, Type
+from passes.ir import OPAQUE, Op, Program
 from passes.mesh import Mesh, Ring
 from passes.verifier.sections import RankSection
 
@@ -67,8 +67,8 @@ def _deadlock(waiting: Mapping[int, Call]) -> VerificationError:
 class Matcher:
     """Checks that the calls that meet belong together, and counts them."""
 
-    def __init__(self, types: Mapping[str, Type], mesh: Mesh) -> None:
-        self.types, self.mesh = types, mesh
+    def __init__(self, program: Program, mesh: Mesh) -> None:
+        self.types, self.splits, self.mesh = program.types, program.splits, mesh
         self.transfers = self.collectives = 0
         self._partners: dict[int, Call] = {}  # by the id of an op: whom it met first
 
@@ -82,10 +82,13 @@ class Matcher:
                 self._compare(first, other)
             elif partner.op is not first.op:
                 raise _mismatch(first, other, f"The receive is meant for {partner}.")
+        groups = (
+            self.mesh.size // self.mesh.pipeline * len(calls) // self.mesh.group_size(first.ring)
+        )
         if first.ring.pair:
-            self.transfers += self.mesh.data
+            self.transfers += groups
         else:
-            self.collectives += 1 if first.ring.across_replicas else self.mesh.data
+            self.collectives += groups
 
     def _compare(self, first: Call, other: Call) -> None:
         given = [self.types[name] for name in first.op.inputs]
@@ -98,6 +101,8 @@ class Matcher:
         if given != taken:
             ours, theirs = (", ".join(map(str, types)) for types in (given, taken))
             raise _mismatch(first, other, f"One has ({ours}), and the other ({theirs}).")
+        if [*map(self.splits.get, first.op.inputs)] != [*map(self.splits.get, other.op.outputs)]:
+            raise _mismatch(first, other, "Their values are split in different ways.")
 
 
 def _mismatch(first: Call, other: Call, why: str) -> VerificationError:

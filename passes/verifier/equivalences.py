@@ -90,3 +90,23 @@ def _sum_of_scalars(site: Site, x: Term, *axes: Term) -> list[Term] | None:
     if x.head == ("scalars", site.input(0)) and site.output().is_scalar:
         return [site.terms.plus(x.operands)]
     return None
+
+
+@rule("cross_entropy_with_softmax")
+def _cross_entropy(site: Site, logits: Term, labels: Term) -> list[Term] | None:
+    attrs, rank = site.op.attrs, len(site.input(0).shape)
+    if not attrs["use_softmax"] or attrs["soft_label"] or attrs["axis"] not in (-1, rank - 1):
+        return None
+    return _split_cross_entropy(site, logits, labels, *_softmax_statistics(site, logits, labels))
+
+
+@rule("softmax_statistics")
+def _softmax_statistics(site: Site, logits: Term, labels: Term) -> list[Term]:
+    name = "softmax_statistics", site.op.attrs["ignore_index"]
+    return [site.terms.apply(name, (logits, labels))]
+
+
+@rule("split_cross_entropy")
+def _split_cross_entropy(site: Site, *operands: Term) -> list[Term]:
+    ignored = site.op.attrs["ignore_index"]
+    return [site.terms.apply(("cross_entropy", n, ignored), operands) for n in range(2)]

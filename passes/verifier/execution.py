@@ -89,6 +89,10 @@ class Process:
             for op in section.ops:
                 if op.type not in NO_VALUES:
                     self._compute(op, section)
+                elif (
+                    op.type in COMMUNICATION and self.rank.rings[op.attrs["ring_id"]].is_tensor_ring
+                ):
+                    self.env.read(op, section, op.replica)  # its terms are of whole values already
                 elif op.type in COMMUNICATION:
                     yield Call(op, self.rank.rings[op.attrs["ring_id"]], section)
                 elif op.type in GATES:

@@ -164,6 +164,9 @@ _INSERTED = Implementations(
     no_rows=lambda site, axis, blocks: site.terms.apply(("no rows", axis, blocks)),
     collect_rows=lambda site, parts, x: site.terms.plus([parts, rows_of(site.terms, x)]),
     own_rows=_own_rows,
+    take_part=lambda site, x: x,
+    pad_part=lambda site, x: x,
+    as_addend=lambda site, x: x,
     take_rows=take_rows,
     join_rows=join_rows,
 )

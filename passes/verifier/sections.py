@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from passes.errors import VerificationError
 from passes.ir import Op, Program
-from passes.mesh import Mesh, Ring
+from passes.mesh import TENSOR_RING, Mesh, Ring
 from passes.ops.inserted import COMMUNICATION, GATES, ON_HOST, SYNCS, TRANSFERS
 from passes.sections import AFTER_TASKS, BEFORE_TASKS, ONCE, TASKS, Section, SectionKey
 
@@ -90,7 +90,8 @@ def _add(op: Op, pipeline_rank: int | None, key: SectionKey | None, ranks: list[
 
 def _survey(section: RankSection, rank: Rank, mesh: Mesh) -> None:
     for op in section.ops:
-        if op.type in ON_HOST and not (op.key is None and op.replica is None):
+        within_replica = op.type == "c_sync_calc_stream" or op.attrs.get("ring_id") == TENSOR_RING
+        if op.type in ON_HOST and not (op.key is None and (op.replica is None or within_replica)):
             raise section.refusal(op, "must run on all replicas, and have no key.")
         if op.type in GATES and section.key.section != Section.UPDATE:
             raise section.refusal(op, "is a gate, and only the update may be skipped.")
@@ -127,7 +128,7 @@ def _check_call(op: Op, ring: Ring, section: RankSection, mesh: Mesh) -> None:
             raise section.refusal(op, "has both inputs and outputs.")
     elif ring.pair or size == 1:
         raise section.refusal(op, f"uses ring {ring.id}, which is a pair or holds one rank.")
-    elif section.key.section in (*TASKS, Section.COUNT):
+    elif section.key.section in (*TASKS, Section.COUNT) and not ring.is_tensor_ring:
         raise section.refusal(
             op, "would run for each micro-batch. Collectives belong in sections that run once."
         )

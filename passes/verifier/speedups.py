@@ -47,6 +47,13 @@ def _layer_norm_grad(site: Site, *operands: Term) -> list[Term] | None:
     return [site.value(("layer_norm_grad", n, settings), *operands) for n in range(3)]
 
 
+@rule("multiply_grad", "fast_gain_grad")
+def _gain_grad(site: Site, *operands: Term) -> list[Term] | None:
+    if len(operands) != 3 or len(site.op.outputs) != 2 or not _second_is_bias(site):
+        return None
+    return [site.value(("gain_grad", n), *operands) for n in range(2)]
+
+
 @rule("adam_", "adamw_", "fast_adam")
 def _adam(site: Site, *operands: Term) -> list[Term] | None:
     attrs = site.op.attrs

@@ -5,6 +5,7 @@ from copy import copy
 
 from passes.errors import VerificationError
 from passes.ir import Op, Program
+from passes.mesh import TENSOR_RING
 from passes.ops.inserted import SYNCS
 from passes.planner.plan import Plan
 from passes.sections import Section
@@ -65,16 +66,24 @@ def check_startup(
 def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: int) -> None:
     """Ranks may be seeded differently, or load different values."""
     ops = (op for section in rank.once([Section.STARTUP]) for op in section.ops)
-    last = {name: op for op in ops if op.type not in SYNCS for name in op.outputs}
+    last: dict[str, Op] = {}
+    shared: set[str] = set()  # with the other tensor ranks, since they were last written
+    for op in (op for op in ops if op.type not in SYNCS):
+        if op.type == "broadcast" and rank.rings[op.attrs["ring_id"]].is_tensor_ring:
+            shared.update(op.outputs)
+        else:
+            shared.difference_update(op.outputs)
+            last.update(dict.fromkeys(op.outputs, op))
     for name in names:
-        state, op = program.state[name], last.get(name)
-        ring = rank.rings[op.attrs["ring_id"]] if op and op.type == "broadcast" else None
+        state, end = program.state[name], last.get(name)
+        ring = rank.rings[end.attrs["ring_id"]] if end and end.type == "broadcast" else None
         across = bool(ring and ring.across_replicas) and replicas > 1
         if across and state.distributed:
             raise VerificationError(f"`{name}` is distributed, but is broadcast over replicas.")
         members = ring.pipeline_ranks if ring else [rank.pipeline_rank]
         reached = set(members) >= set(program.holders[name])
         everywhere = reached and (across or state.distributed or replicas == 1)
+        everywhere &= TENSOR_RING not in rank.rings or name in shared or name in program.splits
         if state.kind != "optimizer" and not everywhere:
             raise VerificationError(
                 f"The copies of `{name}` could start unequal: on rank {rank.pipeline_rank}, "

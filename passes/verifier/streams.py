@@ -38,6 +38,8 @@ class _Streams:
                 if op.type in GATES and self.arriving:
                     raise section.refusal(op, "could skip the c_sync_comm_stream of a collective.")
                 self._check_settled(op, section)
+                for names in self.leaving.values():  # the next micro-batch's is another tensor
+                    names.difference_update(set(op.outputs) - set(op.inputs))
                 if op.type in COMMUNICATION:
                     self._start(op, section, computing)
                 elif computing is not None:

@@ -79,7 +79,7 @@ def check_section(section: RankSection, program: Program, operators: Operators) 
             except TypeError as error:
                 raise section.refusal(op, f"does not fit its declaration: {error}.") from None
             if op.type == "seed":
-                seed = op.attrs
+                seed = {name: op.attrs[name] for name in ("stream", "shared")}
         if original.random and section.key.section != Section.STARTUP:
             wanted = {"stream": op.key, "shared": replace(original, section=op.section).draws_once}
             if op.key is not None and seed != wanted:

@@ -22,31 +22,36 @@ def examples(count):
     )
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(600, marks=pytest.mark.slow)])
-def test_each_one_verifies(count):
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("count", "tensor"), [(20, 1), (10, 2), slow(300, 1), slow(100, 2)])
+def test_each_one_verifies(count, tensor):
     @seed(count)
     @examples(count)
-    @given(recipes(st.tuples(st.integers(1, 4), st.integers(1, 3))))
+    @given(recipes(st.tuples(st.integers(1, 4), st.integers(1, 3)), tensor=tensor))
     def verifies(recipe):
         try:
             summary = compile_case(case_of(recipe)).summary
         except TranspileError as error:
             assume("with or without a pipeline" not in str(error))  # Paddle fails on some loops
             raise
-        assert summary.ranks == recipe["ranks"] * recipe["replicas"]
+        assert summary.ranks == recipe["ranks"] * recipe["replicas"] * tensor
         assert summary.transfers >= (recipe["ranks"] - 1) * recipe["micro_batches"]
 
     verifies()
 
 
-def sample(world_size, count):
+def sample(world_size, count, tensor=1):
     """Hypothesis starts with its simplest examples, so this keeps the later ones."""
-    layouts = [(n, world_size // n) for n in range(world_size, 0, -1) if world_size % n == 0]
+    rest = world_size // tensor
+    layouts = [(n, rest // n) for n in range(rest, 0, -1) if rest % n == 0]
     drawn = []
 
     @seed(count)
     @examples(5 * count)
-    @given(recipes(st.sampled_from(layouts), exact=True))
+    @given(recipes(st.sampled_from(layouts), exact=True, tensor=tensor))
     def draw(recipe):
         drawn.append(recipe)
 
@@ -55,11 +60,11 @@ def sample(world_size, count):
 
 
 @pytest.mark.parametrize(
-    ("world_size", "count"),
-    [(2, 6), (4, 6), *(pytest.param(size, 40, marks=pytest.mark.slow) for size in (2, 3, 4))],
+    ("world_size", "count", "tensor"),
+    [(2, 6, 1), (4, 6, 1), *(slow(n, 40, 1) for n in (2, 3, 4)), slow(2, 40, 2), slow(4, 30, 2)],
 )
-def test_a_sample_trains_as_one_process(world_size, count, tmp_path):
-    drawn = sample(world_size, count)
+def test_a_sample_trains_as_one_process(world_size, count, tensor, tmp_path):
+    drawn = sample(world_size, count, tensor)
     assert len(drawn) == count
     (tmp_path / "recipes.json").write_text(json.dumps(drawn))
     run_ok(["-m", "tests.support.random_graphs", tmp_path], world_size, tmp_path, timeout=600)
@@ -67,6 +72,11 @@ def test_a_sample_trains_as_one_process(world_size, count, tmp_path):
         print(json.dumps(recipe))
         results = [dict(np.load(tmp_path / f"{index}.{rank}.npz")) for rank in range(world_size)]
         assert_matches(case_of(recipe), results)
+
+
+@pytest.mark.slow
+def test_graphs_of_any_ops_on_two_tensor_ranks(tmp_path):
+    run_ok(["-m", "tests.support.verdicts", 60], 2, tmp_path, timeout=400)
 
 
 @pytest.mark.parametrize("kind", ["branch", "loop"])

@@ -15,6 +15,7 @@ def wide_model():
     with m.on(0):
         h = nn.Embedding(m.VOCABULARY, WIDE)(paddle.static.data("x", [-1, -1], "int64"))
         h = m.block(h)
+        h = h + h * paddle.create_parameter([WIDE], "float32")
     with m.on(1):
         h = nn.LayerNorm(WIDE)(m.block(h).reshape([-1, WIDE]))
         labels = paddle.static.data("y", [-1, -1], "int64").reshape([-1])
@@ -40,5 +41,6 @@ def test_matches_one_process(case, trained):
 def test_the_cases_do_use_the_faster_kernels():
     with started(CASES[-1], rank=0) as run:
         types = {op.type for op in Pipeline.find(run.main).program.ops}
-    assert {"linear", "bias_gradient", "fast_layer_norm_grad", "fast_adam"} <= types
+    assert {"linear", "bias_gradient", "fast_adam"} <= types
+    assert {"fast_layer_norm_grad", "fast_gain_grad"} <= types
     assert "layer_norm_grad" not in types

@@ -11,6 +11,7 @@ from passes.ir import Op, Program, Scaling, Shard, State, Trait, Type
 from passes.mesh import Ring
 from passes.schedules.tasks import Schedule, Task, Transfer
 from passes.sections import Section
+from passes.splits import Split
 from passes.text import format_program, parse_program
 
 
@@ -72,6 +73,7 @@ programs = st.builds(
     st.frozensets(names),
     inner=tuples(ops),
     batch_axes=by_name(maybe(small)),
+    splits=by_name(st.builds(Split, small, tuples(small), small)),
 )
 
 

@@ -46,13 +46,14 @@ class Case:
     whole: tuple = ()  # inputs without a batch axis
     seed_by_rank: bool = False
     after: Callable | None = None  # (Run) -> more arrays for the result, after the last step
+    tensor: int = 1  # the tensor ranks of each pipeline rank
 
     def __str__(self):
         return self.name
 
     @property
     def world_size(self):
-        return self.ranks * self.replicas
+        return self.ranks * self.replicas * self.tensor
 
     def feed(self, step, replica=None):
         rows = self.rows[step]
@@ -77,6 +78,10 @@ class Run:
     replica: int | None
 
     def weights(self):
+        if self.case.tensor > 1 and self.replica is not None:
+            from transpiler import state_dict
+
+            return {n: a for n, a in state_dict(self.main).items() if n in self.parameters}
         scope = paddle.static.global_scope()
         found = {name: scope.find_var(name) for name in self.parameters}
         held = {name: var.get_tensor() for name, var in found.items() if var is not None}
@@ -99,6 +104,8 @@ def distribute(case, optimizer, options):
         "accumulate_steps": case.micro_batches,
         "schedule_mode": case.schedule,
     }
+    strategy.tensor_parallel = case.tensor > 1
+    strategy.tensor_parallel_configs = {"tensor_parallel_degree": case.tensor}
     for name, value in case.strategy.items():
         setattr(strategy, name, value)
     return fleet.distributed_optimizer(optimizer, strategy, **case.options, **options)
@@ -123,7 +130,7 @@ def started(case, rank=None):
             optimizer.minimize(values["loss"])
         executor = paddle.static.Executor(paddle.CPUPlace() if rank is None else None)
         executor.run(startup)
-        replica = None if rank is None else rank // case.ranks
+        replica = None if rank is None else rank // (case.ranks * case.tensor)
         yield Run(case, main, executor, values, parameters, scheduler, replica)
 
 

@@ -83,7 +83,7 @@ class Kernel:
         match structure:
             case s.Concat(axis):
                 labels.add(dims.outputs[0][axis])
-            case s.Split(axis) | s.Interleave(axis):
+            case s.Divide(axis) | s.Interleave(axis):
                 labels.add(dims.inputs[0][axis])
             case s.Slice(axes):
                 labels.update(dims.inputs[0][axis] for axis in axes)

@@ -12,6 +12,7 @@ from passes.analysis.batch_facts import STATISTICS, Kind
 from passes.compile import Plan, compile_training
 from passes.errors import VerificationError
 from passes.ir import Type
+from passes.mesh import TENSOR_RING
 from passes.ops.inserted import COLLECTIVES, SYNCS, is_declared
 from passes.verifier import verify
 
@@ -143,6 +144,20 @@ def _edits(program, ops, inserted):
     for first, second in following.items():
         if first in inserted or second in inserted:
             yield "swap", {first: [ops[second]], second: [ops[first]]}
+    for indices in places.values():
+        yield from _misplaced(ops, indices)
+
+
+def _misplaced(ops, indices):
+    """Each allreduce among tensor ranks goes a little earlier or later, with its syncs."""
+    for at, index in enumerate(indices):
+        if ops[index].type == "all_reduce" and ops[index].attrs["ring_id"] == TENSOR_RING:
+            call = [
+                n for n in indices[max(at - 1, 0) : at + 2] if n == index or ops[n].type in SYNCS
+            ]
+            for other in (n for n in indices[max(at - 4, 0) : at + 5] if n not in call):
+                moved = [*call, other] if other < index else [other, *call]
+                yield "move", {n: [] for n in call} | {other: [ops[n] for n in moved]}
 
 
 def _of_types(program, graph, op):

@@ -53,6 +53,13 @@ ARITHMETIC = Implementations(
     collect_rows=lambda place, parts, x: parts + digest(place, x),
     own_rows=lambda place, x, parts=None, **layout: x * digest(place, parts, layout),
 )
+# These get the tensor rank. Unlike the verifier, this gives each its own numbers.
+ON_PARTS = Implementations(
+    take_part=lambda part, x: [x * digest("take", part)],
+    pad_part=lambda part, x: [x * digest("pad", part)],
+    as_addend=lambda part, x: [0 if part else x],
+    split_cross_entropy=lambda _, logits, *whole, **attrs: [digest(logits, whole), digest(whole)],
+)
 
 
 def outcome(program, compiled):
@@ -102,6 +109,7 @@ class Rank:
         self.program, self.plan, self.rank = program, compiled.plan, rank
         at = self.plan.layout.mesh.coordinates(rank)
         self.replica, self.pipeline_rank = at.data, at.pipeline
+        self.tensor_rank = at.tensor
         self.generator, self.step, self.seen = digest("seed", rank), None, []
         self.correct_types = compiled.program.types
         self.computing, self.in_flight = set(), defaultdict(set)
@@ -175,7 +183,8 @@ class Rank:
                 self.in_flight.pop(op.attrs["ring_id"], None)
             elif op.type == "seed":
                 own = () if op.attrs["shared"] else (self.replica, micro_batch)
-                self.generator = digest(self.step, op.attrs["stream"], own)
+                part = self.tensor_rank * op.attrs.get("split", False)
+                self.generator = digest(self.step, op.attrs["stream"], own, part)
             elif any(not busy.isdisjoint(op.inputs) for busy in self.in_flight.values()):
                 raise Fault
             elif op.type in GATES:
@@ -227,6 +236,8 @@ class Rank:
             return [ARITHMETIC.apply(op, (self.replica, micro_batch), operands)] * (
                 len(op.outputs) if op.type == "zero_bucket" else 1
             )
+        if op.key is None and op.type in ON_PARTS:
+            return ON_PARTS.apply(op, self.tensor_rank, operands)
         if op.type == "check_finite_and_unscale":
             *gradients, _, scale = operands
             overflows = (self.step, self.rank) in ((1, 0), (3, self.program.ranks + 1))

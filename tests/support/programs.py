@@ -122,8 +122,20 @@ def wide():
     """Large enough for the faster kernels."""
     with m.on(0):
         h = nn.LayerNorm(1024)(m.dense(m.features(), 1024))
+        h = h * nn.Layer().create_parameter([1024])
     with m.on(1):
         return m.classify(h)
+
+
+def split_words():
+    """A tied table, an MLP with dropout inside, and a product whose result is gathered."""
+    with m.on(0):
+        table = nn.Embedding(m.VOCABULARY + 1, m.WIDTH)
+        h = table(data("x", [-1, m.LENGTH], "int64"))
+        h = h + m.dense(F.dropout(m.dense(h, 16), 0.1))
+    with m.on(1):
+        logits = paddle.matmul(F.softmax(m.dense(h)), table.weight, transpose_y=True)
+        return F.cross_entropy(logits, data("y", [-1, m.LENGTH], "int64"))
 
 
 def _case(name, build, ranks=2, replicas=2, **settings):
@@ -160,6 +172,10 @@ CASES = {
         _case("sharded", m.chain, optimizer=m.adamw_recipe, strategy=SHARDED),
         _case("faster-kernels", wide, optimizer=m.adamw_recipe, strategy=SHARDED),
         _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
+        _case("split-words", split_words, 2, 1, tensor=2, optimizer=m.clipped_sgd),
+        _case(
+            "split-together", m.chain, tensor=2, optimizer=m.adamw_recipe, strategy=AMP | SHARDED
+        ),
     ]
 }
 

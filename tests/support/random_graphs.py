@@ -89,7 +89,7 @@ CHUNKS = {"1F1B": [1], "F-then-B": [1], "ZBH1": [1], "VPP": [2, 3], "ZBV": [2], 
 
 
 @st.composite
-def recipes(draw, layouts, exact=False):
+def recipes(draw, layouts, exact=False, tensor=1):
     """`layouts` draws (ranks, replicas). With `exact`, the result is that of one process."""
     ranks, replicas = draw(layouts)
     schedule = draw(st.sampled_from(list(CHUNKS)))
@@ -104,6 +104,7 @@ def recipes(draw, layouts, exact=False):
     return {
         "ranks": ranks,
         "replicas": replicas,
+        "tensor": tensor,
         "schedule": schedule,
         "chunks": chunks,
         "micro_batches": draw(st.integers(1, 7)),
@@ -163,6 +164,7 @@ def case_of(recipe):
         {"pipeline_degree": recipe["ranks"], "chunks": recipe["chunks"]},
         {name: value for switch in switches for name, value in switch.items()},
         tuple(map(tuple, recipe["rows"])),
+        tensor=recipe["tensor"],
     )
 
 

@@ -7,6 +7,8 @@ in the loss, or only as a fetch. Nothing here knows which steps mix rows.
 
 import contextlib
 import functools
+import gc
+import multiprocessing
 import random
 import warnings
 from dataclasses import dataclass, replace
@@ -187,7 +189,26 @@ class Step:
 
 
 def tried(step):
-    """The step with the shape of its result, or None if plain Paddle cannot train with it."""
+    """The step with the shape of its result, or None if plain Paddle cannot train with it.
+
+    Some kernels corrupt the heap when their operands do not fit, so a child process tries.
+    """
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: theirs.send(_found_by_trying(step)))
+    child.start()
+    theirs.close()
+    try:
+        found = ours.recv() if ours.poll(30) else None
+    except EOFError:
+        found = None
+    child.kill()
+    child.join()
+    return found and replace(step, **found)
+
+
+def _found_by_trying(step):
+    gc.disable()  # the parent's executors cannot be freed without their threads
     with fresh_programs() as (main, _), warnings.catch_warnings(), contextlib.suppress(Exception):
         warnings.simplefilter("ignore")
         x = m.features()
@@ -206,13 +227,12 @@ def tried(step):
         multiples = [a * PROBES[1] == b * PROBES[0] for a, b in pairs]
         changing = [a != b for a, b in pairs]
         has_rows = changing == multiples and sum(multiples) == 1
-        return replace(
-            step,
-            use="mean" if step.use == "rows" and not has_rows else step.use,
-            sizes=few.shape,
-            multiples=tuple(multiples),
-            magnitude=float(np.abs(few.astype("float32")).max()) or 1.0,
-        )
+        return {
+            "use": "mean" if step.use == "rows" and not has_rows else step.use,
+            "sizes": few.shape,
+            "multiples": tuple(multiples),
+            "magnitude": float(np.abs(few.astype("float32")).max()) or 1.0,
+        }
     return None
 
 
@@ -275,7 +295,7 @@ def case_from(steps, **fields):
 def case_of(seed, documented=False, **fields):
     """A `Case` that plain Paddle can train. `fields` are the case's, such as its ranks.
 
-    With `documented`, the calls include the examples in Paddle's manual, which take a while to read.
+    With `documented`, the calls include the examples in Paddle's manual, which are slow to read.
     """
     draw, calls = random.Random(seed), catalogue(documented)
     while True:

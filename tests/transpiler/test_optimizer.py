@@ -79,7 +79,6 @@ def test_a_value_that_flows_back_names_both_lines():
         ({"pipeline_configs": {"accumulate_steps": 0}}, "accumulate_steps is 0.*at least 1"),
         ({"pipeline_configs": {"accumulate_steps": -2}}, "accumulate_steps is -2"),
         ({"dgc": True}, "strategy.dgc"),
-        ({"hybrid_configs": {"mp_degree": 2}}, "mp_degree"),
     ],
 )
 def test_a_bad_strategy(fields, message):

@@ -1,4 +1,4 @@
-"""Measures `parallelize`: its steps beside those of `minimize`, and its memory for weights."""
+"""Measures `parallelize`: beside `minimize`, on tensor ranks, and its memory for weights."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ import paddle.nn.functional as F
 
 import transpiler
 from examples.llama import Config, Llama
-from tools.benchmarks.memory import resident_bytes
 from tools.benchmarks.paddle_gpt import layers_of, static_loss
 from tools.benchmarks.static_graph import pipelined, started
-from tools.benchmarks.workload import LEARNING_RATE, Workload
+from tools.benchmarks.workload import LEARNING_RATE, Workload, resident_bytes, time_steps
 from transpiler import fleet
 
 
@@ -46,6 +45,22 @@ def beside_static(workload: Workload, steps: int) -> dict[str, Any]:
                 times[door]["wall"].append(time.perf_counter() - wall)
                 times[door]["cpu"].append(time.process_time() - cpu)
     return times
+
+
+def split_llama(workload: Workload, steps: int) -> dict[str, Any]:
+    fleet.init(is_collective=True)
+    idle, batch = resident_bytes("VmRSS"), workload.batch()
+    sizes = workload.vocabulary, workload.width, workload.gated_width, workload.layers
+    with paddle.LazyGuard():
+        model = Llama(Config(*sizes, workload.heads))
+    trainer = transpiler.parallelize(
+        model,
+        paddle.optimizer.AdamW(LEARNING_RATE, parameters=model.parameters()),
+        batch,
+        tensor_degree=fleet.worker_num(),
+        accumulate_steps=workload.micro_batches,
+    )
+    return time_steps(lambda: trainer.step(batch), steps) | {"peak": resident_bytes("VmHWM") - idle}
 
 
 def weights(workload: Workload, tied: bool) -> dict[str, Any]:

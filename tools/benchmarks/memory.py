@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,8 @@ import paddle
 
 from tools.benchmarks.paddle_gpt import static_loss
 from tools.benchmarks.static_graph import pipelined, started
-from tools.benchmarks.workload import LEARNING_RATE, Workload
+from tools.benchmarks.workload import LEARNING_RATE, Workload, resident_bytes
 from transpiler import fleet
-
-
-def resident_bytes(field: str) -> int:
-    """VmRSS is the process's memory now, and VmHWM its peak."""
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) * 1024
 
 
 def train(

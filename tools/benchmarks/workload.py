@@ -1,9 +1,10 @@
-"""The GPT that every contender trains, and how a contender is timed."""
+"""The sizes that every contender trains, and how a contender is measured."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ class Workload:
     vocabulary: int = 512
     heads: int = 4
 
+    @property
+    def gated_width(self) -> int:
+        """Of a Llama's MLP."""
+        return self.width * 11 // 4
+
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         size = self.rows * self.micro_batches, self.tokens + 1
         text = np.random.default_rng(0).integers(self.vocabulary, size=size)
@@ -32,6 +38,7 @@ class Workload:
 
 
 WORKLOADS = {"main": Workload(8, 256, 128, 8), "small": Workload(4, 64, 32, 16)}
+TENSOR_LLAMA = Workload(4, 512, 128, 4, vocabulary=8192, heads=8)
 
 
 def time_steps(step: Callable[[], float | None], steps: int) -> dict[str, Any]:
@@ -42,6 +49,13 @@ def time_steps(step: Callable[[], float | None], steps: int) -> dict[str, Any]:
         losses.append(step())
         seconds.append(time.perf_counter() - start)
     return {"seconds": seconds, "losses": losses}
+
+
+def resident_bytes(field: str) -> int:
+    """VmRSS is the process's memory now, and VmHWM its peak."""
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024
 
 
 def report(result: dict[str, Any]) -> None:

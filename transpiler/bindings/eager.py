@@ -16,6 +16,7 @@ from transpiler.bindings.tensors import Tensor
 
 MOST_CHECKED = 1 << 20  # bytes of an array that are checked for changes at each step
 _MOST_COPIED, _GLIMPSE = 1 << 14, 256  # bytes, from a device and of a weight
+_ONE_OP = [f"paddle.nn.initializer.{n}" for n in "constant uniform normal xavier kaiming".split()]
 _PROBES = "_transpiler_hook_probes"
 
 
@@ -85,6 +86,19 @@ def drawn(parameter: Any, place: Any) -> Tensor:
     tensor = core.DenseTensor()
     tensor._share_data_nocheck_with(twin.get_tensor())
     return tensor
+
+
+def initialiser_op(parameter: Any) -> tuple[str, dict[str, Any]] | None:
+    """The type and the settings of the one op that one of Paddle's own initialisers would run."""
+    call = parameter._init_func
+    if getattr(getattr(call, "func", None), "__module__", None) not in _ONE_OP:
+        return None
+    program = paddle.static.Program()
+    with static_mode(), paddle.static.program_guard(program, paddle.static.Program()):
+        meta = paddle.pir.core.ParameterMeta(list(parameter.shape), parameter.dtype)
+        op = call(meta, program.global_block()).get_defining_op()
+    given = (each.get_defining_op().attrs().get("value") for each in op.operands_source())
+    return op.name().removeprefix("pd_op."), op.attrs() | dict(zip(op.get_input_names(), given))
 
 
 def hooks_so_far(tensor: Any) -> int:

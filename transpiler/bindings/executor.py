@@ -53,7 +53,10 @@ def _add_ballast(program: pir.Program, size: int) -> None:
 
 
 class Executable:
-    """Make and run it under `ops_in_order`. It finds persistent values in `scope`."""
+    """Make and run it under `ops_in_order`. It finds persistent values in `scope`.
+
+    `among` is the number of programs in its section, which share one allowance of garbage.
+    """
 
     def __init__(
         self,
@@ -63,13 +66,14 @@ class Executable:
         persistent: Iterable[str],
         scope: Scope,
         place: Any,
+        among: int = 1,
     ) -> None:
         self._program, self._scope = program, scope.new_scope()
         self._inputs = [self._scope.var(name).get_tensor() for name in inputs]
         job, where = core.Job("default"), core.Place()
         job.set_skip_gc_vars({*outputs, *persistent})
         where.set_place(place)
-        garbage = min(program.num_ops() * _GARBAGE_PER_OP, _MOST_GARBAGE)
+        garbage = min(program.num_ops() * _GARBAGE_PER_OP, _MOST_GARBAGE // among)
         # A branch or a loop collects its own garbage, which no ballast reaches.
         has_blocks = any(op.num_regions() for op in program.global_block().ops)
         in_batches = where.is_cpu_place() and not has_blocks

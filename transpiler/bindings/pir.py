@@ -185,6 +185,15 @@ def publish(value: Value, name: str) -> None:
     paddle._pir_ops.set_persistable_value(value, name)
 
 
+def full_like(x: Value, value: float) -> Value:
+    """Paddle's own asks the value for its place, and warns of that."""
+    return ops.full_like(x, value, x.dtype, paddle.base.core.Place())
+
+
+def constant_sizes(sizes: Sequence[int]) -> Value:
+    return ops.full_int_array(list(sizes), data_type("int64"), core.CPUPlace())
+
+
 def combine(values: Sequence[Value]) -> Value:
     return paddle._pir_ops.builtin_combine(list(values))
 

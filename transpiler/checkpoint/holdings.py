@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from passes.ir import OPTIMIZE, Shard, Type
-from transpiler.checkpoint.manifest import RowSlice
+from transpiler.checkpoint.regions import Region, RowSlice, region_of
 from transpiler.runtime.pipeline import Pipeline
 
 MASTER = "_fp32_master_0"  # ends the key of the optimizer's float32 copy of a 16-bit weight
@@ -18,7 +18,7 @@ class LocalTensor:
 
     name: str
     ranks: tuple[int, ...]
-    rows: RowSlice = None
+    region: Region
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,7 @@ class StatePlacement:
         return [part for part in self.parts if rank in part.ranks]
 
     def type_of(self, part: LocalTensor) -> Type:
-        if part.rows is None:
-            return self.type
-        return Type(self.type.dtype, (part.rows[1] - part.rows[0], *self.type.shape[1:]))
+        return Type(self.type.dtype, part.region.shape_in(self.type.shape))
 
 
 Holdings = dict[str, StatePlacement]  # by key
@@ -51,20 +49,23 @@ def holdings(pipeline: Pipeline) -> Holdings:
     own = tuple(name + mark for name in names if program.state[name].distributed for mark in "_@")
     drifting, is_local = statistics(pipeline), pipeline.settings.localsgd
 
-    def part(name: str, replicas: Iterable[int], rows: RowSlice = None) -> LocalTensor:
-        return LocalTensor(name, mesh.ranks(data=replicas, pipeline=program.holders[name]), rows)
+    def parts_of(name: str, shard: Shard, replicas: Iterable[int]) -> Iterator[LocalTensor]:
+        split, at = program.splits.get(name), {"data": replicas, "pipeline": program.holders[name]}
+        for tensor in [[n] for n in range(mesh.tensor)] if split else [[*range(mesh.tensor)]]:
+            region = region_of(split, tensor[0], program.types[name].shape, _rows(shard))
+            yield LocalTensor(shard.name, mesh.ranks(**at, tensor=tensor), region)
 
     found = {}
     for name in names:
         state, shards = program.state[name], program.shards.get(name, ())
-        parts = [part(shard.name, [shard.replica], _rows(shard)) for shard in shards]
+        parts = [part for shard in shards for part in parts_of(name, shard, [shard.replica])]
         distributed = state.distributed or (state.kind == "optimizer" and name.startswith(own))
         found[keys.get(name, name)] = StatePlacement(
             state.kind,
             program.types[name],
             distributed,
             not shards and (distributed or is_local or name in drifting),
-            tuple(parts or [part(name, range(mesh.data))]),
+            tuple(parts or parts_of(name, Shard(name, 0), range(mesh.data))),
         )
     return found
 

@@ -175,7 +175,7 @@ def _share(
         keeps_own = holding.by_replica and manifest.replicas == pipeline.mesh.data
         for part in holding.parts_on(pipeline.here.rank):
             if key in saved and holding.type.size:
-                array = reader.tensor(key, pipeline.here.at.data if keeps_own else 0, part.rows)
+                array = reader.tensor(key, pipeline.here.at.data if keeps_own else 0, part.region)
                 is_stale = key.endswith(_WINDOW) and new != old
                 yield part.name, np.asarray(array * (new / old), array.dtype) if is_stale else array
             elif key.endswith(_WINDOW):

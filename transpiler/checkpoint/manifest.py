@@ -10,14 +10,13 @@ from typing import Any
 from passes.errors import CheckpointError
 from passes.ir import Type
 from passes.mesh import Mesh
+from transpiler.checkpoint.regions import Part, Region, RowSlice
 
 NAME = "manifest.json"
 FORMAT = "paddle-pipeline-transpiler checkpoint"
-VERSION = 1
+VERSION = 2  # which adds tensor ranks. Without those a checkpoint is still written as version 1.
 SAVE_FOLDER = re.compile(r"save-[0-9a-f]{16}")
 TENSOR_FILE = re.compile(r"rank-\d+-\d+\.safetensors")
-
-RowSlice = tuple[int, int] | None  # start and stop on axis 0, or the whole tensor
 
 
 def file_name(rank: int, number: int) -> str:
@@ -37,6 +36,11 @@ class Piece:
     file: str
     replica: int | None = None  # None if all replicas have the same
     rows: RowSlice = None
+    part: Part = None
+
+    @property
+    def region(self) -> Region:
+        return Region(self.rows, self.part)
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,21 @@ class Manifest:
     folder: str
     files: dict[str, File]
     tensors: dict[str, Entry]
+    tensor_ranks: int = 1
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(data=self.replicas, pipeline=self.ranks)
+        return Mesh(data=self.replicas, pipeline=self.ranks, tensor=self.tensor_ranks)
 
     def text(self) -> str:
-        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        content: dict[str, Any] = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        if self.tensor_ranks == 1:
+            del content["tensor_ranks"]
+            content["version"] = 1
+            for piece in (
+                each for entry in content["tensors"].values() for each in entry["pieces"]
+            ):
+                del piece["part"]
         return json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n"
 
 
@@ -98,7 +110,7 @@ def read_manifest(directory: Path) -> Manifest | None:
             f"{path} has format version {version}, which is newer than the version {VERSION} that "
             "this release reads. Upgrade paddle-pipeline-transpiler."
         )
-    if content.pop("sha256", None) != _digest(content) or version != VERSION:
+    if content.pop("sha256", None) != _digest(content) or version not in range(1, VERSION + 1):
         raise damaged(path, "its checksum does not match, so it was altered after the save")
     try:
         return _parse(content)
@@ -128,16 +140,20 @@ def _parse(content: dict[str, Any]) -> Manifest:
         raise ValueError("a file lies outside the checkpoint")
     tensors = {}
     for key, entry in content["tensors"].items():
-        pieces = tuple(
-            Piece(piece["file"], piece["replica"], piece["rows"] and tuple(piece["rows"]))
-            for piece in entry["pieces"]
-        )
+        pieces = tuple(map(_piece, entry["pieces"]))
         if not pieces or any(piece.file not in files for piece in pieces):
             raise ValueError(f"{key} is in none of the files")
         tensors[key] = Entry(**{**entry, "shape": tuple(entry["shape"]), "pieces": pieces})
-    least = {"step": 0, "ranks": 1, "replicas": 1, "merge_steps": 1}
+    least = {"step": 0, "ranks": 1, "replicas": 1, "merge_steps": 1, "tensor_ranks": 1}
+    content = {"tensor_ranks": 1, **content}
     for name, bound in least.items():
         if not isinstance(content[name], int) or content[name] < bound:
             raise ValueError(f"{name} is {content[name]}")
     plain = {name: content[name] for name in (*least, "extra", "folder")}
     return Manifest(**plain, files=files, tensors=tensors)
+
+
+def _piece(given: dict[str, Any]) -> Piece:
+    rows, part = given["rows"], given.get("part")
+    part = part and (part[0], tuple(map(tuple, part[1])))
+    return Piece(given["file"], given["replica"], rows and tuple(rows), part)

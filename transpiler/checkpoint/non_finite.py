@@ -42,5 +42,5 @@ def _saved(
     with contextlib.suppress(CheckpointError), pinned(directory) as manifest:
         if manifest and key in manifest.tensors and manifest.tensors[key].type == state[key].type:
             replica = pipeline.here.at.data % manifest.replicas
-            return widened(Reader(directory, manifest).tensor(key, replica, part.rows))
+            return widened(Reader(directory, manifest).tensor(key, replica, part.region))
     return None

@@ -23,9 +23,10 @@ from transpiler.checkpoint.holdings import holdings
 from transpiler.checkpoint.keys import names_by_key
 from transpiler.checkpoint.refusals import collective, some
 from transpiler.checkpoint.weight_files import DTYPES, INDEX, SINGLE, StoredTensor
-from transpiler.checkpoint.weights import share_of
+from transpiler.checkpoint.weights import masters_of
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.reports import Report
+from transpiler.runtime.tensor_parts import gathered
 from transpiler.runtime.whole_steps import between_steps
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
@@ -72,9 +73,14 @@ def load_weights(
             )
 
         def read(key: str, into: np.ndarray | None = None) -> np.ndarray:
-            type = state[names[key]].type
+            """This rank's part."""
+            type = pipeline.here.types[names[key]]
+            part = state[names[key]].parts_on(pipeline.here.rank)[0].region.part
             array = np.empty(type.shape, array_dtype(type.dtype)) if into is None else into
-            stored[key].read_into(typed(array).T if key in turned else typed(array))
+            if key in turned:
+                stored[key].read_into(typed(array).T, part and (1 - part[0], part[1]))
+            else:
+                stored[key].read_into(typed(array), part)
             return array
 
         def differ(keys: list[str]) -> bool:
@@ -100,7 +106,8 @@ def load_weights(
         here.tear()
         for name, keys in own.items():
             memory = here.memory(name)
-            share = share_of({name: read(keys[0], memory)}, state, here.rank)
+            share = {name: read(keys[0], memory)}
+            share |= masters_of(share, state, here.rank)
             here.write(share, filled=[] if memory is None else [name])
             del share  # before the next is read
         here.is_torn = was_torn
@@ -132,7 +139,9 @@ def save_weights(
         plans.own = _file_names(path, len(writers))
     files = dict(zip(writers, plans.all[0]))
     weight_map = {key: files[program.holders[name][0]] for key, name in names.items()}
-    own_file = files.get(here.at.pipeline) if here.at.data == 0 else None
+    our_file = files.get(here.at.pipeline) if here.at.data == 0 else None
+    own_file = None if here.at.tensor else our_file  # the others only give it their parts
+    pending = [key for key, file in weight_map.items() if file == our_file]
 
     def layout(key: str) -> tuple[np.dtype, tuple[int, ...]]:
         type = program.types[names[key]]
@@ -140,18 +149,26 @@ def save_weights(
         return np.dtype(kept), type.shape[::-1] if key in turned else type.shape
 
     def read(key: str) -> np.ndarray:
-        memory = here.memory(names[key])
-        array = typed(here.read(names[key]) if memory is None else memory)
-        return array.T if key in turned else array
+        pending.remove(key)
+        memory, name = here.memory(names[key]), names[key]
+        array = here.read(name) if memory is None else memory
+        if name in program.splits:
+            array = gathered({name: array}, program.splits, here.tensor_ring, "save_weights")[name]
+        return typed(array).T if key in turned else typed(array)
 
     advice = "Check the folder's free space and permissions."
     try:
         with collective("save_weights", advice=advice) as sizes:
-            own = {key: layout(key) for key, file in weight_map.items() if file == own_file}
+            own = {key: layout(key) for key in pending}
             metadata = {"format": "pt" if format == "torch" else "np"}
-            sizes.own = own_file and weight_files.write_tensors(
-                path / own_file, own, read, metadata
-            )
+            try:
+                sizes.own = own_file and weight_files.write_tensors(
+                    path / own_file, own, read, metadata
+                )
+            finally:  # even after a failure, the ring's ranks must all gather the same tensors
+                for key in weight_files.in_file_order(own):
+                    if key in pending and names[key] in program.splits:
+                        read(key)
     except CheckpointError:
         if own_file:
             (path / own_file).unlink(missing_ok=True)

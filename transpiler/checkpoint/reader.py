@@ -11,9 +11,11 @@ from safetensors import SafetensorError, safe_open
 
 from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint.folder import describe
-from transpiler.checkpoint.manifest import NAME, Manifest, Piece, RowSlice, damaged, file_name
+from transpiler.checkpoint.manifest import NAME, Manifest, Piece, damaged, file_name
+from transpiler.checkpoint.regions import Region, Slices
 
 RANK_STATE = "rank_state"  # in the metadata of each rank's first file
+_ALL = Region()
 
 
 class Reader:
@@ -35,23 +37,23 @@ class Reader:
                 raise damaged(path, "its checksum does not match, so it was altered after the save")
             self._checked.add(name)
 
-    def tensor(self, key: str, replica: int = 0, rows: RowSlice = None) -> np.ndarray:
-        """Some rows of a replica's tensor. Only those rows are taken into memory."""
+    def tensor(self, key: str, replica: int = 0, region: Region = _ALL) -> np.ndarray:
+        """A region of a replica's tensor. Only that is taken into memory."""
         entry = self._manifest.tensors[key]
         pieces = [piece for piece in entry.pieces if piece.replica in (None, replica)]
-        if rows is None and len(pieces) == 1 and pieces[0].rows is None:
-            array, shape = self._read(key, pieces[0], None), entry.shape
+        shape, dtype = region.shape_in(entry.shape), array_dtype(entry.dtype)
+        if same := next((piece for piece in pieces if piece.region == region), None):
+            array = self._read(key, same, None)
+            fits = array.shape == shape and array.dtype == dtype
         else:
-            start, stop = rows or (0, entry.shape[0])
-            parts = []
-            for piece in sorted(pieces, key=lambda piece: piece.rows or ()):
-                first, last = piece.rows or (0, entry.shape[0])
-                if max(start, first) < min(stop, last):
-                    within = max(start, first) - first, min(stop, last) - first
-                    parts.append(self._read(key, piece, within))
-            array = np.concatenate(parts) if parts else np.empty(0)
-            shape = (stop - start, *entry.shape[1:])
-        if array.shape != shape or array.dtype != array_dtype(entry.dtype):
+            array, filled = np.empty(shape, dtype), 0
+            for piece in pieces:
+                for own, theirs in region.shared_with(piece.region, entry.shape):
+                    block = self._read(key, piece, theirs)
+                    if block.shape == array[own].shape and block.dtype == dtype:
+                        array[own], filled = block, filled + block.size
+            fits = filled == array.size
+        if not fits:
             raise damaged(self._directory / NAME, f"the pieces of `{key}` are no {entry.type}")
         return array
 
@@ -60,9 +62,9 @@ class Reader:
         with self._opened(file_name(rank, 0)) as file:
             return json.loads(file.metadata()[RANK_STATE])
 
-    def _read(self, key: str, piece: Piece, rows: RowSlice) -> np.ndarray:
+    def _read(self, key: str, piece: Piece, block: Slices | None) -> np.ndarray:
         with self._opened(piece.file) as file:
-            return np.asarray(file.get_slice(key)[slice(*rows)] if rows else file.get_tensor(key))
+            return np.asarray(file.get_slice(key)[block] if block else file.get_tensor(key))
 
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[Any]:

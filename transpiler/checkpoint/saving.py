@@ -88,6 +88,7 @@ def _save(
                 target.name,
                 {name: File(*file) for files, _ in written.all for name, file in files.items()},
                 entries,
+                pipeline.mesh.tensor,
             )
             folder.commit(path, manifest)
     if first.all[0]:
@@ -165,7 +166,7 @@ def _divide(state: Holdings, pipeline: Pipeline) -> tuple[dict[str, Entry], list
                 files[-1][key] = part.name
                 total[rank] += size
                 in_last_file[rank] += size
-                pieces.append(Piece(file_name(rank, len(files) - 1), replica, part.rows))
+                pieces.append(Piece(file_name(rank, len(files) - 1), replica, **vars(part.region)))
         dtype, shape = holding.type.dtype, holding.type.shape
         entries[key] = Entry(holding.kind, dtype, shape, holding.distributed, tuple(pieces))
     return entries, shares

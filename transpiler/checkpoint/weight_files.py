@@ -18,6 +18,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from passes.errors import CheckpointError
+from transpiler.checkpoint.regions import Part, Region
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 DTYPES: dict[str, np.dtype] = {
@@ -47,11 +48,18 @@ class StoredTensor:
     def __str__(self) -> str:
         return f"`{self.key}` in {self.file}"
 
-    def read_into(self, array: np.ndarray) -> None:
+    def read_into(self, array: np.ndarray, part: Part = None) -> None:
+        """With a part on the first axis, it reads no other rows."""
+        axis, ranges = part or (0, ())
+        row, dtype = self.shape[1:], DTYPES[self.dtype]
+        rows, at = np.atleast_1d(array), 0
         with self.file.open("rb") as file:
-            file.seek(self.start)
-            for piece in _pieces(array):
-                piece[...] = np.fromfile(file, DTYPES[self.dtype], piece.size).reshape(piece.shape)
+            for start, stop in ranges if part and not axis else [(0, len(rows))]:
+                file.seek(self.start + start * math.prod(row) * dtype.itemsize)
+                for piece in _pieces(rows[at : at + stop - start]):
+                    read = np.fromfile(file, dtype, len(piece) * math.prod(row))
+                    piece[...] = Region(part=part if axis else None).of(read.reshape(-1, *row))
+                at += stop - start
 
     def checksum(self, dtype: np.dtype) -> int:
         """Of its values in that dtype."""
@@ -108,6 +116,10 @@ def read_index(path: Path) -> dict[str, str]:
     return dict(names)
 
 
+def in_file_order(layout: Mapping[str, tuple[np.dtype, tuple[int, ...]]]) -> list[str]:
+    return sorted(layout, key=lambda key: -layout[key][0].itemsize)  # which aligns them all
+
+
 def write_tensors(
     path: Path,
     layout: Mapping[str, tuple[np.dtype, tuple[int, ...]]],
@@ -115,7 +127,7 @@ def write_tensors(
     metadata: Mapping[str, str],
 ) -> int:
     """`read` gives one array at a time, in any float type. Returns the bytes of data."""
-    keys = sorted(layout, key=lambda key: -layout[key][0].itemsize)  # which aligns them all
+    keys = in_file_order(layout)
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for key in keys:

@@ -19,6 +19,7 @@ from transpiler.checkpoint.refusals import collective, some
 from transpiler.cluster import session
 from transpiler.comm.channels import Arrays
 from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.tensor_parts import joined
 from transpiler.runtime.whole_steps import between_steps
 
 
@@ -30,16 +31,21 @@ def state_dict(main: Any, layer: Any = None) -> Arrays:
     """
     pipeline = Pipeline.of(main, "state_dict")
     here = pipeline.here
-    holders, ranks = pipeline.program.holders, here.own_replica
+    holders, splits, ranks = pipeline.program.holders, pipeline.program.splits, here.own_replica
     with collective("state_dict", ranks) as asked:
         here.started_scope("state_dict")
         names = names_by_key(pipeline, layer)
         asked.own = list(names.values())
     with collective("state_dict", ranks):
         wanted = sorted({name for each in asked.all for name in each})
-        own = {name: here.read(name) for name in wanted if holders[name][0] == here.at.pipeline}
+        first = (name for name in wanted if holders[name][0] == here.at.pipeline)
+        own = {name: here.read(name) for name in first if name in splits or not here.at.tensor}
     shares = session.current().channels.gather_arrays(ranks, "the weights", own, "state_dict")
-    return {key: shares[holders[name][0]][name] for key, name in names.items()}
+    arrays = {}
+    for name in set(names.values()):
+        parts = [share.pop(name) for share in shares if name in share]
+        arrays[name] = joined(parts, splits[name]) if name in splits else parts[0]
+    return {key: arrays[name] for key, name in names.items()}
 
 
 def set_state_dict(
@@ -63,9 +69,9 @@ def set_state_dict(
         arrays = _take(weights, own, state, strict)
         share = share_of(arrays, state, pipeline.here.rank)
         checked.own = {
-            name: zlib.crc32(array.tobytes())
-            for name, array in share.items()
-            if name in arrays and not state[name].distributed
+            name: zlib.crc32(converted(array, state[name].type.dtype).tobytes())
+            for name, array in arrays.items()
+            if not state[name].distributed
         }
         if extra := [key for key in weights if key not in names]:
             message = f"The model has no weights named {some(extra)}. They were left out."
@@ -123,11 +129,22 @@ def share_of(arrays: Arrays, state: Holdings, rank: int) -> Arrays:
     # The optimizer would overwrite a new 16-bit weight from its old float32 copy.
     masters = {key + MASTER: array for key, array in arrays.items() if key + MASTER in state}
     return {
-        part.name: converted(
-            array[slice(*part.rows)] if part.rows else array, state[key].type.dtype
-        )
+        part.name: converted(part.region.of(array), state[key].type.dtype)
         for key, array in {**masters, **arrays}.items()
         for part in state[key].parts_on(rank)
+    }
+
+
+def masters_of(held: Arrays, state: Holdings, rank: int) -> Arrays:
+    """The optimizer's float32 copies of 16-bit weights, for this rank's own parts of those."""
+    return {
+        part.name: converted(
+            part.region.inside(state[name].parts_on(rank)[0].region, array, master.type.shape),
+            master.type.dtype,
+        )
+        for name, array in held.items()
+        if (master := state.get(name + MASTER))
+        for part in master.parts_on(rank)
     }
 
 

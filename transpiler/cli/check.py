@@ -15,7 +15,7 @@ from passes.layout import resolve_mesh
 from transpiler.cli import script
 
 _TEXT = """\
-Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}.
+Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}{split}.
   stages         {stages:>11,}
   micro-batches  {micro_batches:>11,}  under {schedule}
   ops            {ops:>11,}  in one pipeline; none reads a value too early or too late
@@ -35,17 +35,18 @@ def check(world_size: int, output: str, **source: Any) -> None:
     """
     with _collected_warnings() as warned:
         imported = script.import_script(world_size, **source)
-        from transpiler.optimizer import warn_of_mixed_rows
+        from transpiler.optimizer import warn_of_doubts
 
         graph, settings = imported.graph, imported.settings
         with script.stdout_to_stderr():
             compiled = compile_job(graph, settings, resolve_mesh(graph.marks, settings, world_size))
-        warn_of_mixed_rows(compiled)
+        warn_of_doubts(compiled)
     layout = compiled.plan.layout
     report = {
         **asdict(compiled.summary),
         "replicas": layout.mesh.data,
         "pipeline_degree": layout.mesh.pipeline,
+        **({"tensor_degree": layout.mesh.tensor} if layout.mesh.tensor > 1 else {}),
         "stages": layout.stages,
         "micro_batches": settings.accumulate_steps,
         "schedule": settings.schedule_mode,
@@ -54,7 +55,10 @@ def check(world_size: int, output: str, **source: Any) -> None:
     if output == "json":
         click.echo(json.dumps(report))
     else:
-        click.echo(_TEXT.format_map(report).replace("Verified 1 ranks", "Verified 1 rank"))
+        split = f" x {layout.mesh.tensor} tensor ranks" * (layout.mesh.tensor > 1)
+        click.echo(
+            _TEXT.format(**report, split=split).replace("Verified 1 ranks", "Verified 1 rank")
+        )
         for warning in warned:
             click.secho(f"Warning: {warning}", fg="yellow")
 

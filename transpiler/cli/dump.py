@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from passes.analysis.tensor.search import find_splits
 from passes.compile import compile_job
 from passes.errors import TranspileError
 from passes.ir import Program
@@ -65,7 +66,8 @@ def dump(
         else:
             mesh = resolve_mesh(graph.marks, settings, world_size)
             program = _program_after(after, graph, settings, mesh)
-        listing = list_ranks(program, mesh, mesh.ranks() if rank is None else [rank])
+        ranks = mesh.ranks() if rank is None else [rank]
+        listing = list_ranks(program, mesh, ranks, find_splits(graph, mesh.tensor))
         whole, listing = listing, listing.only(sections, stage)
         if output == "pir":
             from transpiler.cli.dumps import as_pir

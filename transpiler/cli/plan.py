@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from passes.analysis.symbols import ASSUMED_SIZE
+from passes.analysis.tensor.summary import as_json, summary_lines
 from passes.compile import compile_training
 from passes.errors import TranspileError
 from passes.hardware import CPU, H100
@@ -136,6 +137,9 @@ def _as_json(planner: Planner, expected: Forecast) -> dict[str, object]:
         "peak_bytes": expected.peak_bytes,
         "idle_share": expected.idle_share,
         "measured": planner.timings.measured,
+        **(
+            {"tensor": as_json(planner.graph, planner.tensors)} if planner.tensors.parts > 1 else {}
+        ),
     }
 
 
@@ -180,6 +184,10 @@ def _notes(planner: Planner, expected: Forecast) -> list[str]:
         notes.append(f"The inputs' other unknown sizes are taken to be {ASSUMED_SIZE}.")
     if planner.layout.mesh.pipeline != planner.layout.degree:
         notes.append("A world of one runs these ranks' stages in turn, in one process.")
+    if planner.tensors.parts > 1:
+        notes += summary_lines(planner.graph, planner.tensors)
+    elif settings.tensor_degree > 1:
+        notes.append("A world of one splits nothing. Give --world-size to see the tensor ranks.")
     return notes
 
 

@@ -28,14 +28,18 @@ class BatchSampler(paddle.io.BatchSampler):
         shuffle: bool = False,
         drop_last: bool = False,
         seed: int = 0,
+        *,
+        tensor_degree: int = 1,
     ) -> None:
         membership = session.current().membership
         self.batch_size = _whole("batch_size", batch_size, 1)
-        mesh = Mesh.filling(membership.size, pipeline=_whole("pipeline_degree", pipeline_degree, 1))
-        if mesh is None:
+        pipeline = _whole("pipeline_degree", pipeline_degree, 1)
+        tensor = _whole("tensor_degree", tensor_degree, 1)
+        if (mesh := Mesh.filling(membership.size, pipeline=pipeline, tensor=tensor)) is None:
+            degrees = "pipeline_degree" + " and tensor_degree" * (tensor > 1)
             raise TranspileError(
                 f"BatchSampler: the world's {membership.size} ranks do not divide into pipelines "
-                f"of {pipeline_degree}. Give the pipeline_degree that the optimizer has."
+                f"of {pipeline * tensor}. Give the {degrees} that the optimizer has."
             )
         self.replica, self.replicas = mesh.coordinates(membership.rank).data, mesh.data
         self.shuffle, self.drop_last, self.seed = shuffle, drop_last, _whole("seed", seed, 0)

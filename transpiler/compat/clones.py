@@ -42,15 +42,16 @@ def check_has_weights(program: Any, scope: Scope | None) -> None:
     """Refuses a clone that Paddle would run itself, if other ranks hold some of its weights."""
     original = _originals.get(program) if pir.is_program(program) else None
     pipeline = Pipeline.find(original()) if original else None
-    if pipeline is None or pipeline.mesh.pipeline == 1:
+    if pipeline is None or pipeline.mesh.size == pipeline.mesh.data:
         return
     scope = scope or paddle.static.global_scope()
     placed = (name for name in persistent_types(program) if name in pipeline.program.holders)
     for name in placed:
-        if not pipeline.here.holds(name) and tensors.find(scope, name) is None:
+        is_missing = not pipeline.here.holds(name) and tensors.find(scope, name) is None
+        if is_missing or name in pipeline.program.splits:
             raise TranspileError(
-                f"This clone of the main program needs `{name}`, which another rank holds. "
-                + _FOR_TEST
+                f"This clone of the main program needs `{name}`, which another rank holds"
+                f"{'' if is_missing else ' a part of'}. {_FOR_TEST}"
             )
 
 

@@ -107,7 +107,9 @@ def _refuse_part(call: str, program: Any, scope: Any = None) -> None:
 def _refuse_names(call: str, names: Iterable[str], scope: Any = None) -> None:
     pipelines = _pipelines(scope)
     placed = (name for name in names if any(name in each.program.holders for each in pipelines))
-    if elsewhere := sorted(n for n in placed if not any(each.here.holds(n) for each in pipelines)):
+    if elsewhere := sorted(
+        n for n in placed if not any(each.here.holds_whole(n) for each in pipelines)
+    ):
         raise CheckpointError(
             f"{call} would get only a part of the model, since other ranks hold {some(elsewhere)}. "
             "On every rank, call transpiler.save_checkpoint(directory, main), or "

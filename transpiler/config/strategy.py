@@ -25,6 +25,7 @@ _HARMLESS = (
     "hybrid_configs.*.release_gradients hybrid_configs.pp_configs.use_batch_p2p_comm "
     "hybrid_configs.pp_configs.delay_scale_loss hybrid_configs.pp_configs.enable_dynamic_shape "
     "hybrid_configs.pp_configs.clear_every_step_cache hybrid_configs.pp_configs.enable_timer "
+    "tensor_parallel tensor_parallel_configs.tensor_init_seed hybrid_configs.mp_configs.* "
     "gradient_scale_configs.scale_gradient build_strategy.fuse* build_strategy.enable_* "
     "build_strategy.cache_runtime_context build_strategy.allow_cuda_graph_capture"
 ).split()
@@ -46,7 +47,7 @@ _INSTEAD = {
     ),
     "build_strategy.reduce_strategy": "To split the optimizer's state, set strategy.sharding.",
     "build_strategy.debug_graphviz_path": "Use `transpiler dump --format dot`.",
-    "hybrid_configs.order": 'The ranks of a pipeline are consecutive. Put "dp" before "pp".',
+    "hybrid_configs.order": 'Ranks go by "dp", then "pp", then "mp". Give them in that order.',
     "*": "Leave it at its default.",
 }
 # By the strategy's field, the option that it sets.
@@ -67,6 +68,8 @@ def options_of(strategy: Any, options: dict[str, Any]) -> dict[str, Any]:
     if changed.get("a_sync") is False:
         del changed["a_sync"]
     for field, value in changed.items():
+        if _OPTIONS.get(field) == "tensor_degree" and not _is_switched_on(field, strategy):
+            continue
         if field in _OPTIONS:
             name = _OPTIONS[field]
             if name in merged and (name == "checkpoints" or merged[name] != value):
@@ -101,7 +104,8 @@ def changed_fields(strategy: Any) -> dict[str, Any]:
         if vars(strategy).get(name, field.default_value) != field.default_value:
             changed[name] = vars(strategy)[name]
     order = list(strategy.hybrid_parallel_order)
-    if [axis for axis in order if axis in ("dp", "pp")] == ["pp", "dp"]:
+    axes = ["dp", "pp", *["mp"] * ("hybrid_configs.mp_degree" in changed)]
+    if [axis for axis in order if axis in axes] != [axis for axis in axes if axis in order]:
         changed["hybrid_configs.order"] = order
     return changed
 

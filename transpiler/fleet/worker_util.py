@@ -40,17 +40,20 @@ class UtilBase:
         _check_workers(comm_world)
         world().barrier()
 
-    def get_file_shard(self, files: list[str], pipeline_degree: int | None = None) -> list[str]:
+    def get_file_shard(
+        self, files: list[str], pipeline_degree: int | None = None, *, tensor_degree: int = 1
+    ) -> list[str]:
         """This worker's run of `files`. With `pipeline_degree`, a replica's ranks get the same."""
         if not isinstance(files, list):
             raise TranspileError(f"files is a {type(files).__name__}, but must be a list.")
         ranks = 1 if pipeline_degree is None else COUNT("pipeline_degree", pipeline_degree)
         job = world()
-        if pipeline_degree is None:
+        tensor = COUNT("tensor_degree", tensor_degree)
+        if pipeline_degree is None and tensor == 1:
             _warn_if_pipelined()
-        if (mesh := Mesh.filling(job.size, pipeline=ranks)) is None:
+        if (mesh := Mesh.filling(job.size, pipeline=ranks, tensor=tensor)) is None:
             raise TranspileError(
-                f"The world size, {job.size}, is not a multiple of pipeline_degree={ranks}."
+                f"The world size, {job.size}, is not a multiple of {_degrees(ranks, tensor)}."
             )
         each, extra = divmod(len(files), mesh.data)
         replica = mesh.coordinates(job.rank).data
@@ -69,12 +72,16 @@ def _check_workers(comm_world: str) -> None:
         )
 
 
+def _degrees(pipeline: int, tensor: int) -> str:
+    return f"pipeline_degree={pipeline}" + f", tensor_degree={tensor}" * (tensor > 1)
+
+
 def _warn_if_pipelined() -> None:
-    ranks = max((pipeline.mesh.pipeline for pipeline in Pipeline.alive), default=1)
-    if ranks > 1:
+    degrees = max(((p.mesh.pipeline, p.mesh.tensor) for p in Pipeline.alive), default=(1, 1))
+    if degrees != (1, 1):
         warnings.warn(
             "get_file_shard gives each rank other files, but the ranks of one pipeline need the "
-            f"same rows. For training data, call get_file_shard(files, pipeline_degree={ranks}).",
+            f"same rows. For training data, call get_file_shard(files, {_degrees(*degrees)}).",
             TranspileWarning,
             stacklevel=3,
         )

@@ -45,13 +45,13 @@ Runnable = Executable | _OnDevice
 
 
 def build_executable(
-    lowering: Lowering, block: Block, scope: Scope, device: Accelerator
+    lowering: Lowering, block: Block, scope: Scope, device: Accelerator, among: int = 1
 ) -> Runnable:
     """Whatever the ops overwrite, of `inputs` and `state`, has changed after each run."""
     ops, inputs, outputs, state = block
     if device.name == "cpu":
-        program = lowering.lower(block)
-        return Executable(program, inputs, [*map(published, outputs)], state, scope, device.place)
+        program, names = lowering.lower(block), [*map(published, outputs)]
+        return Executable(program, inputs, names, state, scope, device.place, among)
     _refuse_lost_updates(lowering, ops, device.name)
     return _OnDevice(lowering, block, scope, device)
 

@@ -31,7 +31,7 @@ def linear(result: Type, x: pir.Value, weight: pir.Value, bias: pir.Value) -> pi
 @builder
 def bias_gradient(result: Type, gradient: pir.Value) -> pir.Value:
     rows = _view(gradient, [-1, *result.shape])
-    ones = paddle.ones_like(_ops.slice(rows, [1], [0], [1], [1], [1]))
+    ones = pir.full_like(_ops.slice(rows, [1], [0], [1], [1], [1]), 1.0)
     return _product(ones, rows)
 
 
@@ -60,11 +60,19 @@ def fast_layer_norm_grad(
     shift = _ops.multiply(_product(rows, gain), per_element)
     slope = _ops.multiply(_product(both, gain), per_element)
     h = _ops.affine_channel(rows, gain, paddle.zeros([width], gain.dtype), "NHWC")
-    direct = by_rows(h, inverse_std, paddle.zeros_like(shift))
+    direct = by_rows(h, inverse_std, pir.full_like(shift, 0.0))
     dx = _ops.reshape_(_ops.add(direct, by_rows(normalised, slope, shift)), paddle.shape(x))
     pir.set_shape(dx, list(result.shape))
-    ones = paddle.ones_like(shift)
+    ones = pir.full_like(shift, 1.0)
     return [dx, _product(ones, both), _product(ones, rows)]
+
+
+@builder
+def fast_gain_grad(
+    result: Type, x: pir.Value, gain: pir.Value, gradient: pir.Value
+) -> list[pir.Value]:
+    of_gain = bias_gradient(Type(result.dtype, result.shape[-1:]), _ops.multiply(gradient, x))
+    return [_ops.multiply(gradient, gain), of_gain]
 
 
 @builder

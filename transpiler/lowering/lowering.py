@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import paddle
 
-from passes.ir import OPAQUE, Op, Trait, Type
+from passes.ir import OPAQUE, Op, Program, Trait, Type
 from transpiler.bindings import guards, pir, precision
 from transpiler.frontend.originals import Original
 from transpiler.lowering import builders, empty_tensors, fast_kernels  # noqa: F401  (it adds builders)
+from transpiler.lowering.tensor_rank import TensorRank, resized
 
 
 class Block(NamedTuple):
@@ -28,6 +29,14 @@ class Lowering:
     originals: Sequence[Original]
     types: Mapping[str, Type]
     test_mode: bool = False
+    tensor_rank: TensorRank | None = None
+
+    @staticmethod
+    def of(
+        program: Program, originals: Sequence[Original], tensor_rank: int, test_mode: bool = False
+    ) -> "Lowering":
+        part = TensorRank(program, tensor_rank) if program.splits else None
+        return Lowering(originals, program.types_on(tensor_rank), test_mode, part)
 
     def lower(self, block: Block, on_host: Collection[str] = ()) -> pir.Program:
         """The inputs `on_host` stay there. Paddle moves all others to the executor's device."""
@@ -45,6 +54,8 @@ class Lowering:
                     results = self._build(op, operands)
                 else:
                     results = self._clone(op, self.originals[op.key], operands)
+                if self.tensor_rank:
+                    self._declare_shapes(op, results)
                 values.update(zip(op.outputs, results))
                 self._give_source(op, results)
             for name in outputs:
@@ -67,6 +78,16 @@ class Lowering:
                 names.update(op.inputs)
         return names
 
+    def _declare_shapes(self, op: Op, results: list[pir.Value]) -> None:
+        """A clone has the shapes of the whole, and Paddle cannot infer all of a part's."""
+        for name, result in zip(op.outputs, results):
+            if (
+                name
+                and self.types[name].dtype != OPAQUE
+                and pir.type_of(result) != self.types[name]
+            ):
+                pir.set_shape(result, self.types[name].shape)
+
     def _give_source(self, op: Op, results: list[pir.Value]) -> None:
         """Paddle's errors quote an op's call stack, which gradients and fused ops lack."""
         made = next((r for n, r in zip(op.outputs, results) if n and n not in op.inputs), None)
@@ -79,7 +100,10 @@ class Lowering:
             made.get_defining_op().callstack = [f'  File "{file}", line {line}, in {op.type}']
 
     def _build(self, op: Op, operands: list[pir.Value]) -> list[pir.Value]:
-        results = builders.build(op, self.types.get(next(iter(op.outputs), "")), operands)
+        results = self.tensor_rank.build(op, operands) if self.tensor_rank else None
+        results = results or builders.build(
+            op, self.types.get(next(iter(op.outputs), "")), operands
+        )
         for index, (name, result) in enumerate(zip(op.outputs, results)):
             if name in op.inputs:
                 target = operands[op.inputs.index(name)]
@@ -103,6 +127,8 @@ class Lowering:
             operands = [precision.widen(operand) for operand in operands]
 
         copy = functools.partial(self._copy, op, original)
+        if self.tensor_rank:
+            copy = functools.partial(self.tensor_rank.clone, op, copy)
         if Trait.MAY_BE_EMPTY in op.traits:
             results = empty_tensors.lower(op, original.op, operands, self.types, copy)
         else:
@@ -113,15 +139,17 @@ class Lowering:
                 results[index] = pir.ops.cast(results[index], pir.data_type(self.types[name].dtype))
         return results
 
-    @staticmethod
-    def _copy(op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:
+    def _copy(self, op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:
         mapping = pir.new_mapping()
         for old, new in zip(original.inputs, operands):
             mapping.add(old, new)
         for old, positions in original.lists:
             mapping.add(old, pir.combine([operands[index] for index in positions]))
         for part in (*original.before, original.op, *original.after):
+            sizes = self._local_sizes(op, part, mapping) if part is original.op else {}
             copy = pir.clone_op(part, mapping)
+            for index, value in sizes.items():
+                copy.operand(index).set_source(value)
             if copy.has_attr("persistable"):  # it would stay in the user's scope for good
                 copy.erase_attr("persistable")
 
@@ -132,6 +160,17 @@ class Lowering:
                 pir.drop_result(new)
             results.append(new)
         return results
+
+    def _local_sizes(
+        self, op: Op, original: pir.Operation, mapping: pir.Mapping
+    ) -> dict[int, pir.Value]:
+        """By their places, the operands that must have this tensor rank's sizes."""
+        found = {}
+        for slot, resize in (self.tensor_rank.resizes(op) if self.tensor_rank else {}).items():
+            index = original.get_input_names().index(slot)
+            given = op.attrs.get(slot) or mapping.look_up(original.operand_source(index))
+            found[index] = resized(given, resize)
+        return found
 
 
 def published(name: str) -> str:

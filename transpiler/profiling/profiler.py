@@ -40,9 +40,13 @@ def profile(
             f"--profile measures this machine's {device}, but the hardware is of the kind "
             f'"{hardware.kind}". Leave one of them out.'
         )
-    planner = Planner(
-        imported.graph, replace(imported.settings, plan=None, hardware=hardware), mesh
-    )
+    settings = replace(imported.settings, plan=None, hardware=hardware)
+    if mesh.tensor > 1:  # the ops are timed whole, and their parts are priced in proportion
+        unsplit = replace(imported, settings=replace(settings, memory_limit=None))
+        whole, _ = profile(unsplit, replace(mesh, tensor=1), report)
+        planner = Planner(imported.graph, settings, mesh, whole.timings)
+        return planner, fitting_choice(planner)
+    planner = Planner(imported.graph, settings, mesh)
     choice = fitting_choice(planner)
     split = splits_backward(choice.schedule)
     if planner.layout.planned:

@@ -25,6 +25,7 @@ class StepContext:
     seed: int = 0
     step: int = 0
     shared_seed: int = 0  # the first rank's
+    tensor_rank: int = 0
     replica: int = 0
     replicas: int = 1
     rows: tuple[int, int, int] = (0, 0, 0)  # the micro-batch's start and stop, and the batch's rows
@@ -90,11 +91,11 @@ def c_sync_comm_stream(host: Host, *, ring_id: int) -> None:
 
 
 @HOST_OPS.add
-def seed(host: Host, *, stream: int, shared: bool) -> None:
+def seed(host: Host, *, stream: int, shared: bool, split: bool) -> None:
     context = host.context
     # Replicas may be seeded differently, but what has no rows must be the same on all.
     own = (context.shared_seed,) if shared else (context.seed, context.replica, context.micro_batch)
-    text = repr((context.step, stream, *own)).encode()
+    text = repr((context.step, stream, *own, *[context.tensor_rank] * split)).encode()
     host.device.manual_seed(int.from_bytes(hashlib.blake2s(text).digest()[:7], "little"))
 
 

@@ -4,12 +4,12 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from passes.errors import TranspileError
 from passes.ir import Op, Type
-from passes.sections import SectionKey
+from passes.sections import Section, SectionKey
 from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.executor import Scope
 from transpiler.bindings.tensors import Tensor
@@ -48,6 +48,7 @@ class Instruction:
     inputs: tuple[str, ...]
     outputs: tuple[Output, ...]
     run: Callable[[list[Tensor]], Sequence[Tensor] | None]
+    spent: tuple[str, ...] = ()  # of the update's own values, those that nothing reads afterwards
 
 
 class Backend(NamedTuple):
@@ -86,7 +87,11 @@ class Interpreter:
         code = self._code.get((key, keep))
         if code is None:
             units = self.sections.get(key, ())
-            code = self._code[key, keep] = [self._compile(unit, keep) for unit in units]
+            among = sum(not unit.on_host for unit in units)
+            code = [self._compile(unit, keep, among) for unit in units]
+            if key.section == Section.UPDATE:
+                code = self._freeing(code, keep)
+            self._code[key, keep] = code
         for instruction in code:
             inbox = frame.inboxes.pop(instruction.unit, {}) if frame else {}
             inputs = [
@@ -97,7 +102,18 @@ class Interpreter:
             except SectionSkipped:
                 return
             self._deliver(instruction, results or (), frame)
+            for name in instruction.spent:
+                self.values.pop(name, None)
             del results, inputs
+
+    def _freeing(self, code: list[Instruction], keep: frozenset[str]) -> list[Instruction]:
+        """An update that needs whole tensors gathers them one parameter after another."""
+        own = (name for each in code for name in each.unit.defines if name not in keep)
+        spent = defaultdict(list)
+        for name in own:
+            if readers := self._readers.get(name):
+                spent[readers[-1]].append(name)
+        return [replace(each, spent=tuple(spent[each.unit])) for each in code]
 
     def _deliver(
         self, instruction: Instruction, results: Sequence[Tensor], frame: Frame | None
@@ -130,7 +146,7 @@ class Interpreter:
             )
         return tensor
 
-    def _compile(self, unit: Unit, keep: frozenset[str]) -> Instruction:
+    def _compile(self, unit: Unit, keep: frozenset[str], among: int) -> Instruction:
         outputs = []
         for name in unit.defines:
             readers = [*self._readers.get(name, ()), *([_KEPT] if name in keep else [])]
@@ -146,7 +162,7 @@ class Interpreter:
         state = [name for name in unit.reads if name in self.state]
         names = tuple(output.name for output in outputs)
         block = Block(unit.ops, inputs, names, state)
-        executable = self._executable((unit, names), self.lowering, block)
+        executable = self._executable((unit, names), self.lowering, block, among)
 
         def compute(given: list[Tensor]) -> list[Tensor]:
             start = time.perf_counter()
@@ -157,11 +173,15 @@ class Interpreter:
 
         return Instruction(unit, inputs, tuple(outputs), compute)
 
-    def _executable(self, key: object, lowering: Lowering, block: Block) -> Runnable:
+    def _executable(
+        self, key: object, lowering: Lowering, block: Block, among: int = 1
+    ) -> Runnable:
         if key not in self._executables:
             for name in block.state:
                 self._held(name)
-            self._executables[key] = build_executable(lowering, block, self.scope, self.device)
+            self._executables[key] = build_executable(
+                lowering, block, self.scope, self.device, among
+            )
         return self._executables[key]
 
     def _zeros(self, type: Type, tensor: Tensor | None) -> Tensor:

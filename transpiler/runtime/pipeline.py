@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import re
 import warnings
 import weakref
 from typing import Any, ClassVar
@@ -71,8 +72,10 @@ class Pipeline:
         # The optimizer's state, with its learning rate, is not broadcast, so it must start equal.
         own = {name for name, state in program.state.items() if state.kind == "optimizer"}
         fills = [op.attrs.get("value") for op in program.startup if own & {*op.outputs}]
-        what = ops, fills, program.types, program.orders, self.compiled.plan.layout
-        return hashlib.blake2s(repr(what).encode(), digest_size=8).hexdigest()
+        what = ops, fills, program.types, program.splits, program.orders, self.compiled.plan.layout
+        # Paddle gives every zero attribute the sign of the first that this process made.
+        text = re.sub(r"-0\.0\b", "0.0", repr(what))
+        return hashlib.blake2s(text.encode(), digest_size=8).hexdigest()
 
     def variant(self, batch_inputs: Names, fetched: Names, trains: bool) -> Compiled:
         """The job for these inputs having rows. For training, `fetched` need only have metrics."""

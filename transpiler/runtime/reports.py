@@ -50,7 +50,7 @@ def layout(main: Any) -> RankLayout:
     pipeline = Pipeline.of(main, "layout")
     here, program = pipeline.here, pipeline.program
     names = (name for name, state in program.state.items() if state.kind == "parameter")
-    held = {name: program.types[name].shape for name in names if here.holds(name)}
+    held = {name: here.types[name].shape for name in names if here.holds(name)}
     stages = program.stages_on(here.at.pipeline)
     return RankLayout(here.at.data, stages, pipeline.mesh.data, parameters=held)
 
@@ -69,6 +69,7 @@ def last_step(main: Any) -> StepReport:
         _squared_norm(tensors.to_array(interpreter.values[gradient]))
         for name, gradient in program.gradients.items()
         if program.holders[name][0] == here.at.pipeline
+        and (name in program.splits or here.at.tensor == 0)
         and (name in apart or not spans_replicas or here.at.data == 0)
     )
     loss_scale, found_inf = program.scaling.loss_scale or "", program.scaling.found_inf or ""

@@ -13,6 +13,7 @@ from passes.ir import GLOBAL_ROWS, GLOBAL_SHARE, REPLICA_ROWS, REPLICA_SHARE, RO
 from passes.mesh import Axes
 from passes.schedules.timeline import Span
 from passes.sections import AFTER_TASKS, Section, SectionKey
+from passes.splits import Split
 from transpiler.bindings import tensors
 from transpiler.bindings.executor import ops_in_order
 from transpiler.bindings.tensors import Tensor
@@ -31,6 +32,7 @@ class Step:
     batch: Batch
     number: int
     shared_seed: int = 0
+    seed: int | None = None  # the first tensor rank's, if that is another rank
 
 
 class Runner:
@@ -40,6 +42,7 @@ class Runner:
         ops = [op for op in ops if op.runs_on(at.data)]
         self.interpreter = Interpreter(sections_of(ops), self.program.state, backend)
         self.interpreter.host.context.replica = at.data
+        self.interpreter.host.context.tensor_rank = at.tensor
         self.interpreter.host.context.replicas = compiled.plan.layout.mesh.data
         self.rank = compiled.plan.layout.mesh.rank_at(at)
         self.spans: list[Span] = []  # of the latest step, by `time.perf_counter`
@@ -62,8 +65,8 @@ class Runner:
             for index in range(step.batch.micro_batches)
         ]
         context, generator = self.interpreter.host.context, self.device.get_rng_state()
-        context.seed, context.step = self.device.initial_seed(), step.number
-        context.shared_seed = step.shared_seed
+        context.seed = self.device.initial_seed() if step.seed is None else step.seed
+        context.shared_seed, context.step = step.shared_seed, step.number
         self.interpreter.given = functools.partial(self._given, step, 0)
         self._batch = step.batch
         self.spans, self.interpreter.busy_seconds = [], 0.0
@@ -82,6 +85,12 @@ class Runner:
         self.interpreter.host.before_copy()
         found = {name: self._fetch(name, each, step, frames) for name, each in sources.items()}
         return {name: array for name, array in found.items() if array is not None}
+
+    def split_of(self, name: str) -> Split | None:
+        """If `run` returns only this tensor rank's part of a value."""
+        return self.program.splits.get(
+            name if name in self.program.state else self._source_of(name) or ""
+        )
 
     def take_over(self, other: "Runner") -> None:
         """Shares the gradients' memory with the runner of the step before."""

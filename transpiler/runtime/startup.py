@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from passes.analysis.dataflow import needed_for
+from passes.errors import TranspileError
 from passes.ir import Op, Program
 from passes.ops.inserted import COMMUNICATION, SYNCS
 from passes.sections import Section, SectionKey, name_stages
+from passes.splits import Split
 from transpiler.bindings import pir, tensors
 from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.cluster import session
@@ -20,6 +22,7 @@ from transpiler.runtime.handshake import check_same_program
 from transpiler.runtime.interpreter import Backend, Interpreter
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.rings import aborting_on_error, open_rings
+from transpiler.runtime.tensor_parts import part_of
 from transpiler.runtime.units import units_of
 
 _ATTRIBUTE = "_transpiler_startup"  # on the user's startup program
@@ -49,6 +52,7 @@ class Startup:
         # It initialises more than one pipeline knows of, so run it all and free the excess.
         with ops_in_order():
             run_plainly()
+        self._keep_parts(scope)
         for pipeline in self.pipelines:
             own = _own_ops(pipeline)
             added = [n for n, state in pipeline.program.state.items() if state.kind == "optimizer"]
@@ -59,6 +63,22 @@ class Startup:
         for name in placed:
             if not any(pipeline.here.holds(name) for pipeline in self.pipelines):
                 tensors.release(scope, name)
+
+    def _keep_parts(self, scope: Scope) -> None:
+        splits: dict[str, Split | None] = {}
+        for program in (pipeline.program for pipeline in self.pipelines):
+            for name in (n for n, state in program.state.items() if state.kind != "optimizer"):
+                if splits.setdefault(name, program.splits.get(name)) != program.splits.get(name):
+                    raise TranspileError(
+                        f"Two programs share `{name}`, but split it over tensor ranks in different "
+                        "ways. Train them as one program, with a list of optimizers, or leave "
+                        "tensor_degree out."
+                    )
+        for name, split in splits.items():
+            if split and (whole := tensors.find(scope, name)) is not None:
+                part = next(p.here.at.tensor for p in self.pipelines if name in p.program.splits)
+                array = part_of(tensors.to_array(whole), split, part)
+                tensors.store(scope, name, tensors.from_array(array, accelerator().place))
 
 
 def start(pipeline: Pipeline, scope: Scope) -> None:
@@ -89,7 +109,7 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
     ids = channels.exchange(here.world, "the startup program", pipeline.id, "startup")
     check_same_program(here.world, ids)
     groups = open_rings(pipeline.compiled, here.world)
-    lowering = Lowering(pipeline.imported.originals, program.types)
+    lowering = Lowering.of(program, pipeline.imported.originals, here.at.tensor)
     with aborting_on_error():
         run_once(ops, program, Backend(lowering, scope, groups, accelerator()))
     here.scope, here.last_runner, here.runners = scope, None, {}

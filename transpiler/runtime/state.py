@@ -22,6 +22,8 @@ class RankState:
         self.world = mesh.ranks()
         self.replicas = [mesh.ranks(data=[replica]) for replica in range(mesh.data)]
         self.own_replica = self.replicas[self.at.data]
+        self.tensor_ring = mesh.along(rank, "tensor")
+        self.types = program.types_on(self.at.tensor)  # of what this rank has
         self.scope: Scope | None = None  # where the startup program ran
         self.steps = self.evaluations = 0  # taken so far
         self.was_fed = False  # for training
@@ -42,6 +44,9 @@ class RankState:
         """Whether this rank's scope has a tensor of that name."""
         holders = self._program.holders.get(name, ())
         return self.at.pipeline in holders and name not in self._on_other_replicas
+
+    def holds_whole(self, name: str) -> bool:
+        return self.holds(name) and name not in self._program.splits
 
     def tear(self) -> None:
         self.is_torn = True
@@ -76,7 +81,7 @@ class RankState:
 
     def read(self, name: str) -> np.ndarray:
         """A copy, on the host, of a tensor that this rank holds."""
-        type = self._program.types[name]
+        type = self.types[name]
         if type.size == 0:  # a placeholder, such as the one for a GPU's LSTM's scratch data
             return np.zeros(type.shape, array_dtype(type.dtype))
         tensor = tensors.find(self.scope, name)
@@ -94,7 +99,7 @@ class RankState:
 
     def memory(self, name: str) -> np.ndarray | None:
         """A held tensor itself, with no copy, if it is on the host and as it was declared."""
-        type, tensor = self._program.types[name], tensors.find(self.scope, name)
+        type, tensor = self.types[name], tensors.find(self.scope, name)
         if tensor is None or not tensor._place().is_cpu_place():
             return None
         found = tensors.DTYPE_NAMES[tensor._dtype()], tuple(tensor.shape())

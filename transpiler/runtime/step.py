@@ -19,6 +19,7 @@ from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.pipeline import Names, Pipeline
 from transpiler.runtime.rings import aborting_on_error, open_rings
 from transpiler.runtime.runner import Runner, Step
+from transpiler.runtime.tensor_parts import gathered
 from transpiler.runtime.whole_steps import running
 
 
@@ -99,7 +100,14 @@ def run_step(
             tensors.store(here.scope, name, tensors.from_array(array, accelerator().place))
         # Negative step numbers keep an evaluation's draws apart from those of training.
         number = here.steps if trains else -here.evaluations
-        found = runner.run(Step(arrays, batch, number, hellos.all[0]["seed"]), wanted)
+        ring = [by_rank[rank] for rank in here.tensor_ring]
+        splits = {
+            n: split for hello in ring for n in hello["fetches"] if (split := runner.split_of(n))
+        }
+        step = Step(arrays, batch, number, hellos.all[0]["seed"], ring[0]["seed"])
+        found = runner.run(step, [*wanted, *splits])
+        parts = {name: found[name] for name in sorted(splits) if name in found}
+        found |= gathered(parts, splits, here.tensor_ring, "fetching")
         if batch.has_empty_replica:
             found = borrow_means(found, runner.compiled, here.rank, batch.rows)
     return [found.get(name) for name in wanted]
@@ -110,7 +118,9 @@ def _runner(pipeline: Pipeline, key: tuple[Names, Names, bool], ranks: Sequence[
     if key not in here.runners:
         compiled = pipeline.variant(*key)
         groups, test_mode = open_rings(compiled, ranks), not key[2]
-        lowering = Lowering(pipeline.imported.originals, compiled.program.types, test_mode)
+        lowering = Lowering.of(
+            compiled.program, pipeline.imported.originals, here.at.tensor, test_mode
+        )
         backend = Backend(lowering, here.scope, groups, accelerator())
         here.runners[key] = Runner(compiled, here.at, backend)
     return here.runners[key]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from passes.analysis.tensor.search import find_splits
 from passes.compile import compile_job, compile_training
 from passes.errors import TranspileError
 from passes.layout import resolve_mesh
@@ -13,7 +14,7 @@ from passes.settings import Settings
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.frontend.program import without_cycle_collection
-from transpiler.optimizer import warn_of_mixed_rows
+from transpiler.optimizer import warn_of_doubts
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing.importing import import_trace
 from transpiler.tracing.tracer import Trace
@@ -41,7 +42,7 @@ def first(programs: LayerPrograms, trace: Trace, cuts: Sequence[str] | None) -> 
     job.on_minimize(imported)
     mesh = resolve_mesh(imported.graph.marks, imported.settings, job.membership.size)
     compiled = compile_job(imported.graph, imported.settings, mesh)
-    warn_of_mixed_rows(compiled)
+    warn_of_doubts(compiled)
     pipeline = Pipeline(trace.main, imported, compiled)
     pipeline.layer, pipeline.keys = programs.model, weights.keys
     return pipeline
@@ -55,9 +56,11 @@ def further(programs: LayerPrograms, call: TrainerCall, trace: Trace, first: Pip
     )
     stages = plan.layout.stages
     placed = PlaceStages(stages)(cut_like(imported.graph, plan.placed, stages))
-    compiled = compile_training(replace(plan, placed=placed, settings=imported.settings))
+    tensors = find_splits(placed, plan.tensors.parts, first.program.splits)
+    plan = replace(plan, placed=placed, settings=imported.settings, tensors=tensors)
+    compiled = compile_training(plan)
     if not compiled.phases.approximated or not first.compiled.phases.approximated:
-        warn_of_mixed_rows(compiled)
+        warn_of_doubts(compiled)
     pipeline = Pipeline(trace.main, imported, compiled)
     if trains:
         _check_same_state(pipeline, first)

@@ -11,9 +11,11 @@ import paddle
 from passes.errors import TranspileError, TranspileWarning
 from transpiler.bindings import eager, tensors
 from transpiler.bindings.executor import Scope
+from transpiler.bindings.tensors import Tensor
 from transpiler.checkpoint.holdings import MASTER, holdings
 from transpiler.checkpoint.refusals import some
-from transpiler.checkpoint.weights import checked_array, share_of
+from transpiler.checkpoint.regions import Region, region_of
+from transpiler.checkpoint.weights import checked_array, masters_of, share_of
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.devices import accelerator
@@ -21,6 +23,7 @@ from transpiler.runtime import startup
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing import optimizers
 from transpiler.tracing.weights import AGAIN, LayerWeights
+from transpiler.training.draws import drawn_region
 
 
 class LayerScope:
@@ -48,7 +51,7 @@ class LayerScope:
         # The broadcast may have changed a 16-bit weight after its float32 copy was made.
         halves = [name for name in first.program.given if name + MASTER in state]
         own = {name: first.here.read(name) for name in halves if first.here.holds(name)}
-        first.here.write(share_of(own, state, first.here.rank) | resumed)
+        first.here.write(masters_of(own, state, first.here.rank) | resumed)
 
     @contextlib.contextmanager
     def lent_to(self, pipeline: Pipeline, trains: bool) -> Iterator[Scope]:
@@ -71,13 +74,30 @@ class LayerScope:
             own.take_over(here)
 
     def _copy(self, name: str) -> None:
-        first_value = self._weights.first_value(name, self._seed)
+        first_value = self._first_value(name)
         if tensors.find(self._scope, name) is None:
             tensors.store(self._scope, name, first_value)
         else:
             self._first.here.write({name: tensors.to_array(first_value)})
         if name not in self._weights.keyed:
             self._contents[name] = eager.fingerprint(self._weights.tensors[name])
+
+    def _first_value(self, name: str) -> Tensor:
+        """This rank's part of it."""
+        tensor, type = self._weights.tensors[name], self._weights.type_of(name)
+        region = self._region(name)
+        is_lazy = eager.is_parameter(tensor) and not eager.has_data(tensor)
+        array = drawn_region(tensor, type, region, self._seed, name) if is_lazy else None
+        if array is None:
+            whole = self._weights.first_value(name, self._seed)
+            if not region.part:
+                return whole
+            array = region.of(tensors.to_array(whole))
+        return tensors.from_array(np.ascontiguousarray(array), accelerator().place)
+
+    def _region(self, name: str) -> Region:
+        split, shape = self._first.program.splits.get(name), self._weights.type_of(name).shape
+        return region_of(split, self._first.here.at.tensor, shape)
 
     def _needed_by(self, pipeline: Pipeline) -> tuple[list[str], list[str]]:
         """This rank's constants, and the weights that some rank reads but does not hold."""
@@ -105,7 +125,8 @@ class LayerScope:
                     self._copy(name)
                 continue
             own = {name: here.read(name)} if holders[name][0] == here.at.pipeline else {}
-            shares = session.current().channels.gather_arrays(here.own_replica, name, own, name)
+            ranks = self._first.mesh.along(here.rank, "pipeline")
+            shares = session.current().channels.gather_arrays(ranks, name, own, name)
             if pipeline.here.holds(name) and not here.holds(name):
                 here.write(shares[holders[name][0]])
 
@@ -116,7 +137,7 @@ class LayerScope:
             if (now := eager.glimpse(tensor := self._weights.tensors[name])) != then:
                 self._glimpses[name] = now
                 if eager.has_data(tensor) and not np.array_equal(
-                    tensor, self._first.here.read(name)
+                    self._region(name).of(np.asarray(tensor)), self._first.here.read(name)
                 ):
                     ignored.append(name)
         for index, now in enumerate(map(optimizers.loaded_state, self._optimizers)):

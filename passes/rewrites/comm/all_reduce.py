@@ -3,7 +3,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from passes.ir import Program, Type
-from passes.mesh import RingTable
+from passes.mesh import TENSOR_RING, RingTable
 from passes.rewrites.builder import Builder, at
 from passes.sections import Section
 
@@ -13,6 +13,8 @@ class AllReduce:
     """Lays the accumulators out in flat buckets, and sums each over all copies of its parameters.
 
     A rank starts on its buckets as soon as its own last task is done, while earlier stages drain.
+    Kernels need not round alike, so tensor ranks all take the first one's gradient of a whole
+    parameter.
 
     After: begin:  a@GRAD@MERGED, b@GRAD@MERGED = zero_bucket()
            reduce: all_reduce(a@GRAD@MERGED, b@GRAD@MERGED, ring_id=2)
@@ -23,15 +25,19 @@ class AllReduce:
     wire_dtype: str | None = None
 
     def __call__(self, program: Program) -> Program:
-        groups: dict[tuple[tuple[int, ...], bool, str], list[str]] = defaultdict(list)
+        groups: dict[tuple[tuple[int, ...], bool, str, bool], list[str]] = defaultdict(list)
         for parameter, gradient in program.gradients.items():
             across = self.replicas > 1 and not program.state[parameter].distributed
             dtype = program.types[gradient].dtype
-            groups[program.holders[parameter], across, dtype].append(gradient)
+            groups[program.holders[parameter], across, dtype, gradient in program.splits].append(
+                gradient
+            )
 
         out, table = Builder(program, program.ops), RingTable(program.rings)
         # Shared weights come last, since they must wait for the slowest of their ranks.
-        for (holders, across, dtype), names in sorted(groups.items(), key=lambda g: len(g[0][0])):
+        ordered = sorted(groups.items(), key=lambda group: len(group[0][0]))
+        has_tensor_ranks = any(ring.id == TENSOR_RING for ring in program.rings)
+        for (holders, across, dtype, is_split), names in ordered:
             ring_id = table.joining(holders, across)
             narrow = across and self.wire_dtype and dtype == "float32"
             attrs = {"ring_id": ring_id} | ({"wire_dtype": self.wire_dtype} if narrow else {})
@@ -44,6 +50,9 @@ class AllReduce:
                         out.zeros(begin, bucket[0], out.types[bucket[0]])
                     if ring_id is not None:
                         out.ops.append(end.beside("all_reduce", bucket, *bucket, **attrs))
+                    if has_tensor_ranks and not is_split:
+                        first = {"ring_id": TENSOR_RING, "root": 0}
+                        out.ops.append(end.beside("broadcast", bucket, *bucket, **first))
         if program.scaling.divisor:
             for parameter, gradient in program.gradients.items():
                 for rank in program.holders[parameter]:

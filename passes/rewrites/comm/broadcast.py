@@ -2,7 +2,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from passes.ir import Op, Program
-from passes.mesh import RingTable
+from passes.mesh import TENSOR_RING, RingTable
 from passes.rewrites.comm.all_reduce import buckets
 
 
@@ -30,4 +30,12 @@ class Broadcast:
                 attrs = {"ring_id": ring_id, "root": 0}
                 for bucket in map(tuple, buckets(names, program.types, self.bucket_bytes)):
                     startup += [Op("broadcast", bucket, bucket, attrs, rank=r) for r in holders]
+        for ring in (ring for ring in program.rings if ring.id == TENSOR_RING):
+            (rank,), attrs = ring.pipeline_ranks, {"ring_id": TENSOR_RING, "root": 0}
+            held = (
+                name for (holders, _), names in groups.items() if rank in holders for name in names
+            )
+            whole = [name for name in held if name not in program.splits]
+            for bucket in map(tuple, buckets(whole, program.types, self.bucket_bytes)):
+                startup.append(Op("broadcast", bucket, bucket, attrs, rank=rank))
         return replace(program, startup=tuple(startup), rings=tuple(table.rings))

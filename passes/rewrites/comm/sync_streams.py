@@ -2,6 +2,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from passes.ir import Op, Program
+from passes.mesh import TENSOR_RING
 from passes.ops.inserted import COLLECTIVES, COMMUNICATION
 from passes.rewrites.builder import at
 from passes.sections import Section
@@ -57,9 +58,14 @@ def _with_syncs(ops: Iterable[Op], program: Program) -> list[Op]:
 def _continues(run: list[Op], op: Op) -> bool:
     if op.type not in COLLECTIVES or op.attrs["ring_id"] != run[0].attrs["ring_id"]:
         return False
+    is_elsewhere = (op.stage, op.replica) != (run[0].stage, run[0].replica)
+    if is_elsewhere and op.attrs["ring_id"] == TENSOR_RING:
+        return False
     names = set(op.inputs)
     return all(names.isdisjoint(earlier.outputs) for earlier in run)
 
 
 def _sync(call: Op, type: str, names: tuple[str, ...], **attrs: int) -> Op:
-    return replace(call.beside(type, names, *names, **attrs), peer_stage=call.peer_stage)
+    return replace(
+        call.beside(type, names, *names, **attrs), peer_stage=call.peer_stage, replica=call.replica
+    )

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 
 from passes.ir import BACKWARD, Op, Program
-from passes.rewrites.cpu.patterns import adds_bias
+from passes.rewrites.cpu.patterns import second_is_vector
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,9 @@ class BiasGradients:
         ops: list[Op] = []
         for op in program.ops:
             op = op.reading(same)
-            if (op.type, op.role) != ("add_grad", BACKWARD) or not adds_bias(op, program.types):
+            if (op.type, op.role) != ("add_grad", BACKWARD) or not second_is_vector(
+                op, program.types
+            ):
                 ops.append(op)
                 continue
             gradient = op.inputs[2]

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 
 from passes.ir import Op, Program, Trait
-from passes.rewrites.cpu.patterns import is_full_precision
+from passes.rewrites.cpu.patterns import is_full_precision, second_is_vector
 
 # Below these sizes, one slow op beats several fast ones.
 _WIDE_NORM, _LARGE_NORM, _LARGE_PARAMETER = 128, 8192, 2048
@@ -12,8 +12,8 @@ _ADAM_SETTINGS = ("beta1", "beta2", "epsilon")
 class FasterKernels:
     """Replaces ops whose CPU kernels are not vectorised by equal ones, built from kernels that are.
 
-    Before: layer_norm_grad(...)    adamw_(...)
-    After:  fast_layer_norm_grad(...)    fast_adam(...)
+    Before: layer_norm_grad(...)    multiply_grad(x, gain, g)    adamw_(...)
+    After:  fast_layer_norm_grad(...)    fast_gain_grad(x, gain, g)    fast_adam(...)
     """
 
     def __call__(self, program: Program) -> Program:
@@ -26,6 +26,8 @@ def _faster(op: Op, program: Program) -> Op:
     if op.type == "layer_norm_grad" and _is_large_last_axis_norm(op, program):
         attrs = {"epsilon": op.attrs["epsilon"]}
         return replace(op, type="fast_layer_norm_grad", attrs=attrs, key=None)
+    if op.type == "multiply_grad" and _is_large_gain(op, program):
+        return replace(op, type="fast_gain_grad", attrs={}, key=None)
     if op.type in ("adam_", "adamw_") and _is_large_plain_adam(op, program):
         attrs = {name: op.attrs[name] for name in _ADAM_SETTINGS}
         attrs["decay"] = op.attrs["coeff"] if op.attrs.get("with_decay") else 0.0
@@ -38,7 +40,15 @@ def _is_large_last_axis_norm(op: Op, program: Program) -> bool:
     complete = len(op.inputs) == 6 and len(op.outputs) == 3 and all(op.outputs)
     last_axis = op.attrs["begin_norm_axis"] == len(x.shape) - 1 and x.shape[-1] > 0
     large = x.shape[-1] >= _WIDE_NORM or x.size >= _LARGE_NORM
-    return complete and last_axis and large and is_full_precision(op, program.types)
+    whole = program.splits.keys().isdisjoint(op.inputs)
+    return complete and last_axis and large and whole and is_full_precision(op, program.types)
+
+
+def _is_large_gain(op: Op, program: Program) -> bool:
+    complete = len(op.inputs) == 3 and len(op.outputs) == 2 and all(op.outputs)
+    whole = program.splits.keys().isdisjoint(op.inputs)
+    is_gain = complete and whole and second_is_vector(op, program.types)
+    return is_gain and program.types[op.inputs[1]].size >= _WIDE_NORM
 
 
 def _is_large_plain_adam(op: Op, program: Program) -> bool:

@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import producers
 from passes.ir import Op, Program
-from passes.rewrites.cpu.patterns import adds_bias, is_full_precision
+from passes.rewrites.cpu.patterns import is_full_precision, second_is_vector
 
 
 @dataclass(frozen=True)
@@ -44,4 +44,4 @@ def _is_plain_product(op: Op, program: Program) -> bool:
 def _belong_together(product: Op, add: Op, program: Program) -> bool:
     same_place = (product.section, product.stage) == (add.section, add.stage)
     same_line = add.source is not None and product.source == add.source
-    return same_place and same_line and adds_bias(add, program.types)
+    return same_place and same_line and second_is_vector(add, program.types)

@@ -28,6 +28,7 @@ class ShardUpdates:
 
     replicas: int
     bucket_bytes: int
+    tensor_ranks: int = 1
 
     def __call__(self, program: Program) -> Program:
         updates = updates_of(program) if self.replicas > 1 else []
@@ -36,7 +37,7 @@ class ShardUpdates:
             by_holders[program.holders[update.parameter]].append(update)
         parts: dict[str, _Parts] = {}
         for group in by_holders.values():
-            parts.update(partition(group, self.replicas))
+            parts.update(partition(group, self.replicas, self.tensor_ranks))
 
         out = Builder(program)
         update_at = {index: update for update in updates for index in update.ops}

@@ -1,4 +1,4 @@
-"""Models from libraries, as they are, against eager training. Arguments: the cases to run."""
+"""Models from libraries, as they are, against eager training. Arguments: NAME or NAME:split."""
 
 import sys
 import time
@@ -121,6 +121,15 @@ CASES = {
     "gemma3": language("Gemma3Text", head_dim=8),
 }
 
+
+def check_split(name):
+    options = {"tensor_degree": 2, "pipeline_degree": 1, "tolerance": 1e-3}
+    trainer, model = layers.assert_trains_as_eager(**CASES[name], **options)
+    held = transpiler.layout(trainer).parameters
+    matrices = [(key, p.shape) for key, p in model.named_parameters() if p.ndim == 2]
+    assert [key for key, shape in matrices if 2 * np.prod(held[key]) != np.prod(shape)] == []
+
+
 if __name__ == "__main__":
     failed = []
     for name in sys.argv[1:]:
@@ -128,7 +137,10 @@ if __name__ == "__main__":
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", transpiler.TranspileWarning)
-                layers.assert_trains_as_eager(**CASES[name], tolerance=1e-3)
+                if name in CASES:
+                    layers.assert_trains_as_eager(**CASES[name], tolerance=1e-3)
+                else:
+                    check_split(name.removesuffix(":split"))
         except Exception:
             traceback.print_exc()
             failed.append(name)

@@ -57,3 +57,29 @@ def test_a_pipeline_for_inference_is_checked_and_lowered(cli, job):
     assert "Verified 2 ranks" in cli("check", *job, "--", "optimizer = None").stdout
     shown = cli("dump", *job, "--format", "pir", "--stage", 0, "--", "optimizer = None").stdout
     assert "pd_op.softmax" in shown and "_grad" not in shown.replace("stop_gradient", "")
+
+
+def test_a_plan_and_a_dump_say_what_tensor_ranks_split(cli, job):
+    given = "from tests.support.blocks import Model; model = Model(keys=1); optimizer = sgd(model);"
+    split = given + "options = dict(tensor_degree=2)"
+    text = cli("plan", *job, "--", split).stdout
+    assert "blocks.0.down.weight: split on axis 0" in text
+    assert re.search(r"blocks.\*.qkv.\*.weight \(2\): whole, since it is too small", text)
+    dump = cli.json("dump", *job, given=split)
+    assert {"id": 0, "ranks": [0, 1]} in dump["rings"]
+    assert dump["tensor"]["splits"]["table.weight"] == {"axis": 0, "segments": [19]}
+    shown = cli("dump", *job, "--section", "F", "--", split).stdout
+    assert "ring_id=0" in shown and ",24/2]" in shown
+    assert "2 tensor ranks" in cli("check", *job, "--", split).stdout
+
+
+def test_a_plan_prices_the_parts_and_their_traffic(cli, job):
+    def planned(width, degree):
+        model = f"model = LanguageModel(1, {width}); optimizer = sgd(model);"
+        options = f"options = dict(tensor_degree={degree}, micro_batch_size=8)"
+        return cli.json("plan", job[0], "--world-size", degree, given=model + options)
+
+    whole, parts = planned(1024, 1), planned(1024, 2)
+    assert 0.5 < parts["step_seconds"] / whole["step_seconds"] < 0.7
+    assert 0.5 <= parts["peak_bytes"][0] / whole["peak_bytes"][0] < 0.7
+    assert planned(8, 2)["step_seconds"] > planned(8, 1)["step_seconds"]

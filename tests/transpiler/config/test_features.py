@@ -107,9 +107,8 @@ def test_configs_need_their_switch():
         (on("gradient_merge", k_steps=0), "k_steps"),
         (on("localsgd", begin_step=-1), "begin_step"),
         (on("sharding", stage=2), "only stage 1"),
-        (on("sharding", mp_degree=2), "mp_degree"),
         (on("sharding", gradient_merge_acc_step=2) | on("gradient_merge"), "in one place"),
-        (degrees(mp_degree=2), "mp_degree"),
+        (on("sharding", mp_degree=4) | degrees(mp_degree=2), "mp_degree"),
         (on("sharding") | on("localsgd"), "localsgd cannot be combined with sharding"),
         (on("localsgd") | {"fp16_allreduce": True}, "with fp16_allreduce"),
         (on("sharding", sharding_degree=4) | degrees(sharding_degree=2), "different values"),
@@ -133,8 +132,10 @@ def test_refusals_name_the_field(fields, message):
         (on("sharding", sharding_degree=1, dp_degree=4, _dp_as_optimizer_sharding=True), None),
         (on("sharding", sharding_degree=2, dp_degree=3, hybrid_dp=True), "Start 12 ranks"),
         (degrees(dp_degree=1), "dp_degree is 1.*make 4 replicas"),
-        (on("sharding", sharding_degree=2), "sharding_degree is 2.*Start 4 ranks"),
-        (degrees(dp_degree=2, sharding_degree=2), "within groups"),
+        (on("sharding", sharding_degree=2), None),
+        (degrees(dp_degree=2, sharding_degree=2), None),
+        (on("sharding", sharding_degree=3), "sharding_degree is 3.*Start 6 ranks"),
+        (degrees(dp_degree=4, sharding_degree=2), "makes 8 replicas.*Start 16 ranks"),
     ],
 )
 def test_degrees_are_checked_against_the_layout(fields, message):
@@ -145,3 +146,17 @@ def test_degrees_are_checked_against_the_layout(fields, message):
     else:
         with pytest.raises(TranspileError, match=message):
             resolve_mesh(marks, settings, 8)
+
+
+def test_fleets_fields_give_the_tensor_degree():
+    own = on("tensor_parallel", tensor_parallel_degree=2)
+    for fields in (own, degrees(mp_degree=2), on("sharding", mp_degree=2)):
+        assert options(**fields).tensor_degree == 2
+    assert options(**own | {"tensor_parallel": False}).tensor_degree == 1
+
+
+def test_a_world_that_does_not_fit_the_degrees_is_told_those_that_do():
+    settings = options(**degrees(mp_degree=4))
+    assert resolve_mesh({0, 1}, settings, 1).size == 1
+    with pytest.raises(TranspileError, match=r"Start 8, 16, 24, .* tensor_degree as 1 or 3\."):
+        resolve_mesh({0, 1}, settings, 6)

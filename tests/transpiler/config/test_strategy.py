@@ -14,7 +14,7 @@ HONOURED = re.compile(
     r"|fuse_grad_size_in_MB|recompute_configs\.checkpoints|(localsgd|gradient_merge)_configs\..*"
     r"|amp_configs\.(?!use_optimizer_fp16).*"
     r"|pipeline_configs\.(micro_batch_size|accumulate_steps|schedule_mode)"
-    r"|(sharding|hybrid)_configs\.(pp|dp|sharding)_degree"
+    r"|(sharding|hybrid)_configs\.(pp|dp|mp|sharding)_degree|.*\.tensor_parallel_degree"
     r"|sharding_configs\.(hybrid_dp|_dp_as_optimizer_sharding|gradient_merge_acc_step)"
 )
 # Fusions, streams, timers, buffer sizes and the choice of kernels.
@@ -26,6 +26,7 @@ HARMLESS = re.compile(
     r"|.*pp_configs\.(use_batch_p2p_comm|delay_scale_loss|enable_dynamic_shape|clear_every.*)"
     r"|sharding_configs\.(optimize_.*|.*segment_.*|enable_tuning)"
     r"|recompute_configs\.(enable_offload|enable_tuning|checkpoint_shape)"
+    r"|tensor_parallel|.*\.tensor_init_seed|hybrid_configs\.mp_configs\..*"
 )
 VALID = {"schedule_mode": "ZBH1", "decr_ratio": 0.5, "dp_degree": 2}
 
@@ -109,7 +110,7 @@ def test_settings_that_change_nothing(name, value):
     [
         ("a_sync", True, "a_sync.*parameter-server"),
         ("with_coordinator", True, "with_coordinator.*parameter-server"),
-        ("hybrid_configs", {"order": ["pp", "dp", "mp"]}, "order.*consecutive"),
+        ("hybrid_configs", {"order": ["pp", "dp", "mp"]}, "order.*in that order"),
         ("gradient_scale_configs", {"scale_strategy": "sum"}, "Scale the loss"),
         ("lamb", True, "paddle.optimizer.Lamb"),
         ("fs_client_param", {"passwd": "secret"}, "passwd is not supported"),

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from passes.analysis.tensor.summary import as_json
 from passes.ir import Op
 from passes.sections import TASKS
 from transpiler.cli.dumps.listing import Listing
@@ -23,6 +24,7 @@ def render(listing: Listing) -> str:
             "rank": rank.rank,
             "replica": rank.replica,
             "stages": rank.stages,
+            **({} if rank.tensor_rank is None else {"tensor_rank": rank.tensor_rank}),
             **programs[rank.rank if rank.same_as is None else rank.same_as],
             "order": [
                 {name: value for name, value in task._asdict().items() if value is not None}
@@ -32,7 +34,10 @@ def render(listing: Listing) -> str:
         for rank in listing.ranks
     ]
     rings = [{"id": ring.id, "ranks": group} for ring, group in listing.rings]
-    return json.dumps({"rings": rings, "ranks": ranks}, allow_nan=False, default=str)
+    content: dict[str, object] = {"rings": rings, "ranks": ranks}
+    if listing.tensors.parts > 1:
+        content["tensor"] = as_json(listing.program, listing.tensors)
+    return json.dumps(content, allow_nan=False, default=str)
 
 
 def _op(op: Op) -> dict[str, Any]:

@@ -15,12 +15,13 @@ from transpiler.runtime.units import units_of
 
 def render(listing: Listing, whole: Listing, imported: ImportedProgram) -> str:
     """`whole` is the listing before any filter, which decides what each program puts out."""
-    lowering = Lowering(imported.originals, listing.program.types)
     lines, unfiltered = [], {rank.rank: rank for rank in whole.ranks}
     for rank in listing.ranks:
         same = "" if rank.same_as is None else f" (as rank {rank.same_as})"
+        same = same.replace(")", ", on its own parts)") if rank.tensor_rank else same
         lines += [f"// ===== {rank.title}{same} =====", ""]
         if rank.same_as is None:
+            lowering = Lowering.of(listing.program, imported.originals, rank.tensor_rank or 0)
             lines += _sections(rank, unfiltered[rank.rank], listing.program, lowering)
     return "\n".join(lines).rstrip()
 

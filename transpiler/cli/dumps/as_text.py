@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from passes.analysis.tensor.summary import summary_lines
 from passes.ir import Op, Program
-from passes.mesh import PIPELINE_RING, REPLICAS_RING, WORLD_RING, Ring
+from passes.mesh import PIPELINE_RING, REPLICAS_RING, TENSOR_RING, WORLD_RING, Ring
 from passes.ops.inserted import COMMUNICATION, TRANSFERS
 from passes.sections import Section
 from passes.text import format_call
@@ -31,6 +32,7 @@ _SECTIONS: dict[str, str] = {
     Section.REPORT: "once a step, for the fetched loss",
 }
 _RINGS = {
+    TENSOR_RING: "the tensor ranks of one pipeline rank",
     WORLD_RING: "all ranks",
     REPLICAS_RING: "the replicas of one pipeline rank",
     PIPELINE_RING: "the ranks of one replica",
@@ -40,6 +42,11 @@ _RINGS = {
 def render(listing: Listing, fold: bool = False) -> str:
     lines = ["Ops marked + were inserted by a pass. A stage's sections run for each micro-batch."]
     lines += _rings(listing)
+    if listing.tensors.parts > 1:
+        lines += ["", *summary_lines(listing.program, listing.tensors)]
+        lines.append(
+            "  Sizes are those of the whole. [8/2] is an axis of 8 that 2 ranks share out."
+        )
     for rank in listing.distinct_ranks:
         lines += ["", click.style(rank.title, bold=True)]
         if twins := [each.rank for each in listing.ranks if each.same_as == rank.rank]:
@@ -67,7 +74,7 @@ def op_line(op: Op, program: Program, wrap: bool = True, fold: bool = False) -> 
     inputs, outputs = (_few(names) if fold else names for names in (op.inputs, outputs))
     text = format_call(Op(op.type, inputs, outputs, attrs))
     new = [name for name in op.outputs if name in program.types and name not in op.inputs]
-    notes = [str(program.types[new[0]]) if len(new) == 1 else None, op.origin]
+    notes = [_type_of(new[0], program) if len(new) == 1 else None, op.origin]
     if op.section is None and op.stage is not None:
         notes.insert(0, f"stage {op.stage if op.stage >= 0 else 'all'}")
     note = "  ".join(filter(None, notes))
@@ -77,6 +84,14 @@ def op_line(op: Op, program: Program, wrap: bool = True, fold: bool = False) -> 
     if not note:
         return shown
     return shown + " " * max(2, _NOTE_COLUMN - len(text)) + click.style(f"# {note}", dim=True)
+
+
+def _type_of(name: str, program: Program) -> str:
+    type, split = program.types[name], program.splits.get(name)
+    sizes = list(map(str, type.shape))
+    if split:
+        sizes[split.axis] += f"/{split.parts}"
+    return f"{type.dtype}[{','.join(sizes)}]"
 
 
 def _few(names: tuple[str, ...]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from passes.analysis.tensor.search import TensorPlan
 from passes.errors import TranspileError
 from passes.ir import Op, Program
 from passes.mesh import Mesh, Ring
@@ -48,6 +49,7 @@ class RankListing:
     order: tuple[Issued, ...]
     same_as: int | None  # an earlier rank of the listing that runs the same ops
     hides_startup: bool = False
+    tensor_rank: int | None = None  # if there are several
 
     @property
     def shown_sections(self) -> tuple[ListedSection, ...]:
@@ -57,7 +59,8 @@ class RankListing:
     def title(self) -> str:
         if self.replica is None:
             return f"rank {self.rank}: the whole graph, not yet cut"
-        return f"rank {self.rank}: replica {self.replica}, {name_stages(self.stages)}"
+        part = "" if self.tensor_rank is None else f", tensor rank {self.tensor_rank}"
+        return f"rank {self.rank}: replica {self.replica}, {name_stages(self.stages)}{part}"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Listing:
     program: Program
     rings: tuple[tuple[Ring, tuple[int, ...]], ...]  # one for each group, with its global ranks
     ranks: tuple[RankListing, ...]
+    tensors: TensorPlan
 
     @property
     def distinct_ranks(self) -> list[RankListing]:
@@ -106,7 +110,9 @@ class Listing:
         return replace(self, ranks=tuple(ranks))
 
 
-def list_ranks(program: Program, mesh: Mesh, ranks: Iterable[int]) -> Listing:
+def list_ranks(
+    program: Program, mesh: Mesh, ranks: Iterable[int], tensors: TensorPlan | None = None
+) -> Listing:
     """Works between any two passes: an op that has no rank yet is on all of them."""
     is_cut = program.schedule is not None
     startup = _by_pipeline_rank(program.startup, program, mesh)
@@ -126,13 +132,14 @@ def list_ranks(program: Program, mesh: Mesh, ranks: Iterable[int]) -> Listing:
         same_as = twin.rank if twin else None
         if is_cut:
             stages, order = program.stages_on(at.pipeline), _order(program, mesh, rank, sections)
-            listed.append(RankListing(rank, at.data, tuple(stages), sections, order, same_as))
+            listing = RankListing(rank, at.data, tuple(stages), sections, order, same_as)
+            listed.append(replace(listing, tensor_rank=at.tensor if mesh.tensor > 1 else None))
         else:
             listed.append(RankListing(rank, None, (), sections, (), same_as))
         first.setdefault(key, listed[-1])
     by_id = sorted(program.rings, key=lambda ring: ring.id)
     rings = tuple((ring, group) for ring in by_id for group in mesh.groups(ring))
-    return Listing(program, rings, tuple(listed))
+    return Listing(program, rings, tuple(listed), tensors or TensorPlan())
 
 
 def _by_pipeline_rank(ops: Iterable[Op], program: Program, mesh: Mesh) -> list[list[Op]]:
