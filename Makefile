@@ -1,6 +1,8 @@
 # Each target sets up what it needs in .venv. Give PYTHON=... to choose the interpreter.
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests of a file may share one job, so they stay on one worker.
+WORKERS ?= -n 2 --dist loadfile
 
 .PHONY: demo test test-all lint clean
 
@@ -8,10 +10,11 @@ demo: .venv/.package
 	$(BIN)/transpiler demo $(ARGS)
 
 test: .venv/.development
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m compileall -q passes transpiler
+	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
-test-all: .venv/.development
-	$(BIN)/python -m pytest -m "slow or not slow" $(ARGS)
+test-all:
+	$(MAKE) test ARGS='-m "slow or not slow" $(ARGS)'
 
 lint: .venv/.development
 	$(BIN)/ruff check .
