@@ -21,6 +21,10 @@ def format_bytes(size: float) -> str:
     return f"{size:.4g} TiB"
 
 
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
 def does_not_fit(planner: Planner, closest: Choice) -> TranspileError:
     """Each remedy that it names was planned, and fits."""
     settings = replace(planner.settings, plan=None)

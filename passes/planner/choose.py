@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from passes.analysis.tensor.search import find_splits
+from passes.analysis.tensor.search import TensorPlan, find_splits
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
@@ -49,7 +49,12 @@ class Choice:
 
 class Planner:
     def __init__(
-        self, graph: Program, settings: Settings, mesh: Mesh, timings: Timings | None = None
+        self,
+        graph: Program,
+        settings: Settings,
+        mesh: Mesh,
+        timings: Timings | None = None,
+        tensors: TensorPlan | None = None,
     ) -> None:
         self.graph, self.settings, self.limit = graph, settings, settings.memory_limit
         self.layout = layout = resolve_layout(graph.marks, settings, mesh)
@@ -65,7 +70,7 @@ class Planner:
                 self.segments = named
         else:
             self.segments = Segments.of_stages(self._as_marked, layout.stages)
-        self.tensors = find_splits(graph, mesh.tensor)
+        self.tensors = tensors or find_splits(graph, mesh.tensor)
         self.rows = settings.micro_batch_size or 1
         self._saved = self._load(settings.plan) if settings.plan else None
         self.kernels = kernels = kernels_of(graph, settings, self.rows)

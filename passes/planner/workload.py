@@ -146,6 +146,7 @@ class Workload:
         for name, state in graph.state.items():
             if state.kind == "optimizer":
                 optimizer_state[parameter_of.get(name)] += sizes[name]
+        self.optimizer_bytes = sum(optimizer_state.values())
         self.common = Held(optimizer_state[None], 0.0, seconds[None])
         self.held: dict[str, Held] = {}
         for name, state in graph.state.items():

@@ -10,27 +10,22 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from passes.analysis.symbols import ASSUMED_SIZE
-from passes.analysis.tensor.summary import as_json, summary_lines
+from passes.analysis.tensor.summary import as_json
 from passes.compile import compile_training
 from passes.errors import TranspileError
-from passes.hardware import CPU, H100
 from passes.layout import resolve_mesh
-from passes.planner.advice import format_bytes
+from passes.planner.advice import format_bytes, format_seconds
 from passes.planner.choose import Choice, Planner
 from passes.planner.forecast import Forecast, forecast
 from passes.planner.plan import fitting_choice, plan_of
 from passes.planner.saved import FORMAT
 from transpiler.cli import script
+from transpiler.cli.plan_notes import notes_on
+from transpiler.cli.search import show_layouts
 from transpiler.cluster.resources import thread_settings
 from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
 
 _DEFAULT_FILE = "plan.json"
-_BASES = {
-    CPU: "Times are estimated from shapes, for one CPU core; --profile measures them.",
-    H100: "Times are estimated from shapes, for H100s: from PyTorch's kernels, not Paddle's, and "
-    "from data sheets for the links.",
-}
 
 
 @click.command()
@@ -44,11 +39,33 @@ _BASES = {
     show_default=f"{_DEFAULT_FILE} with --profile",
     help="Write the plan to a file, for the option plan= of distributed_optimizer.",
 )
-def plan(world_size: int, output: str, profile: bool, save: Path | None, **source: Any) -> None:
+@click.option("--search", is_flag=True, help="Rank whole layouts, and print the options to paste.")
+@click.option(
+    "--global-batch",
+    type=click.IntRange(1, 2**31),
+    metavar="ROWS",
+    help="For --search: the rows of a step, over all replicas.",
+)
+def plan(
+    world_size: int,
+    output: str,
+    profile: bool,
+    save: Path | None,
+    search: bool,
+    global_batch: int | None,
+    **source: Any,
+) -> None:
     """Show the cuts and the schedule, with predicted time and memory.
 
     SCRIPT runs up to its minimize or parallelize, with no peers. Arguments after -- go to it.
     """
+    if search != bool(global_batch):
+        raise TranspileError("--search and --global-batch ROWS go together. Give both.")
+    if search and (profile or save or output not in ("text", "json")):
+        raise TranspileError(
+            "--search prints text or JSON, from shapes. For --profile, --save or a picture, paste "
+            "its options into the script, and plan that."
+        )
     if profile and save is None:
         save = _default_file()
     if save and not save.parent.is_dir():
@@ -57,6 +74,9 @@ def plan(world_size: int, output: str, profile: bool, save: Path | None, **sourc
         os.environ.update(thread_settings(world_size))
     imported = script.import_script(world_size, only_priced=not profile, **source)
     graph, settings = imported.graph, imported.settings
+    if global_batch:
+        show_layouts(graph, settings, world_size, global_batch, source["hardware"], output)
+        return
     mesh = resolve_mesh(graph.marks, settings, world_size)
     with script.stdout_to_stderr():
         if profile:
@@ -98,7 +118,7 @@ def _show(planner: Planner, expected: Forecast, output: str) -> None:
     title = (
         f"{settings.schedule_mode}: {len(schedule.ranks)} ranks, {len(schedule.placement)} stages, "
         f"{settings.accumulate_steps} micro-batches. "
-        f"Predicted step {_time(expected.step_seconds)}, "
+        f"Predicted step {format_seconds(expected.step_seconds)}, "
         f"idle {expected.idle_share:.1%}, peak memory {format_bytes(max(expected.peak_bytes))}."
     )
     if output == "json":
@@ -116,7 +136,7 @@ def _show(planner: Planner, expected: Forecast, output: str) -> None:
             console.print(
                 f"To keep these stages, give parallelize {_cuts(expected)}", soft_wrap=True
             )
-        for note in _notes(planner, expected):
+        for note in notes_on(planner, expected):
             console.print(note, soft_wrap=True)
 
 
@@ -151,45 +171,9 @@ def _table(expected: Forecast) -> Table:
     for number, (stage, rank) in enumerate(zip(expected.stages, expected.schedule.placement)):
         table.add_row(
             *map(str, (number, rank, stage.ops, len(stage.parameters))),
-            _time(stage.seconds),
+            format_seconds(stage.seconds),
             format_bytes(stage.sent_bytes),
             format_bytes(expected.peak_bytes[rank]),
             stage.begins,
         )
     return table
-
-
-def _notes(planner: Planner, expected: Forecast) -> list[str]:
-    settings = planner.settings
-    shapes = [planner.graph.types[name].shape for name in planner.graph.feeds]
-    notes = ["Stage times and sends are for one micro-batch, forward and backward."]
-    if whole := sum(stage.whole_batch_seconds for stage in expected.stages):
-        notes.append(
-            f"whole_batch stops the pipeline for {_time(whole)} a step, to run "
-            f"{len(planner.work.whole.seconds)} ops on all rows. Ranks keep the activations of "
-            "every micro-batch until then."
-        )
-    if not planner.timings.measured:
-        notes.append(_BASES.get(settings.rates, "Times are estimated from shapes and your rates."))
-    if max(expected.peak_bytes) > settings.rates.memory_bytes:
-        notes.append(
-            f"This does not fit the device's {format_bytes(settings.rates.memory_bytes)}. "
-            "Set memory_limit, and the planner keeps to it or says what would fit."
-        )
-    if settings.amp_configs.use_pure_fp16:
-        notes.append("This is what use_pure_fp16 would cost. Training refuses it.")
-    if settings.micro_batch_size is None and any(-1 in shape[:1] for shape in shapes):
-        notes.append("A micro-batch is taken to have 1 row; set micro_batch_size if it has more.")
-    if any(-1 in shape[1:] for shape in shapes):
-        notes.append(f"The inputs' other unknown sizes are taken to be {ASSUMED_SIZE}.")
-    if planner.layout.mesh.pipeline != planner.layout.degree:
-        notes.append("A world of one runs these ranks' stages in turn, in one process.")
-    if planner.tensors.parts > 1:
-        notes += summary_lines(planner.graph, planner.tensors)
-    elif settings.tensor_degree > 1:
-        notes.append("A world of one splits nothing. Give --world-size to see the tensor ranks.")
-    return notes
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"

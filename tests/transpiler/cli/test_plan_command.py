@@ -129,3 +129,27 @@ def test_only_a_plan_for_an_accelerator_takes_pure_fp16(cli, script):
     assert "Training refuses it" in cli("plan", *on_h100).stdout
     assert "use_pure_fp16" in cli.refusal("check", *on_h100)
     assert "use_pure_fp16" in cli.refusal("plan", path, "--world-size", 2)
+
+
+def searched(plan, *flags, **options):
+    search = ("--search", "--global-batch", "8", "--format", "json")
+    return json.loads(plan(*search, *flags, **options).stdout)["layouts"]
+
+
+def test_the_options_of_a_search_give_the_plan_that_it_ranked(plan):
+    layouts = searched(plan, size=4)
+    seconds = [each["step_seconds"] for each in layouts]
+    assert len(layouts) == 5 and seconds == sorted(seconds)
+    for layout in (layouts[0], layouts[-1]):
+        options = layout["options"]
+        assert options["micro_batch_size"] * options["accumulate_steps"] * layout["replicas"] == 8
+        pasted = json.loads(plan("--format", "json", size=4, **options).stdout)
+        assert pasted["step_seconds"] == pytest.approx(layout["step_seconds"])
+
+
+def test_a_search_keeps_to_the_memory_or_says_by_how_much_it_cannot(plan):
+    limit = int(0.7 * searched(plan)[0]["peak_bytes"])
+    assert max(each["peak_bytes"] for each in searched(plan, memory_limit=limit)) <= limit
+    refusal = plan("--search", "--global-batch", "8", memory_limit=100, code=2).stderr
+    assert re.search(r"closest needs .* too much: tensor_degree=", refusal)
+    assert "go together" in plan("--search", code=2).stderr

@@ -1,0 +1,190 @@
+"""Ranks whole layouts of a job: degrees, micro-batches, schedule, recompute and sharding.
+
+Planning a layout takes seconds, and there are hundreds. So each gets a quick, hopeful estimate,
+then a simulation with even stages, and last a plan; but only while it is the best that is left.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+
+from passes.analysis.batch import likely_batch_inputs
+from passes.analysis.tensor.summary import too_little
+from passes.errors import TranspileError
+from passes.ir import Program
+from passes.layout import resolve_layout
+from passes.mesh import Mesh
+from passes.planner.advice import format_bytes
+from passes.planner.choose import Choice, Planner
+from passes.planner.even import EvenStages
+from passes.planner.forecast import Forecast, forecast
+from passes.planner.plan import Plan, plan_of
+from passes.settings import HybridConfigs, Settings
+
+SHOWN = 5
+_MOST_PLANS = 30
+_MOST_TENSOR_RANKS = 8
+_MOST_SIZES = 12  # of a micro-batch, for each number of replicas
+_USABLE = 0.9  # of the device's memory. Paddle, its allocator and messages need the rest.
+_SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("VPP", 2), ("ZBV", 2))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The options that the search sets, by their names in `Settings`."""
+
+    tensor_degree: int
+    pipeline_degree: int
+    micro_batch_size: int
+    accumulate_steps: int
+    schedule_mode: str
+    chunks: int
+    recompute: bool
+    sharding: bool
+
+
+@dataclass(frozen=True)
+class Ranked:
+    options: Candidate
+    mesh: Mesh
+    expected: Forecast
+
+
+class LayoutSearch:
+    def __init__(self, graph: Program, settings: Settings, world_size: int, rows: int) -> None:
+        """`rows` are those of a step, over all replicas."""
+        self.graph, self.world_size, self.rows = graph, world_size, rows
+        self._own_stages = resolve_layout(graph.marks, settings, Mesh()).stages
+        usable = _USABLE * settings.rates.memory_bytes
+        limit = settings.memory_limit or (int(usable) if usable < math.inf else None)
+        self.settings = replace(
+            settings, pipeline=True, plan=None, memory_limit=limit, hybrid_configs=HybridConfigs()
+        )
+        self._even = EvenStages(graph)
+        self.candidates = list(self._candidates())
+        self.planned = 0
+        self._refusal: TranspileError | None = None
+        self._unfit: list[tuple[float, Candidate]] = []
+
+    def best(self, check: Callable[[Plan], object]) -> list[Ranked]:
+        """The fastest few that fit, and that `check` does not refuse."""
+        limit = self.settings.memory_limit or math.inf
+        hoped = [self._even.hoped(*self._job(each)) for each in self.candidates]
+        queue = [(seconds, 0, n) for n, (seconds, size) in enumerate(hoped) if size <= limit]
+        heapq.heapify(queue)
+        plans: dict[int, tuple[Planner, Choice, Forecast]] = {}
+        found: list[Ranked] = []
+        while queue and len(found) < SHOWN:
+            _, level, number = heapq.heappop(queue)
+            candidate = self.candidates[number]
+            try:
+                if level == 2:
+                    planner, choice, expected = plans.pop(number)
+                    check(plan_of(planner, choice))
+                    found.append(Ranked(candidate, planner.layout.mesh, expected))
+                elif self.planned >= _MOST_PLANS:
+                    continue
+                elif level == 0:
+                    seconds, size = self._even.simulated(*self._job(candidate))
+                    if size <= limit:
+                        heapq.heappush(queue, (seconds, 1, number))
+                elif plan := self._plan(candidate):
+                    plans[number] = plan
+                    heapq.heappush(queue, (plan[2].step_seconds, 2, number))
+            except TranspileError as error:
+                self._refusal = self._refusal or error
+                if level == 2 and not found and not plans:
+                    break
+        return sorted(found, key=lambda each: each.expected.step_seconds) or self._leanest(
+            [size for _, size in hoped], check
+        )
+
+    def _plan(self, candidate: Candidate) -> tuple[Planner, Choice, Forecast] | None:
+        tensors = self._even.splits(candidate.tensor_degree)
+        planner = Planner(self.graph, *self._job(candidate), tensors=tensors)
+        choice = planner.choose()
+        self.planned += 1
+        if not planner.fits(choice):
+            self._unfit.append((choice.peak_bytes, candidate))
+            return None
+        return planner, choice, forecast(planner, choice)
+
+    def _leanest(self, sizes: list[float], check: Callable[[Plan], object]) -> list[Ranked]:
+        """When no fast layout fits: the first of the smallest that does, or how far they miss."""
+        tried = 0
+        for _, number in sorted(zip(sizes, range(len(sizes)))):
+            candidate = self.candidates[number]
+            try:
+                plan = self._plan(candidate)
+            except TranspileError as error:
+                self._refusal = self._refusal or error
+                continue
+            if plan:
+                check(plan_of(*plan[:2]))
+                return [Ranked(candidate, plan[0].layout.mesh, plan[2])]
+            if (tried := tried + 1) == SHOWN:
+                break
+        if not self._unfit:
+            raise self._refusal or TranspileError(
+                f"No layout of {self.world_size} ranks gives each replica an equal share of "
+                f"{self.rows} rows, in whole micro-batches. Change --global-batch."
+            )
+        size, closest = min(self._unfit, key=lambda each: each[0])
+        limit = self.settings.memory_limit or 0
+        raise TranspileError(
+            f"No layout of {self.world_size} ranks fits in {format_bytes(limit)} a rank. The "
+            f"closest needs {format_bytes(size)}, which is {format_bytes(size - limit)} too "
+            f"much: {as_keywords(asdict(closest))}.\nTake more ranks, amp or shorter rows."
+        )
+
+    def _job(self, candidate: Candidate) -> tuple[Settings, Mesh]:
+        degrees = {"pipeline": candidate.pipeline_degree, "tensor": candidate.tensor_degree}
+        mesh = Mesh.filling(self.world_size, **degrees)
+        assert mesh
+        return replace(self.settings, **asdict(candidate)), mesh
+
+    def _candidates(self) -> Iterator[Candidate]:
+        settings = self.settings
+        for mesh in self._meshes():
+            degree, replicas = mesh.pipeline, mesh.data
+            if self.rows % replicas:
+                continue
+            rows = self.rows // replicas
+            for size, (mode, chunks), recompute, sharding in product(
+                self._sizes(rows),
+                _SCHEDULES if degree > 1 else _SCHEDULES[:1],
+                [True] if settings.checkpoints else [False, True],
+                [False, True] if replicas > 1 and not settings.localsgd else [False],
+            ):
+                moves_marks = self.graph.marks and 1 < degree * chunks != self._own_stages
+                # A W task would hold on to what recompute has just made.
+                if not moves_marks and not (recompute and mode.startswith("ZB")):
+                    passes = size, rows // size, mode, chunks
+                    yield Candidate(mesh.tensor, degree, *passes, recompute, sharding)
+
+    def _meshes(self) -> Iterator[Mesh]:
+        """Tensor ranks stay within a node, and must have something to split."""
+        for tensor, degree in product(_divisors(self.world_size), repeat=2):
+            mesh = Mesh.filling(self.world_size, pipeline=degree, tensor=tensor)
+            is_near = tensor <= min(self.settings.rates.ranks_per_node, _MOST_TENSOR_RANKS)
+            if mesh and is_near and not any(too_little(self.graph, self._even.splits(tensor))):
+                yield mesh
+
+    def _sizes(self, rows: int) -> list[int]:
+        """Inputs that all declare their rows leave one size for a micro-batch."""
+        graph = self.graph
+        inputs = likely_batch_inputs(graph)
+        declared = {graph.types[name].shape[graph.batch_axis(name) or 0] for name in inputs}
+        sizes = [size for size in _divisors(rows) if size in declared or -1 in declared]
+        return sizes[:: math.ceil(len(sizes) / _MOST_SIZES) or 1]
+
+
+def as_keywords(options: dict[str, object]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
