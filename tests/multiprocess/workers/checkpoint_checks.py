@@ -250,7 +250,7 @@ def buffers_are_broadcast_or_averaged(folder):
 
 
 def paddle_never_saves_a_part(folder):
-    static = paddle.static
+    static, folder = paddle.static, folder / str(fleet.worker_index())
     with running(laid_out(2), 1) as run:
         main, loss, path = run.main, run.values["loss"], str(folder / "model")
         inputs = [op.result(0) for op in main.global_block().ops if op.name() == "pd_op.data"]
@@ -271,7 +271,6 @@ def paddle_never_saves_a_part(folder):
         assert not [file for file in folder.rglob("*") if file.is_file()]
 
         weights = state_dict(main)  # the way out, as in docs/checkpoints.md
-        path += str(fleet.worker_index())
         with static.scope_guard(scope := static.Scope()):
             for name, array in weights.items():
                 scope.var(name).get_tensor().set(array, paddle.CPUPlace())
