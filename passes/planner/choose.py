@@ -1,10 +1,11 @@
 """Chooses the chunks, the cuts and the schedule."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from passes.analysis.tensor.search import TensorPlan, find_splits
+from passes.analysis.tensor.search import find_splits
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
@@ -47,6 +48,15 @@ class Choice:
         return self.estimate.step_seconds(simulate(self.schedule, self.estimate.costs))
 
 
+class Findings:
+    """What the planners of one graph can share, if their settings differ only in the layout."""
+
+    def __init__(self, graph: Program, settings: Settings) -> None:
+        self.splits = functools.cache(functools.partial(find_splits, graph))  # by the degree
+        self.kernels = kernels = functools.cache(functools.partial(kernels_of, graph, settings))
+        self.timings = functools.cache(lambda rows: estimate_timings(kernels(rows), settings.rates))
+
+
 class Planner:
     def __init__(
         self,
@@ -54,7 +64,7 @@ class Planner:
         settings: Settings,
         mesh: Mesh,
         timings: Timings | None = None,
-        tensors: TensorPlan | None = None,
+        found: Findings | None = None,
     ) -> None:
         self.graph, self.settings, self.limit = graph, settings, settings.memory_limit
         self.layout = layout = resolve_layout(graph.marks, settings, mesh)
@@ -70,12 +80,13 @@ class Planner:
                 self.segments = named
         else:
             self.segments = Segments.of_stages(self._as_marked, layout.stages)
-        self.tensors = tensors or find_splits(graph, mesh.tensor)
+        found = found or Findings(graph, settings)
+        self.tensors = found.splits(mesh.tensor)
         self.rows = settings.micro_batch_size or 1
         self._saved = self._load(settings.plan) if settings.plan else None
-        self.kernels = kernels = kernels_of(graph, settings, self.rows)
+        self.kernels = kernels = found.kernels(self.rows)
         saved_timings = self._saved.timings if self._saved else None
-        self.timings = timings or saved_timings or estimate_timings(kernels, settings.rates)
+        self.timings = timings or saved_timings or found.timings(self.rows)
         mesh = replace(mesh, pipeline=layout.degree)
         priced = self.timings  # which stay those of the whole ops, as a saved plan has them
         if mesh.tensor > 1:

@@ -1,12 +1,10 @@
 """Quick, hopeful prices for a layout: as if the program could be cut into equal stages."""
 
-import functools
 from dataclasses import replace
 
-from passes.analysis.tensor.search import find_splits
 from passes.ir import Program
 from passes.mesh import Mesh
-from passes.planner.choose import Planner
+from passes.planner.choose import Findings, Planner
 from passes.planner.network import Network
 from passes.planner.search import splits_backward
 from passes.planner.workload import Workload
@@ -19,9 +17,8 @@ Price = tuple[float, float]  # the seconds of a step, and the bytes of the avera
 
 
 class EvenStages:
-    def __init__(self, graph: Program) -> None:
-        self._graph = graph
-        self.splits = functools.cache(functools.partial(find_splits, graph))  # by the degree
+    def __init__(self, graph: Program, found: Findings) -> None:
+        self._graph, self._found = graph, found
         self._uncut: dict[object, Workload] = {}
 
     def hoped(self, settings: Settings, mesh: Mesh) -> Price:
@@ -65,6 +62,5 @@ class EvenStages:
         if key not in self._uncut:
             whole = replace(settings, pipeline=False, sharding=False, whole_batch=False)
             mesh = Mesh(tensor=settings.tensor_degree)
-            tensors = self.splits(mesh.tensor)
-            self._uncut[key] = Planner(self._graph, whole, mesh, tensors=tensors).work
+            self._uncut[key] = Planner(self._graph, whole, mesh, found=self._found).work
         return self._uncut[key]

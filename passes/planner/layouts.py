@@ -17,7 +17,7 @@ from passes.ir import Program
 from passes.layout import resolve_layout
 from passes.mesh import Mesh
 from passes.planner.advice import format_bytes
-from passes.planner.choose import Choice, Planner
+from passes.planner.choose import Choice, Findings, Planner
 from passes.planner.even import EvenStages
 from passes.planner.forecast import Forecast, forecast
 from passes.planner.plan import Plan, plan_of
@@ -62,7 +62,8 @@ class LayoutSearch:
         self.settings = replace(
             settings, pipeline=True, plan=None, memory_limit=limit, hybrid_configs=HybridConfigs()
         )
-        self._even = EvenStages(graph)
+        self._found = Findings(graph, settings)
+        self._even = EvenStages(graph, self._found)
         self.candidates = list(self._candidates())
         self.planned = 0
         self._refusal: TranspileError | None = None
@@ -102,8 +103,7 @@ class LayoutSearch:
         )
 
     def _plan(self, candidate: Candidate) -> tuple[Planner, Choice, Forecast] | None:
-        tensors = self._even.splits(candidate.tensor_degree)
-        planner = Planner(self.graph, *self._job(candidate), tensors=tensors)
+        planner = Planner(self.graph, *self._job(candidate), found=self._found)
         choice = planner.choose()
         self.planned += 1
         if not planner.fits(choice):
@@ -169,7 +169,7 @@ class LayoutSearch:
         for tensor, degree in product(_divisors(self.world_size), repeat=2):
             mesh = Mesh.filling(self.world_size, pipeline=degree, tensor=tensor)
             is_near = tensor <= min(self.settings.rates.ranks_per_node, _MOST_TENSOR_RANKS)
-            if mesh and is_near and not any(too_little(self.graph, self._even.splits(tensor))):
+            if mesh and is_near and not any(too_little(self.graph, self._found.splits(tensor))):
                 yield mesh
 
     def _sizes(self, rows: int) -> list[int]:
