@@ -25,3 +25,13 @@ def converted(array: np.ndarray, dtype: str | np.dtype) -> np.ndarray:
         return array if array.dtype == wanted else widened(array).astype(wanted, copy=False)
     with np.errstate(invalid="ignore"):  # NaN stays NaN
         return array.astype(bfloat16).view(np.uint16)
+
+
+def along(axis: int, start: int, stop: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(start, stop))
+
+
+def take(array: np.ndarray, axis: int, ranges: tuple[tuple[int, int], ...]) -> np.ndarray:
+    """These ranges of an axis, end to end."""
+    pieces = [array[along(axis, *each)] for each in ranges]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)

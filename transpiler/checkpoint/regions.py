@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from passes.splits import Ranges, Split
-from transpiler.runtime.tensor_parts import take
+from transpiler.bindings.arrays import take
 
 RowSlice = tuple[int, int] | None  # start and stop on axis 0, or all rows
 Part = tuple[int, Ranges] | None  # a tensor rank's: an axis, and the ranges along it, in order

@@ -4,13 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from passes.splits import Ranges, Split
+from passes.splits import Split
+from transpiler.bindings.arrays import along, take
 from transpiler.cluster import session
-
-
-def take(array: np.ndarray, axis: int, ranges: Ranges) -> np.ndarray:
-    pieces = [array[_along(axis, *each)] for each in ranges]
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
 
 
 def part_of(array: np.ndarray, split: Split, part: int) -> np.ndarray:
@@ -26,7 +22,7 @@ def joined(parts: Sequence[np.ndarray], split: Split) -> np.ndarray:
     for index, part in enumerate(parts):
         at = 0
         for start, stop in split.ranges(index, size):
-            whole[_along(split.axis, start, stop)] = part[_along(split.axis, at, at + stop - start)]
+            whole[along(split.axis, start, stop)] = part[along(split.axis, at, at + stop - start)]
             at += stop - start
     return whole
 
@@ -39,7 +35,3 @@ def gathered(
         return {}
     shares = session.current().channels.gather_arrays(ring, "their parts", dict(parts), task)
     return {name: joined([share[name] for share in shares], splits[name]) for name in parts}
-
-
-def _along(axis: int, start: int, stop: int) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, slice(start, stop))

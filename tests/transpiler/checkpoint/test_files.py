@@ -73,7 +73,7 @@ DAMAGE = {
     "binary manifest": (lambda f: rewrite(f / "manifest.json", lambda b: b"\x80\x04"), "JSON"),
     "altered step": (lambda f: edit(f, step=3), "altered"),
     "altered extra": (lambda f: edit(f, extra=None), "altered"),
-    "newer": (lambda f: edit(f, version=2), "version 2, which is newer"),
+    "newer": (lambda f: edit(f, version=3), "version 3, which is newer"),
     "foreign": (lambda f: (f / "manifest.json").write_text("[1]"), "not written by"),
     "outside": (lambda f: edit(f, signed=True, folder=".."), "outside the checkpoint"),
     "no ranks": (lambda f: edit(f, signed=True, ranks=0), "does not follow the format"),
