@@ -30,6 +30,13 @@ def with_fetches():
     return {"loss": loss, "hidden": hidden, "peak": hidden.max(), "best": logits.argmax(1)}
 
 
+def beside_another_program():
+    loss = m.classify(m.dense(m.dense(m.features(), 16)))
+    with paddle.static.program_guard(paddle.static.Program()):
+        m.dense(m.features())
+    return loss
+
+
 def saving(run):
     """Ranks are run as `harness MODULE FOLDER`."""
     if run.replica is not None:
@@ -41,7 +48,12 @@ def saving(run):
 TIED = partial(m.language_model, 1, tied=True)
 FETCHES = Case("fetches", with_fetches, m.vectors, 1, tensor=2)
 SAVED = Case("saved", TIED, m.tokens, 1, optimizer=m.adamw_recipe, after=saving, tensor=2)
-CASES = [FETCHES, SAVED]
+SHARED = Case("shared", beside_another_program, m.vectors, 1, optimizer=m.adamw_recipe, tensor=2)
+CASES = [FETCHES, SAVED, SHARED]
+
+
+def test_a_startup_program_that_serves_another_program_too(trained):
+    assert_matches(SHARED, trained(SHARED))
 
 
 def test_fetches_are_the_whole_models(trained):

@@ -32,11 +32,12 @@ def export(*arguments):
     return CliRunner().invoke(command, ["export", *map(str, arguments)])
 
 
-def test_version_1_opens_whole():
+@pytest.mark.parametrize("saved", [VERSION_1, VERSION_1.with_name("version_2")], ids=["1", "2"])
+def test_each_version_opens_whole(saved):
     with after(2, case(rows=(16,) * 4), rank=None) as plain:
         expected = {k: v for k, v in scope_of().items() if k.startswith("linear")}
         with after(0, plain.case) as run:
-            assert tuple(load_checkpoint(VERSION_1, run.main)) == (2, {"epoch": 1, "name": "é"})
+            assert tuple(load_checkpoint(saved, run.main)) == (2, {"epoch": 1, "name": "é"})
             assert_close({name: scope_of()[name] for name in expected}, expected)
             assert len(expected) == 6 * 5, "six parameters, each with four tensors of AdamW's"
             assert run.scheduler.state_dict() == plain.scheduler.state_dict()
