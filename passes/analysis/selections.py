@@ -16,6 +16,7 @@ class Selections:
         self.shapes, self.facts = shapes, facts
         self.made_by: dict[str, Op] = {}
         self.hidden: set[str] = set()  # the values inside control flow
+        self._equal: dict[str, set[str]] = {}  # by a symbol's mask, the others that select alike
 
     def size(self, mask: str, elements: Extent) -> Extent:
         """How many of so many elements a mask with rows selects, when it is broadcast to them."""
@@ -28,6 +29,8 @@ class Selections:
         visible = None if root in self.hidden else root
         key = "selected by", self.identity(root)
         count = shapes.symbols.rows(key, likely(own), ordered=ordered, mask=visible)
+        if (symbol := row_symbol(count)) and symbol.mask and visible not in (None, symbol.mask):
+            self._equal.setdefault(symbol.mask, {symbol.mask}).add(root)
         return times(count, over(elements, own))
 
     def identity(self, name: str, depth: int = _DEPTH) -> Hashable:
@@ -44,14 +47,25 @@ class Selections:
         if symbol is None or symbol is self.shapes.symbols.batch:
             return None
         if symbol.mask:
-            return op.beside("count_nonzero", [symbol.mask], name)
+            return op.beside("count_nonzero", [self._behind(op, symbol.mask)], name)
         parts = [as_size(part) for part, _ in symbol.parts]
-        masks = [self._counted_by(part) for part in parts]
+        masks = [self._behind(op, self._counted_by(part)) for part in parts]
         if parts and all(masks) and all(part.lengths == parts[0].lengths for part in parts):
             factors = tuple(float(part.coefficient) for part in parts)
             if all(mask == ROWS or self.facts[mask].feed_only for mask in masks):
                 return op.beside("count_rows", masks, name, factors=factors)
         return op.beside("count_elements", op.inputs[:1], name)
+
+    def _behind(self, op: Op, mask: str) -> str:
+        """Of the masks that equal this one, the op's own. Another may be on a later stage."""
+        pending, seen = list(op.inputs) if mask in self._equal else [], set(op.inputs)
+        for name in pending:
+            if name in self._equal[mask]:
+                return name
+            maker = self.made_by.get(name)
+            pending += [each for each in (maker.inputs if maker else ()) if each not in seen]
+            seen.update(maker.inputs if maker else ())
+        return mask
 
     def _counted_by(self, size: Size) -> str:
         symbol = row_symbol(size)

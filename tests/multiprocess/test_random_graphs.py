@@ -86,3 +86,9 @@ def test_control_flow_may_read_what_an_earlier_stage_uses_later(kind):
     recipe["terms"] = [("classes", 0)]
     case = case_of(recipe)
     assert_matches(case, [train(case, rank=0)])
+
+
+def test_a_mean_counts_by_its_own_mask_where_an_equal_one_is_on_a_later_stage():
+    recipe = sample(1, 1)[0] | {"schedule": "VPP", "chunks": 2, "marked": True, "strategies": []}
+    case = case_of(recipe | {"stages": [[], []], "terms": [("selected", 0), ("selected", 1)]})
+    assert_matches(case, [train(case, rank=0)])
