@@ -3,21 +3,27 @@
 Terms know nothing of types, and a type rule takes the program's word for a new value's dtype.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from passes.ir import Op, Type
+from passes.ir import Op, Program, Type
+from passes.sections import ONCE
 
 # They cast their operands to their result's dtype. `convert` does too, but says so.
 _COMPUTING = ("accumulate", "weigh", "ratio", "add_scalars", "count_nonzero", "count_labels")
 
 
-def check_precision(op: Op, types: Mapping[str, Type], usual: Collection[str]) -> None:
+def check_precision(op: Op, program: Program, usual: Collection[str]) -> None:
     """Raises a TypeError. `usual` has the dtypes that the original graph itself computes in."""
+    types = program.types
     operands = [types[name] for name in op.inputs]
     if op.type in _COMPUTING and (result := types[op.outputs[0]]).is_float:
         is_narrower = any(each.item_bytes > result.item_bytes for each in operands)
         if is_narrower and result.dtype not in usual:
             raise TypeError(f"it would round its operands to {result.dtype}")
+    if op.type.startswith("count_") or _converts_a_total(op, program):
+        result = types[op.outputs[0]]
+        if result.is_float and result.item_bytes == 2 and result.dtype not in usual:
+            raise TypeError(f"it would round a count or a sum to {result.dtype}")
     if op.type in ("weigh", "ratio"):
         _, factor = operands
         if factor.item_bytes == 2 and factor.dtype not in usual:
@@ -32,6 +38,12 @@ def check_precision(op: Op, types: Mapping[str, Type], usual: Collection[str]) -
             raise TypeError(f"its flag is {operands[-2]}, not one number")
     if op.type == "update_loss_scaling":
         _require(operands[:3], ["float32", "int32", "int32"])
+
+
+def _converts_a_total(op: Op, program: Program) -> bool:
+    """A pass may compress activations and gradients."""
+    is_single = op.type == "convert" and not program.types[op.inputs[0]].shape
+    return is_single and op.section in ONCE and op.inputs[0] not in program.gradients.values()
 
 
 def _require(scalars: list[Type], dtypes: list[str]) -> None:

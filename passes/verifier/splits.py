@@ -91,6 +91,8 @@ class SplitChecker:
 
     def _collective(self, op: Op, given: tuple[Spread, ...], section: RankSection) -> None:
         adds = op.type == "all_reduce" and op.attrs.get("reduce", "sum") == "sum"
+        if op.type == "broadcast" and not self.rank.rings[op.attrs["ring_id"]].is_tensor_ring:
+            raise section.refusal(op, "reaches tensor ranks and others. Use ring 0 for the first.")
         for name, spread in zip(op.inputs, given):
             if spread is not (PARTIAL if adds else WHOLE) or op.type == "all_gather_rows":
                 problem = f"joins the tensor ranks' `{name}`, which is {_described(spread)}."

@@ -45,7 +45,7 @@ def check_precisions(program: Program, graph: Program, ranks: list[Rank]) -> Non
     for section in (section for rank in ranks for section in rank.sections.values()):
         for op in filter(inserted.is_declared, section.ops):
             try:
-                check_precision(op, program.types, usual)
+                check_precision(op, program, usual)
             except TypeError as error:
                 raise section.refusal(op, f"does not fit its operands: {error}.") from None
 
