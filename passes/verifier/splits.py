@@ -17,7 +17,7 @@ from passes.analysis.tensor.gradients import Gradients
 from passes.analysis.tensor.propagation import Propagation, Strategy
 from passes.analysis.tensor.summary import describe
 from passes.errors import VerificationError
-from passes.ir import BACKWARD, FORWARD, Op, Program
+from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
 from passes.ops.inserted import COLLECTIVES, SYNCS
 from passes.ops.registry import rule_of
 from passes.planner.plan import Plan
@@ -112,7 +112,8 @@ class SplitChecker:
         yield Strategy.all(op)
         if passes_partial_sums(op, self.program):
             yield Strategy.all(op, PARTIAL)
-        original = op if op.key is None else self.originals[op.key]
+        # An update may be of a shard, which has other sizes than the original's operands.
+        original = op if op.key is None or op.role == OPTIMIZE else self.originals[op.key]
         if op.key is None or original.role != BACKWARD or original.forward is None:
             for position, split in splits:
                 found = following(original, position, split, self.rules)

@@ -15,7 +15,7 @@ from passes.verifier import verify
 from tests.support import models as m
 from tests.support.blocks import AWKWARD, SPELLINGS
 from tests.support.harness import Case
-from tests.support.programs import compile_case, compiled
+from tests.support.programs import SHARDED, compile_case, compiled
 
 
 def split(build):
@@ -91,6 +91,19 @@ def test_partial_sums_pass_through_the_faster_kernels():
     job = split(build)
     assert {"fast_layer_norm_grad", "fast_gain_grad"} <= {op.type for op in job.program.ops}
     assert len(allreduces(job, "BW")) == 1
+
+
+@pytest.mark.parametrize("on_rows", [True, False])
+def test_replicas_may_share_out_the_rows_of_a_split_parameter(on_rows):
+    def build():
+        if on_rows:
+            return nn.Embedding(41, m.WIDTH)(data("x", [-1], "int64")).mean()
+        return F.softmax(m.dense(m.features(), 42)).square().mean()
+
+    case = Case("rows", build, None, 1, 2, optimizer=m.adamw_recipe, strategy=SHARDED, tensor=2)
+    program = compile_case(case).program
+    updated = (op.inputs[0] for op in program.ops if op.type == "adamw_")
+    assert sum("@ROWS" in name and name in program.splits for name in updated) == 2
 
 
 def other_axis(program, name):
