@@ -75,11 +75,15 @@ fixed("bias_gradient", "...+ n -> n")
 
 @rule("assign_out_", linear=ALL)
 def _assign_out(op: Op, types: Types) -> Dims:
-    return replace(Dims.parse("..., * -> ..."), unread=(1,))
+    return replace(Dims.parse(f"..., {_target(op, types)} -> ..."), unread=(1,))
 
 
 @rule("overwrite", linear=ALL)
 def _overwrite(op: Op, types: Types) -> Dims:
-    target, x = (types[name] for name in op.inputs)
-    own = "..." if target.is_static and target.shape == x.shape else "*"
-    return replace(Dims.parse(f"{own}, ... -> ..."), unread=(0,))
+    return replace(Dims.parse(f"{_target(op, types)}, ... -> ..."), unread=(0,))
+
+
+def _target(op: Op, types: Types) -> str:
+    """The labels of what is overwritten. They are the new value's if the shape stays."""
+    first, second = (types[name] for name in op.inputs)
+    return "..." if first.is_static and first.shape == second.shape else "*"

@@ -37,6 +37,16 @@ def beside_another_program():
     return loss
 
 
+def with_unique_words():
+    table, y = paddle.nn.Embedding(m.CLASSES, m.WIDTH), m.labels().flatten()
+    rows = m.dense(m.dense(m.features()) + table(y)).mean()
+    return rows + table(paddle.unique(y)).square().sum()
+
+
+def look_ahead():
+    return paddle.incubate.LookAhead(paddle.optimizer.SGD(0.1), 0.5, 2)
+
+
 def saving(run):
     """Ranks are run as `harness MODULE FOLDER`."""
     if run.replica is not None:
@@ -49,11 +59,18 @@ TIED = partial(m.language_model, 1, tied=True)
 FETCHES = Case("fetches", with_fetches, m.vectors, 1, tensor=2)
 SAVED = Case("saved", TIED, m.tokens, 1, optimizer=m.adamw_recipe, after=saving, tensor=2)
 SHARED = Case("shared", beside_another_program, m.vectors, 1, optimizer=m.adamw_recipe, tensor=2)
-CASES = [FETCHES, SAVED, SHARED]
+WHOLE = {"whole_batch": True}
+UNUSUAL = [
+    SHARED,
+    Case("unique", with_unique_words, m.vectors, 1, options=WHOLE, tensor=2),
+    Case("look-ahead", partial(m.chain, 1), m.vectors, 1, optimizer=look_ahead, tensor=2),
+]
+CASES = [FETCHES, SAVED, *UNUSUAL]
 
 
-def test_a_startup_program_that_serves_another_program_too(trained):
-    assert_matches(SHARED, trained(SHARED))
+@pytest.mark.parametrize("case", UNUSUAL, ids=str)
+def test_matches_one_process(case, trained):
+    assert_matches(case, trained(case))
 
 
 def test_fetches_are_the_whole_models(trained):

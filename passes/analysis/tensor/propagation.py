@@ -146,7 +146,8 @@ class Propagation:
         if operand is None or label not in dims.inputs[operand]:
             return None
         axis, shape = dims.inputs[operand].index(label), self.types[op.inputs[operand]].shape
-        if split.segments != (shape[axis],):
+        # Paddle declares what `unique` gives as float32, and ranks could not compare such words.
+        if split.segments != (shape[axis],) or self.types[op.inputs[1 - operand]].is_float:
             return None
         inputs = tuple(split.on_axis(axis) if n == operand else WHOLE for n in range(2))
         if dims.indexes:

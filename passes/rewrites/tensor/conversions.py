@@ -39,9 +39,10 @@ class Conversions(Builder):
 
     def fresh(self, name: str, suffix: str) -> str:
         """A name for a value of the same type."""
-        stem = f"{name}@{suffix}"
-        self._counts[stem] += 1
-        new = stem if self._counts[stem] == 1 else f"{stem}.{self._counts[stem] - 1}"
+        new = stem = f"{name}@{suffix}"
+        while new in self.types:
+            self._counts[stem] += 1
+            new = f"{stem}.{self._counts[stem]}"
         self.types[new] = self.types[name]
         return new
 

@@ -162,7 +162,8 @@ class _Splitter:
         if op.role == FORWARD and op.key is not None and self.gradients.has_gradient(op):
             return whole
         # What it overwrites decides, and else any operand.
-        among = [each if not op.overwrites or n == 0 else WHOLE for n, each in enumerate(found)]
+        deciding = op.overwrites or op.inputs
+        among = [each if name in deciding else WHOLE for name, each in zip(op.inputs, found)]
         original = self.gradients.forward.get(op.key, op) if op.key is not None else op
         strategies = (following(original, *each, self.rules) for each in splits_among(among))
         return next(filter(None, strategies), whole)

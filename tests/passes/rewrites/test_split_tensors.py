@@ -11,11 +11,13 @@ from paddle.static import data
 from passes.analysis.tensor.summary import too_little
 from passes.errors import VerificationError
 from passes.mesh import TENSOR_RING
+from passes.rewrites.tensor.conversions import Conversions
 from passes.verifier import verify
 from tests.support import models as m
 from tests.support.blocks import AWKWARD, SPELLINGS
 from tests.support.harness import Case
 from tests.support.programs import SHARDED, compile_case, compiled
+from tests.support.text_ir import program
 
 
 def split(build):
@@ -104,6 +106,11 @@ def test_replicas_may_share_out_the_rows_of_a_split_parameter(on_rows):
     program = compile_case(case).program
     updated = (op.inputs[0] for op in program.ops if op.type == "adamw_")
     assert sum("@ROWS" in name and name in program.splits for name in updated) == 2
+
+
+def test_a_new_name_is_not_one_that_another_pass_has_taken():
+    taken = program("F y@WHOLE = f(y)")
+    assert Conversions(taken, {}).fresh("y", "WHOLE") not in taken.types
 
 
 def other_axis(program, name):
