@@ -15,7 +15,7 @@ def wide_model():
     with m.on(0):
         h = nn.Embedding(m.VOCABULARY, WIDE)(paddle.static.data("x", [-1, -1], "int64"))
         h = m.block(h)
-        h = h + h * paddle.create_parameter([WIDE], "float32")
+        h = h + h * nn.Layer().create_parameter([WIDE])
     with m.on(1):
         h = nn.LayerNorm(WIDE)(m.block(h).reshape([-1, WIDE]))
         labels = paddle.static.data("y", [-1, -1], "int64").reshape([-1])
