@@ -207,10 +207,14 @@ def _compile_inference(
     graph = plan.placed
     computed = [name for op in graph.ops for name in op.outputs if name]
     compiled = compile_evaluation(plan, computed, batch_inputs, observe)
-    program = replace(compiled.program, startup=graph.startup, given=graph.given)
+    # Replicas meet only to start from the same weights.
+    rings = tuple(dict.fromkeys((*plan.layout.mesh.standard_rings(), *compiled.program.rings)))
+    program = replace(compiled.program, startup=graph.startup, given=graph.given, rings=rings)
     last: list[Pass] = [HoldState(), PlaceStartup()]
     last.append(Broadcast(plan.layout.mesh.data, plan.settings.bucket_bytes))
-    return replace(compiled, program=_apply(last, program, observe), plan=plan)
+    program = _apply(last, program, observe)
+    startup = SyncStreams()(program.with_ops(())).startup
+    return replace(compiled, program=replace(program, startup=startup), plan=plan)
 
 
 def pass_name(rewrite: Pass) -> str:

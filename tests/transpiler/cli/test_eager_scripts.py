@@ -83,3 +83,11 @@ def test_a_plan_prices_the_parts_and_their_traffic(cli, job):
     assert 0.5 < parts["step_seconds"] / whole["step_seconds"] < 0.7
     assert 0.5 <= parts["peak_bytes"][0] / whole["peak_bytes"][0] < 0.7
     assert planned(8, 2)["step_seconds"] > planned(8, 1)["step_seconds"]
+
+
+def test_replicas_for_inference_have_a_ring_to_start_from_the_same_weights(cli, job):
+    dump = cli.json("dump", job[0], "--world-size", 4, given="optimizer = None")
+    startup = dump["ranks"][0]["startup"]
+    used = {op["attrs"]["ring_id"] for op in startup if op["type"] == "broadcast"}
+    assert 2 in used and used <= {ring["id"] for ring in dump["rings"]}
+    assert startup[-1]["type"] == "c_sync_comm_stream"
