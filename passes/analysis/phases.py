@@ -161,6 +161,8 @@ class Phases:
                 and self._form(name, tail) is Form.AGAIN
                 and self.ops[self.made_at[name]].key in self._differentiated
             }
+        self.early.moved -= tail.moved  # such as an op on the sizes of a value of the tail
+        self._demand(self.early)
         tail.moved |= self._backward_of_tail()
         self._demand(tail)
         for name in tail.wanted.keys() & self.program.state.keys():

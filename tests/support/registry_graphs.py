@@ -28,6 +28,7 @@ from tests.support.scripting import fresh_programs, run, sgd, start
 NEW = "new"  # an axis for the rows, ahead of an operand's own
 PROBES = (7, 11)  # the rows at which a step is tried
 _CRASHING = ("nll", "reindex_")  # plain Paddle may die of these
+_UNSET = ("weighted_sample_neighbors",)  # and leaves a result of these uninitialised
 PLAIN = call("assign", paddle.assign, np.linspace(0.1, 0.9, 24, dtype="float32").reshape(3, 4, 2))
 
 
@@ -193,6 +194,8 @@ def tried(step):
 
     Some kernels corrupt the heap when their operands do not fit, so a child process tries.
     """
+    if step.call.name.startswith(_UNSET):
+        return None
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=lambda: theirs.send(_found_by_trying(step)))

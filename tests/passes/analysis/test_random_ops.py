@@ -28,3 +28,9 @@ def test_a_wrong_rule_is_found(use, monkeypatch):
     step = tried(Step(PLAIN, (0,), True, 0, (("flip", 0, 0),), "rows", use))
     with pytest.raises(AssertionError, match=r"is off by|step 0"):
         verdict(case_from([step]))
+
+
+def test_an_op_on_the_sizes_of_the_whole_batchs_rows_runs_once():
+    mixes = Step(PLAIN, (0,), True, 0, (("centred", 0, 0),), "rows", "rows")
+    counts = Step(PLAIN, (0,), True, 0, (("ones like", 0, 0),), "rows", "mean")
+    assert verdict(case_from([tried(mixes), tried(counts)])) != "exact"
