@@ -228,6 +228,9 @@ class Phases:
         self.metrics.across_replicas = self.tail.across_replicas and bool(
             whole & self.metrics.wanted.keys()
         )
+        # Paddle's autodiff takes the shape of a metric that has overwritten another value.
+        backward = {name for op in ops if op.role == BACKWARD for name in op.inputs}
+        local |= {n for n in self.late - after_tail if not backward.isdisjoint(ops[n].outputs)}
         local |= self.needed(name for index in local for name in ops[index].inputs)
         self.dropped = self.late - local - self.state.moved
 

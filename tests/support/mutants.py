@@ -99,7 +99,9 @@ def _of_the_analysis(compiled):
         plan = Misled(**vars(compiled.plan), table=table, name=name, wrong=wrong)
         with contextlib.suppress(Exception):  # a pass may refuse, and so may the verifier
             compile_training(plan, compiled.batch_inputs, stages.__setitem__)
-        if (program := stages.get("order-transfers")) and program.ops not in seen:
+        program = stages.get("order-transfers")
+        # The oracle seeds each rank apart, so it cannot compare weights that other ranks draw.
+        if program and program.ops not in seen and program.holders == compiled.program.holders:
             seen.append(program.ops)
             yield Mutant("analysis", f"analysis: {change} for {name}", lambda p=program: p)
 

@@ -115,11 +115,6 @@ class Rank:
         self.computing, self.in_flight = set(), defaultdict(set)
         held = (name for name, holders in program.holders.items() if self.pipeline_rank in holders)
         self.scope = {name: digest("unset", name) for name in held}
-        # A copy that the correct program lacks matters only through what reads it.
-        holders = compiled.program.holders
-        self.spare = {
-            name for name in self.scope if self.pipeline_rank not in holders.get(name, ())
-        }
         self.sections = defaultdict(list)
         for op in program.ops:
             self.sections[op.section_key].append(op)
@@ -173,7 +168,7 @@ class Rank:
         if self.in_flight:
             raise Fault
         fetched = [{n: v for n, v in f.maps[0].items() if n in self.fetchable} for f in frames]
-        self.seen.append(({n: v for n, v in self.scope.items() if n not in self.spare}, fetched))
+        self.seen.append((dict(self.scope), fetched))
 
     def run(self, ops, values, micro_batch=0):
         for op in ops:

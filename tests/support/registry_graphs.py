@@ -28,7 +28,8 @@ from tests.support.scripting import fresh_programs, run, sgd, start
 NEW = "new"  # an axis for the rows, ahead of an operand's own
 PROBES = (7, 11)  # the rows at which a step is tried
 _CRASHING = ("nll", "reindex_")  # plain Paddle may die of these
-_UNSET = ("weighted_sample_neighbors",)  # and leaves a result of these uninitialised
+# Plain Paddle leaves a result of the first unset, and the second in place spoils its own gradient.
+_WRONG = ("weighted_sample_neighbors", "silu#1")
 PLAIN = call("assign", paddle.assign, np.linspace(0.1, 0.9, 24, dtype="float32").reshape(3, 4, 2))
 
 
@@ -194,7 +195,7 @@ def tried(step):
 
     Some kernels corrupt the heap when their operands do not fit, so a child process tries.
     """
-    if step.call.name.startswith(_UNSET):
+    if step.call.name.startswith(_WRONG):
         return None
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
@@ -225,6 +226,8 @@ def _found_by_trying(step):
         runs = [run(main, feed, [y, *(each for _, each in gradients)]) for feed in feeds]
         few, many = (each[0] for each in runs)
         if not all(each.size and np.isfinite(each).all() for found in runs for each in found):
+            return None
+        if np.abs(few.astype("float64")).max() > 1e12:  # it has read beyond an operand
             return None
         pairs = list(zip(few.shape, many.shape, strict=True))
         multiples = [a * PROBES[1] == b * PROBES[0] for a, b in pairs]

@@ -25,6 +25,8 @@ def lower(
         return _with_a_row(operands, clone)
     if op.type == "reshape" and 0 in op.attrs.get("shape", ()):
         return [_reshape(operands[0], op.attrs["shape"], types[op.outputs[0]].shape)]
+    if op.type == "gather" and op.attrs.get("axis") and len(operands[1].shape) == 1:
+        return [_ops.index_select(*operands, int(op.attrs["axis"]))]  # it would give no shape
     if op.type == "matmul_grad" and sum(map(bool, op.outputs)) == 1:
         built = [index for index, result in enumerate(original.results()) if result.initialized()]
         (wanted,) = (index for index, name in zip(built, op.outputs) if name)

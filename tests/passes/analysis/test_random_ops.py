@@ -2,10 +2,13 @@
 
 from collections import Counter
 
+import paddle
 import pytest
 
 from passes.ops import Dims
 from passes.ops.registry import RULES, OpRule
+from tests.support import models as m
+from tests.support.harness import Case
 from tests.support.registry_graphs import PLAIN, Step, case_from, case_of, tried
 from tests.support.verdicts import verdict
 
@@ -34,3 +37,13 @@ def test_an_op_on_the_sizes_of_the_whole_batchs_rows_runs_once():
     mixes = Step(PLAIN, (0,), True, 0, (("centred", 0, 0),), "rows", "rows")
     counts = Step(PLAIN, (0,), True, 0, (("ones like", 0, 0),), "rows", "mean")
     assert verdict(case_from([tried(mixes), tried(counts)])) != "exact"
+
+
+def test_columns_are_gathered_from_a_selection_of_no_rows():
+    def build():
+        x = m.features()
+        chosen = m.dense(x)[x[:, 0] > 1]
+        columns = paddle.gather(chosen, paddle.arange(3), 1) + chosen[:, 1:4]
+        return m.classify(x) + columns.square().sum()
+
+    assert verdict(Case("empty", build, m.vectors, 1, micro_batches=8, rows=(16, 16))) == "exact"
