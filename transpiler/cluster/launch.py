@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,6 @@ from transpiler.cluster.exits import EXIT_REPORT_FILE
 from transpiler.cluster.local_rank import LocalRank
 from transpiler.cluster.resources import processor_sets, thread_settings
 from transpiler.cluster.signals import STOP_REQUESTS
-from transpiler.comm.links import free_port
 
 MOST_RANKS = 256
 GRACE_SECONDS = 30.0  # for the ranks to save and exit after a signal
@@ -41,12 +41,23 @@ def rank_environments(count: int, base: Mapping[str, str]) -> list[dict[str, str
         JOB: secrets.token_hex(8),
         "PADDLE_TRAINERS_NUM": str(count),
         "PADDLE_LOCAL_SIZE": str(count),
-        "PADDLE_MASTER": f"{LOOPBACK}:{free_port()}",
+        "PADDLE_MASTER": f"{LOOPBACK}:{_reserved_port()}",
     }
     return [
         shared | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_RANK_IN_NODE": str(rank)}
         for rank in range(count)
     ]
+
+
+def _reserved_port() -> int:
+    """Rank 0 takes seconds to start, in which the system could give a free port to another job.
+
+    It does not give out one on which a connection has just closed, but rank 0 may ask for it.
+    """
+    with socket.create_server((LOOPBACK, 0)) as server:
+        with socket.create_connection(address := server.getsockname()):
+            server.accept()[0].close()
+        return int(address[1])
 
 
 def launch(
