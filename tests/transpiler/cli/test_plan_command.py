@@ -77,6 +77,7 @@ def test_it_shows_what_whole_batch_costs(plan, flags, tmp_path, monkeypatch):
     assert "whole_batch" not in plan().stdout
 
 
+@pytest.mark.slow
 def test_a_profiled_plan_is_saved_and_trains(plan, tmp_path, monkeypatch):
     monkeypatch.setattr("transpiler.profiling.replay._SECONDS", 0)
     monkeypatch.setattr("transpiler.profiling.profiler._SLICES", 6)
