@@ -20,27 +20,39 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tools.benchmarks.jobs import ROOT, environment, measure
-from tools.benchmarks.workload import TENSOR_LLAMA, WORKLOADS, Workload
+from tools.benchmarks.workload import LLAMA, TENSOR_LLAMA, WORKLOADS, Workload
 
-STEPS = {"main": 5, "small": 40}
+STEPS = {"main": 5, "small": 40, "llama": 5}
 OUR_SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("ZBV", 2))
 TORCH_SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
+# The Llama's blocks in each stage. Its head costs about as much as three of them.
+TORCH_LLAMA_CUTS = {
+    "1F1B": ([5, 3], [6, 2]),
+    "Interleaved1F1B": ([3, 3, 2, 0], [3, 2, 3, 0]),
+    "InterleavedZeroBubble": ([3, 3, 2, 0], [3, 2, 3, 0]),
+    "ZBVZeroBubble": ([3, 3, 2, 0], [2, 3, 3, 0]),
+}
 DOORS = ("static", "eager")
-PARTS = (*WORKLOADS, "transpile", "check", "memory", "layers", "weights", "tensor")
+PARTS = (*STEPS, "transpile", "check", "memory", "layers", "weights", "tensor")
+PLAIN = "plain Paddle, 1 process"
 MIB = 2**20
 
 
-def contenders() -> dict[str, tuple[str, int, dict[str, Any]]]:
-    found: dict[str, tuple[str, int, dict[str, Any]]] = {
-        "plain Paddle, 1 process": ("static_graph.plain", 1, {}),
-        "PipelineLayer": ("pipeline_layer.train", 2, {}),
-    }
+def contenders(size: str) -> dict[str, tuple[str, int, dict[str, Any]]]:
+    found: dict[str, tuple[str, int, dict[str, Any]]] = {}
+    if size != "llama":
+        found[PLAIN] = "static_graph.plain", 1, {}
+        found["PipelineLayer"] = "pipeline_layer.train", 2, {}
+    ours = "eager_layers.planned_llama" if size == "llama" else "static_graph.ours"
     for name, chunks in OUR_SCHEDULES:
         options = {"schedule": name, "chunks": chunks}
-        found[f"ours, {name}, world of one"] = "static_graph.ours", 1, options
-        found[f"ours, {name}"] = "static_graph.ours", 2, options
+        found[f"ours, {name}, world of one"] = ours, 1, options
+        found[f"ours, {name}"] = ours, 2, options
     for name in TORCH_SCHEDULES if importlib.util.find_spec("torch") else ():
-        found[f"PyTorch, {name}"] = "torch_pipelining.train", 2, {"schedule": name}
+        for blocks in TORCH_LLAMA_CUTS[name] if size == "llama" else [None]:
+            cut = f", {'+'.join(map(str, blocks))} blocks" if blocks else ""
+            given = {"schedule": name, "blocks": blocks}
+            found[f"PyTorch, {name}{cut}"] = "torch_pipelining.train", 2, given
     return found
 
 
@@ -52,10 +64,12 @@ def step_time(name: str, results: list[dict[str, Any]]) -> float:
 
 
 def speed(size: str, rounds: int) -> None:
-    runs: dict[str, list[float]] = {name: [] for name in contenders()}
+    runs: dict[str, list[float]] = {name: [] for name in contenders(size)}
     for _ in range(rounds):
-        for name, (target, ranks, options) in contenders().items():
-            results = measure(target, ranks, WORKLOADS[size], steps=STEPS[size], **options)
+        for name, (target, ranks, options) in contenders(size).items():
+            results = measure(
+                target, ranks, WORKLOADS.get(size, LLAMA), steps=STEPS[size], **options
+            )
             runs[name].append(step_time(name, results))
     times = {name: median(seconds) for name, seconds in runs.items()}
     best = min((f"ours, {name}" for name, _ in OUR_SCHEDULES), key=times.__getitem__)
@@ -65,7 +79,7 @@ def speed(size: str, rounds: int) -> None:
         spread = f"{min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}"
         print(f"| {name} | {times[name] * 1e3:.1f} | {spread} | {times[best] / times[name]:.2f} |")
     alone = min((name for name in times if name.endswith("world of one")), key=times.__getitem__)
-    for name in (alone, "plain Paddle, 1 process"):
+    for name in filter(times.__contains__, (alone, PLAIN)):
         print(f"Speed-up over {name}: {times[name] / times[best]:.2f}x")
 
 
@@ -187,7 +201,7 @@ def memory() -> None:
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Alternating runs of each.")
 def main(parts: tuple[str, ...], rounds: int) -> None:
     for part in parts or PARTS:
-        if part in WORKLOADS:
+        if part in STEPS:
             speed(part, rounds)
         elif part in ("transpile", "layers", "tensor"):
             {"transpile": transpile, "layers": layers, "tensor": tensor}[part](rounds)

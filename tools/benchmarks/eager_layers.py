@@ -13,6 +13,7 @@ import paddle.nn.functional as F
 
 import transpiler
 from examples.llama import Config, Llama
+from tools.benchmarks import paddle_llama
 from tools.benchmarks.paddle_gpt import layers_of, static_loss
 from tools.benchmarks.static_graph import pipelined, started
 from tools.benchmarks.workload import LEARNING_RATE, Workload, resident_bytes, time_steps
@@ -45,6 +46,22 @@ def beside_static(workload: Workload, steps: int) -> dict[str, Any]:
                 times[door]["wall"].append(time.perf_counter() - wall)
                 times[door]["cpu"].append(time.process_time() - cpu)
     return times
+
+
+def planned_llama(workload: Workload, steps: int, schedule: str, chunks: int) -> dict[str, Any]:
+    fleet.init(is_collective=True)
+    model, batch = paddle_llama.Llama(workload), workload.batch()
+    trainer = transpiler.parallelize(
+        model,
+        paddle.optimizer.AdamW(LEARNING_RATE, parameters=model.parameters()),
+        batch,
+        accumulate_steps=workload.micro_batches,
+        micro_batch_size=workload.rows,
+        pipeline_degree=fleet.worker_num(),
+        schedule_mode=schedule,
+        chunks=chunks,
+    )
+    return time_steps(lambda: trainer.step(batch), steps)
 
 
 def split_llama(workload: Workload, steps: int) -> dict[str, Any]:

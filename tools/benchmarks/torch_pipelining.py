@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed import pipelining
 
+from tools.benchmarks import torch_llama
 from tools.benchmarks.workload import LEARNING_RATE, Workload, time_steps
 
 
@@ -30,25 +31,31 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
-def _stage(workload: Workload, index: int, stages: int) -> nn.Module:
-    width, vocabulary = workload.width, workload.vocabulary
-    return nn.Sequential(
-        *([nn.Embedding(vocabulary, width)] if index == 0 else []),
-        *(Block(width, workload.heads) for _ in range(workload.layers // stages)),
-        *([nn.Linear(width, vocabulary, bias=False)] if index == stages - 1 else []),
-    )
+def _stage(workload: Workload, index: int, blocks: list[int]) -> nn.Module:
+    width, vocabulary, is_llama = workload.width, workload.vocabulary, bool(workload.key_heads)
+    layers: list[nn.Module] = [nn.Embedding(vocabulary, width)] if index == 0 else []
+    for _ in range(blocks[index]):
+        layers.append(torch_llama.Block(workload) if is_llama else Block(width, workload.heads))
+    if index == len(blocks) - 1:
+        layers += [nn.RMSNorm(width, 1e-6)] if is_llama else []
+        layers.append(nn.Linear(width, vocabulary, bias=False))
+    return nn.Sequential(*layers)
 
 
 def _loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
-def train(workload: Workload, steps: int, schedule: str) -> dict[str, Any]:
+def train(
+    workload: Workload, steps: int, schedule: str, blocks: list[int] | None = None
+) -> dict[str, Any]:
+    """`blocks` has the number in each stage. By default they are divided evenly."""
     rank, store = int(os.environ["PADDLE_TRAINER_ID"]), os.environ["BENCHMARK_FOLDER"]
     dist.init_process_group("gloo", f"file://{store}/store", rank=rank, world_size=2)
     own = {"1F1B": [rank], "ZBVZeroBubble": [rank, 3 - rank]}.get(schedule, [rank, rank + 2])
     count = 2 * len(own)
-    modules = [_stage(workload, index, count) for index in own]
+    blocks = blocks or [workload.layers // count] * count
+    modules = [_stage(workload, index, blocks) for index in own]
     stages = [
         pipelining.PipelineStage(module, index, count, torch.device("cpu"))
         for module, index in zip(modules, own)

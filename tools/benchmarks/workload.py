@@ -25,6 +25,7 @@ class Workload:
     rows: int = 2  # in a micro-batch
     vocabulary: int = 512
     heads: int = 4
+    key_heads: int | None = None  # only a Llama has them
 
     @property
     def gated_width(self) -> int:
@@ -38,7 +39,8 @@ class Workload:
 
 
 WORKLOADS = {"main": Workload(8, 256, 128, 8), "small": Workload(4, 64, 32, 16)}
-TENSOR_LLAMA = Workload(4, 512, 128, 4, vocabulary=8192, heads=8)
+LLAMA = Workload(8, 256, 128, 8, vocabulary=8192, heads=8, key_heads=4)
+TENSOR_LLAMA = Workload(4, 512, 128, 4, vocabulary=8192, heads=8, key_heads=8)
 
 
 def time_steps(step: Callable[[], float | None], steps: int) -> dict[str, Any]:
