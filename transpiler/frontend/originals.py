@@ -1,8 +1,11 @@
 """What lowering needs in order to rebuild an imported op."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from transpiler.bindings import pir
+
+Clone = Callable[[list[pir.Value]], list[pir.Value]]  # builds an original on some operands
 
 
 @dataclass

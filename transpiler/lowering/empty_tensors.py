@@ -1,16 +1,16 @@
 """Stands in for the kernels that go wrong on a tensor without elements."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import paddle
 
 from passes.ir import Op, Type
 from transpiler.bindings import pir
+from transpiler.frontend.originals import Clone
 
 _ops = pir.ops
 # On no rows, they write the gradient of x even if it is left out.
 _NORMS = ("layer_norm_grad", "group_norm_grad", "batch_norm_grad", "instance_norm_grad")
-Clone = Callable[[list[pir.Value]], list[pir.Value]]
 
 
 def lower(

@@ -11,7 +11,13 @@ import paddle
 from passes.ir import OPAQUE, Op, Program, Trait, Type
 from transpiler.bindings import guards, pir, precision
 from transpiler.frontend.originals import Original
-from transpiler.lowering import builders, empty_tensors, fast_kernels  # noqa: F401  (it adds builders)
+from transpiler.frontend.program import ImportedProgram
+from transpiler.lowering import (
+    builders,
+    empty_tensors,
+    fast_kernels,  # noqa: F401  (it adds builders)
+    substitutes,
+)
 from transpiler.lowering.tensor_rank import TensorRank, resized
 
 
@@ -30,13 +36,15 @@ class Lowering:
     types: Mapping[str, Type]
     test_mode: bool = False
     tensor_rank: TensorRank | None = None
+    cpu_speedups: bool = False
 
     @staticmethod
     def of(
-        program: Program, originals: Sequence[Original], tensor_rank: int, test_mode: bool = False
+        program: Program, imported: ImportedProgram, tensor_rank: int, test_mode: bool = False
     ) -> "Lowering":
         part = TensorRank(program, tensor_rank) if program.splits else None
-        return Lowering(originals, program.types_on(tensor_rank), test_mode, part)
+        types = program.types_on(tensor_rank)
+        return Lowering(imported.originals, types, test_mode, part, imported.settings.cpu_speedups)
 
     def lower(self, block: Block, on_host: Collection[str] = ()) -> pir.Program:
         """The inputs `on_host` stay there. Paddle moves all others to the executor's device."""
@@ -127,6 +135,8 @@ class Lowering:
             operands = [precision.widen(operand) for operand in operands]
 
         copy = functools.partial(self._copy, op, original)
+        if self.cpu_speedups:
+            copy = functools.partial(substitutes.lower, op, original.op, self.types, copy)
         if self.tensor_rank:
             copy = functools.partial(self.tensor_rank.clone, op, copy)
         if Trait.MAY_BE_EMPTY in op.traits:

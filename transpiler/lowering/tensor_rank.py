@@ -9,11 +9,11 @@ import paddle
 from passes.ir import Op, Program
 from passes.splits import Split
 from transpiler.bindings import pir
+from transpiler.frontend.originals import Clone
 from transpiler.lowering import vocabulary
 
 _ops = pir.ops
 Size = Any  # a number, or a value that holds one
-Clone = Callable[[list[pir.Value]], list[pir.Value]]
 Resize = Callable[[list[Size]], list[Size]]
 
 

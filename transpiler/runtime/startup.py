@@ -109,7 +109,7 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
     ids = channels.exchange(here.world, "the startup program", pipeline.id, "startup")
     check_same_program(here.world, ids)
     groups = open_rings(pipeline.compiled, here.world)
-    lowering = Lowering.of(program, pipeline.imported.originals, here.at.tensor)
+    lowering = Lowering.of(program, pipeline.imported, here.at.tensor)
     with aborting_on_error():
         run_once(ops, program, Backend(lowering, scope, groups, accelerator()))
     here.scope, here.last_runner, here.runners = scope, None, {}

@@ -118,9 +118,7 @@ def _runner(pipeline: Pipeline, key: tuple[Names, Names, bool], ranks: Sequence[
     if key not in here.runners:
         compiled = pipeline.variant(*key)
         groups, test_mode = open_rings(compiled, ranks), not key[2]
-        lowering = Lowering.of(
-            compiled.program, pipeline.imported.originals, here.at.tensor, test_mode
-        )
+        lowering = Lowering.of(compiled.program, pipeline.imported, here.at.tensor, test_mode)
         backend = Backend(lowering, here.scope, groups, accelerator())
         here.runners[key] = Runner(compiled, here.at, backend)
     return here.runners[key]

@@ -21,7 +21,7 @@ def render(listing: Listing, whole: Listing, imported: ImportedProgram) -> str:
         same = same.replace(")", ", on its own parts)") if rank.tensor_rank else same
         lines += [f"// ===== {rank.title}{same} =====", ""]
         if rank.same_as is None:
-            lowering = Lowering.of(listing.program, imported.originals, rank.tensor_rank or 0)
+            lowering = Lowering.of(listing.program, imported, rank.tensor_rank or 0)
             lines += _sections(rank, unfiltered[rank.rank], listing.program, lowering)
     return "\n".join(lines).rstrip()
 
