@@ -72,7 +72,7 @@ def test_a_blocking_send_waits_for_its_recv(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", ["slow", "frozen"])
+@pytest.mark.parametrize("script", ["slow", "frozen", "frozen_at_the_end"])
 def test_a_live_rank_may_outlast_gloos_deadline(script, tmp_path):
     run_ok([SCRIPTS, script], 2, tmp_path, timeout=300)
 

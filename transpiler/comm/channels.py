@@ -130,7 +130,7 @@ class Channels:
         deadline = math.inf if ends else 0
         for end in ends:
             while end.thread.is_alive() and time.monotonic() < deadline:
-                patience = 2 if self._peers.fault else gloo.TIMEOUT_SECONDS + 5
+                patience = 2 if self._peers.fault else gloo.TIMEOUT_SECONDS + self._timeout
                 deadline = min(deadline, time.monotonic() + patience)
                 end.thread.join(0.05)
         deadline = time.monotonic() + (2 if self._peers.fault else gloo.TIMEOUT_SECONDS)

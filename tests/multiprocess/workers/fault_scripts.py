@@ -158,6 +158,15 @@ def frozen():
             pass_along(value, count)
 
 
+def frozen_at_the_end():
+    """Rank 0 has finished, and has only its last message to deliver."""
+    if RANK:
+        hold_the_gil(PAST_GLOO_DEADLINE + 5)
+    else:
+        time.sleep(1)
+    pass_along(1, 3_000_000)
+
+
 def long_run():
     peaks = []
     for step in range(5000):
