@@ -17,6 +17,7 @@ from transpiler.lowering import (
     empty_tensors,
     fast_kernels,  # noqa: F401  (it adds builders)
     substitutes,
+    unsafe_kernels,
 )
 from transpiler.lowering.tensor_rank import TensorRank, resized
 
@@ -135,6 +136,7 @@ class Lowering:
             operands = [precision.widen(operand) for operand in operands]
 
         copy = functools.partial(self._copy, op, original)
+        copy = functools.partial(unsafe_kernels.lower, op, copy)
         if self.cpu_speedups:
             copy = functools.partial(substitutes.lower, op, original.op, self.types, copy)
         if self.tensor_rank:
