@@ -144,7 +144,7 @@ def _shared_storage(graph: Program, known: Mapping[str, str]) -> dict[str, str]:
         source = None
         if op.type == "cast" or rule_of(op.type).view:
             source = op.inputs[0]
-        elif op.role == FORWARD and _second_is_vector_of_product(op, graph, made_by):
+        elif op.role == FORWARD and _adds_bias_of_product(op, graph, made_by):
             source = op.inputs[0]
             biased.add(op.key)
         elif forward_rule_of(op.type).view or (op.type == "add_grad" and op.forward in biased):
@@ -154,7 +154,7 @@ def _shared_storage(graph: Program, known: Mapping[str, str]) -> dict[str, str]:
     return storage
 
 
-def _second_is_vector_of_product(op: Op, graph: Program, made_by: Mapping[str, Op]) -> bool:
+def _adds_bias_of_product(op: Op, graph: Program, made_by: Mapping[str, Op]) -> bool:
     """A CUDA build makes one op of a linear layer."""
     if op.type != "add" or op.inputs[1] not in graph.state:
         return False

@@ -123,8 +123,10 @@ class SplitChecker:
             return
         yield self.gradients.on_partial_sums(op.key)
         ties, forward = self.gradients.ties(op.key), self.gradients.forward[original.forward]
-        for position, split in splits if ties else ():
-            for place in ties[position].positions if ties else ():
+        if not ties:
+            return
+        for position, split in splits:
+            for place in ties[position].positions:
                 found = self.rules.around(forward, place, split)
                 yield found and self.gradients.strategy(op.key, found)
 

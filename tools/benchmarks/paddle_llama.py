@@ -28,7 +28,7 @@ class Block(nn.Layer):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         width, inner = workload.width, workload.gated_width
-        self.heads, self.key_heads = workload.heads, workload.key_heads or workload.heads
+        self.heads, self.key_heads = workload.heads, workload.key_heads
         self.width, self.size = width, width // workload.heads
         self.norm1, self.norm2 = RMSNorm(width), RMSNorm(width)
         self.q, self.out = _linear(width, width), _linear(width, width)

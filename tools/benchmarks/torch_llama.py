@@ -15,7 +15,7 @@ class Block(nn.Module):
         width, inner = workload.width, workload.gated_width
         self.size = width // workload.heads
         self.norm1, self.norm2 = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
-        keys = (workload.key_heads or workload.heads) * self.size
+        keys = workload.key_heads * self.size
         self.q, self.out = (nn.Linear(width, width, False) for _ in range(2))
         self.k, self.v = (nn.Linear(width, keys, False) for _ in range(2))
         self.gate, self.up = (nn.Linear(width, inner, False) for _ in range(2))

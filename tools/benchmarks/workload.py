@@ -25,7 +25,7 @@ class Workload:
     rows: int = 2  # in a micro-batch
     vocabulary: int = 512
     heads: int = 4
-    key_heads: int | None = None  # only a Llama has them
+    key_heads: int = 0  # only a Llama has them
 
     @property
     def gated_width(self) -> int:

@@ -15,7 +15,7 @@ _ABSENT = object()
 class Patch(NamedTuple):
     """Calls go to `handler`, which gets the first owner's own function and then the arguments.
 
-    Of a property it replaces the getter, or the setter if the handler takes a value for it.
+    Of a property it replaces the getter.
     """
 
     owners: str  # dotted names, with spaces between
@@ -48,16 +48,15 @@ class Patches(Patch):
 
 def _wrapped(owner: Any, name: str, handler: Callable[..., Any], context: tuple[Any, ...]) -> Any:
     replaced, plain = inspect.getattr_static(owner, name, None), getattr(owner, name, None)
-    sets = isinstance(replaced, property) and handler.__code__.co_argcount > len(context) + 2
     if isinstance(replaced, property):
-        plain = replaced.fset if sets else replaced.fget
+        plain = replaced.fget
 
     @functools.wraps(plain or handler)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return handler(*context, plain, *args, **kwargs)
 
     if isinstance(replaced, property):
-        return property(replaced.fget, patched) if sets else property(patched, replaced.fset)
+        return property(patched, replaced.fset)
     if inspect.isclass(owner) and getattr(plain, "__self__", None) is owner:
         return classmethod(patched)
     return staticmethod(patched) if isinstance(replaced, staticmethod) else patched

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import paddle
 
 from passes.ir import Op
-from transpiler.bindings import pir, precision
+from transpiler.bindings import pir
+from transpiler.bindings.precision import widen
 
 _ops = pir.ops
 
@@ -41,16 +42,12 @@ def embedding(run: Run, op: Op, operands: list[pir.Value]) -> list[pir.Value]:
     return [_ops.embedding(places, table, -1, False) * factor]
 
 
-def _wide(x: pir.Value) -> pir.Value:
-    return x.astype("float32") if pir.type_of(x).dtype in precision.NARROW else x
-
-
 def _as_rows(x: pir.Value) -> pir.Value:
     return _ops.reshape(x, [-1, x.shape[-1]])
 
 
 def statistics(run: Run, logits: pir.Value, labels: pir.Value, ignore_index: int) -> pir.Value:
-    logits = _wide(logits)
+    logits = widen(logits)
     is_own, places = run.locate(labels, ignore_index)
     # A run whose logits are all -inf must count for nothing, and not for NaN.
     top = logits.max(-1, keepdim=True).clip(min=paddle.finfo("float32").min)
@@ -69,7 +66,7 @@ def cross_entropy(
     picked, totals = paddle.split(statistics, [1, -1], -1)
     total = totals.logsumexp(-1, keepdim=True)
     loss = _ops.where(labels != ignore_index, total - picked, pir.full_like(total, 0.0))
-    return [each.astype(logits.dtype) for each in (_ops.exp(_wide(logits) - total), loss)]
+    return [each.astype(logits.dtype) for each in (_ops.exp(widen(logits) - total), loss)]
 
 
 def cross_entropy_grad(
@@ -77,8 +74,8 @@ def cross_entropy_grad(
 ) -> pir.Value:
     """(softmax - one_hot(labels)) * gradient."""
     is_own, places = run.locate(labels, ignore_index)
-    gradient, zeros = _wide(gradient), pir.full_like(_wide(gradient), 0.0)
-    spread = _wide(softmax) * _ops.where(labels != ignore_index, gradient, zeros)
+    gradient, zeros = widen(gradient), pir.full_like(widen(gradient), 0.0)
+    spread = widen(softmax) * _ops.where(labels != ignore_index, gradient, zeros)
     own = _ops.where(is_own, -gradient, zeros)
     found = _ops.put_along_axis_(spread, places, own, len(softmax.shape) - 1, "add", True)
     return found.astype(softmax.dtype)

@@ -117,9 +117,7 @@ def _started(
 ) -> Iterator[Runner]:
     gc.collect()  # earlier runners, with their gradients, are in cycles with their closures
     program, scope, device = compiled.program, paddle.static.Scope(), cast(Any, _Waiting())
-    speedups = imported.settings.cpu_speedups
-    lowering = Lowering(imported.originals, program.types, cpu_speedups=speedups)
-    backend = Backend(lowering, scope, groups, device)
+    backend = Backend(Lowering.of(program, imported, 0), scope, groups, device)
     held = [name for name, holders in program.holders.items() if rank in holders]
     own = [op for op in program.startup if op.rank == rank and op.type not in COMMUNICATION + SYNCS]
     run_once(needed_for(own, held), program, backend)
