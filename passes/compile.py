@@ -9,6 +9,7 @@ from passes.analysis.batch import BatchAnalysis, likely_batch_inputs
 from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for
 from passes.analysis.phases import Phases
+from passes.analysis.steady_shapes import Edge, steady_edges
 from passes.errors import TranspileError
 from passes.ir import Op, Pass, Program
 from passes.mesh import Mesh
@@ -22,6 +23,7 @@ from passes.rewrites.comm.order_transfers import OrderTransfers
 from passes.rewrites.comm.send_recv import SendRecv
 from passes.rewrites.comm.sync_streams import SyncStreams
 from passes.rewrites.cpu.bias_gradients import BiasGradients
+from passes.rewrites.cpu.fast_forms import FastForms
 from passes.rewrites.cpu.faster_kernels import FasterKernels
 from passes.rewrites.cpu.fuse_linear import FuseLinear
 from passes.rewrites.loss.expose_count import ExposeCount
@@ -32,6 +34,7 @@ from passes.rewrites.loss.weigh_loss import WeighLoss
 from passes.rewrites.placement.copy_shared import CopyShared
 from passes.rewrites.placement.cut_sections import CutSections
 from passes.rewrites.placement.hold_state import HoldState
+from passes.rewrites.placement.narrow_weights import NarrowWeights
 from passes.rewrites.placement.place_startup import PlaceStartup
 from passes.rewrites.placement.seed_random import SeedRandom
 from passes.rewrites.tensor.split_tensors import SplitTensors
@@ -58,6 +61,10 @@ class Compiled:
     @property
     def analysis(self) -> BatchAnalysis:
         return self.phases.analysis
+
+    @functools.cached_property
+    def steady_edges(self) -> frozenset[Edge]:
+        return steady_edges(self.program, self.plan.placed)
 
     @functools.cached_property
     def feeds_by_rank(self) -> list[set[str]]:
@@ -136,7 +143,7 @@ def _training_passes(plan: Plan) -> Iterator[Pass]:
     yield from _strategy_passes(settings, plan.layout.mesh)
     yield from _tensor_passes(plan)
     if settings.cpu_speedups:
-        yield from (FuseLinear(), FasterKernels())
+        yield from (FuseLinear(), FasterKernels(), FastForms())
     yield SeedRandom()
     yield SendRecv()
     wire_dtype = "float16" if settings.fp16_allreduce else None
@@ -147,7 +154,11 @@ def _training_passes(plan: Plan) -> Iterator[Pass]:
 
 
 def _tensor_passes(plan: Plan) -> list[Pass]:
-    return [SplitTensors(plan.tensors, plan.placed)] if plan.layout.mesh.tensor > 1 else []
+    """They decide the form in which a rank has its tensors."""
+    amp, passes = plan.settings.amp_configs, list[Pass]()
+    if plan.layout.mesh.tensor > 1:
+        passes.append(SplitTensors(plan.tensors, plan.placed))
+    return [*passes, NarrowWeights(amp.dtype)] if amp.use_pure_fp16 else passes
 
 
 def _strategy_passes(settings: Settings, mesh: Mesh) -> Iterator[Pass]:
@@ -190,6 +201,7 @@ def compile_evaluation(
     pruned = replace(plan, placed=program)
     program, phases = _sections(pruned, inputs, wanted, observe)
     last = _tensor_passes(pruned)
+    last += [FastForms()] * settings.cpu_speedups
     last += [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
     program = _apply(last, program, observe)
     return Compiled(program, plan, phases, inputs, verify(program, pruned, inputs, wanted))

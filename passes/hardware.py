@@ -111,7 +111,7 @@ CPU = Hardware(
     memory_bytes_per_second=1.2e10,
     launch_seconds=6e-6,
     task_seconds=1e-4,
-    ranks_per_node=1,
+    ranks_per_node=1 << 20,  # all of them
     within_node=_GLOO,
     between_nodes=_GLOO,
 )

@@ -92,6 +92,7 @@ class Trait(StrEnum):
     AMP = "amp"  # it works in 16 bits
     MAY_BE_EMPTY = "may_be_empty"  # the data decides an operand's size, which may be 0
     EVERYWHERE = "everywhere"  # each stage that uses it is to get a copy
+    FAST_FORM = "fast_form"  # lowering builds it from other kernels
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,18 +59,10 @@ class AmpConfigs:
     custom_black_list: tuple[str, ...] = option((), _NAMES)
     custom_black_varnames: tuple[str, ...] = option((), _NAMES)
     use_pure_bf16: bool = option(False, _FLAG)
-    use_pure_fp16: bool = option(False, _FLAG)  # only the planner takes it
-    # The guard restricts pure fp16, which cannot train, so either value casts the whole program.
+    use_pure_fp16: bool = option(False, _FLAG)
+    # PIR keeps no trace of the guard, so either value casts the whole program.
     use_fp16_guard: bool = option(True, _FLAG)
-    REFUSED: ClassVar = {"use_optimizer_fp16": "Parameters and optimizer state stay float32."}
-
-    def check_trainable(self) -> None:
-        if self.use_pure_fp16:
-            raise TranspileError(
-                "amp_configs.use_pure_fp16 = True is not supported, except by `transpiler plan` "
-                "for an accelerator. Parameters stay float32: name more ops in custom_white_list "
-                "instead."
-            )
+    REFUSED: ClassVar = {"use_optimizer_fp16": "Master weights and optimizer state stay float32."}
 
     @property
     def dtype(self) -> str:
@@ -170,7 +162,7 @@ class Settings:
     fp16_allreduce: bool = option(False, _FLAG)
     hybrid_configs: HybridConfigs = configs(HybridConfigs)
     # The device decides these.
-    blocking_transfers: bool = False  # as on accelerators; Gloo's overlap with compute
+    blocking_transfers: bool = False  # as BKCL's do, on the compute stream
     on_accelerator: bool = False
     cpu_speedups: bool = False  # swap Paddle's slow CPU kernels for faster ones
 

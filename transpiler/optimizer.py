@@ -114,10 +114,9 @@ def on_this_device(settings: Settings) -> Settings:
     if session.current().offline:
         return settings.on_device(True, False)  # the CPU
     if settings.amp:
-        settings.amp_configs.check_trainable()
         amp.check_device(settings.amp_configs)
     device = accelerator()
-    return settings.on_device(device.name == "cpu", device.backend != "gloo")
+    return settings.on_device(device.name == "cpu", device.backend == "bkcl")
 
 
 def warn_of_doubts(compiled: Compiled) -> None:

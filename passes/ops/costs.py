@@ -40,6 +40,7 @@ note(
     "conv2d_transpose conv3d_transpose depthwise_conv2d_transpose",
     flops=_convolution,
 )
+note("conv2d conv3d", unfolds=True)
 note("rnn", flops=_recurrent)
 note("einsum", flops=_einsum)
 note(
@@ -54,7 +55,7 @@ note("shape shape64 numel", slowness=0.0)
 note("embedding gather slice index_select", picks=True)
 note("softmax log_softmax tanh sigmoid silu exp", slowness=2.0)
 note("gelu", slowness=2.0, gradient_slowness=2.0)
-note("cross_entropy_with_softmax", slowness=5.0)
+note("cross_entropy_with_softmax", slowness=3.0)
 note("pool2d", slowness=5.0, gradient_slowness=5.0)
 note("dropout", slowness=14.0)
 note("layer_norm", gradient_slowness=14.0)
@@ -65,7 +66,6 @@ note("layer_norm", device_slowness=(1.6, 2.6))
 note("cross_entropy_with_softmax", device_slowness=(2.0, 1.6))
 note("shape shape64 numel", device_slowness=(0.0, 0.0))
 note("reshape flatten squeeze unsqueeze", view=True)
-note("cross_entropy_with_softmax log_softmax nll_loss", stays_float32=True)
 
 note(
     "add subtract reshape flatten squeeze unsqueeze mean sum slice strided_slice expand tile "

@@ -297,7 +297,7 @@ def split_cross_entropy(
     result: Type, logits: Type, labels: Type, statistics: Type, *, ignore_index: int
 ) -> Sequence[Type]:
     """The softmax of this tensor rank's classes, and the loss, from all ranks' statistics."""
-    return logits, Type(logits.dtype, (*logits.shape[:-1], 1))
+    return Type(result.dtype, logits.shape), Type(result.dtype, (*logits.shape[:-1], 1))
 
 
 @_declare

@@ -61,6 +61,14 @@ def _spatial(op: Op, types: Types) -> Dims:
     return Dims.parse("b * c -> b * c" if _channels_last(op) else "b c * -> b c *")
 
 
+note(
+    """pool2d pool3d lp_pool2d max_pool2d_with_index max_pool3d_with_index pad pad3d linear_interp
+    bilinear_interp trilinear_interp bicubic_interp nearest_interp pixel_shuffle pixel_unshuffle
+    unfold""",
+    slides=True,
+)
+
+
 @rule("prelu")
 def _prelu(op: Op, types: Types) -> Dims:
     return Dims.parse("b ...! -> b ..." if op.attrs["mode"] != "all" else "... -> ...")

@@ -24,6 +24,7 @@ class OpRule:
     random: bool = False  # it always draws numbers; others do if they have a seed or a dropout rate
     repeatable: bool = False  # what it overwrites does not affect what it returns while training
     sized_by: int | None = None  # the first of the operands that may make its results empty
+    slides: bool = False  # a window or a grid makes its sizes from those of its first operand
     puts_back: bool = False  # it writes into its first operand, and the result has that shape
     update: bool = False  # an optimizer's step
     elementwise_update: bool = False  # so replicas may each update some rows
@@ -35,6 +36,8 @@ class OpRule:
     # Under mixed precision: "all" its operands are cast by default; only the "first" is, on
     # request; or it "never" can be.
     amp: str | None = None
+    # At level O2 it "follows" a 16-bit operand, or it computes in float32 and "stores" 16 bits.
+    level_2: str | None = None
     # For the planner.
     flops: Callable[[Op, Shapes], float] | None = None  # if they outweigh its memory traffic
     product: bool = False  # of two matrices
@@ -42,9 +45,9 @@ class OpRule:
     slowness: float = 1.0  # on a CPU, beside a copy of its operands and results
     gradient_slowness: float = 1.0
     device_slowness: tuple[float, float] = (1.0, 1.0)  # on an accelerator; then its gradient's
+    unfolds: bool = False  # on a CPU, it copies its input out into patches for each product
     view: bool = False  # its result can share its operand's memory
     gradient_needs_only_shapes: bool = False  # of its float operands
-    stays_float32: bool = False  # at AMP's level O2
     picks: bool = False  # it reads no more than it writes
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import producers
 from passes.analysis.likely_shapes import Shape, likely_shapes
-from passes.ir import ATTENTION, BACKWARD, FORWARD, OPTIMIZE, Op, Program, Type
+from passes.ir import ATTENTION, BACKWARD, FORWARD, Op, Program, Trait
 from passes.ops.registry import forward_rule_of, rule_of
 from passes.settings import AmpConfigs, Settings
 
@@ -26,6 +26,19 @@ class Kernels:
     sizes: Mapping[str, int]  # in bytes
     storage: Mapping[str, str]  # for a value with no memory of its own, the one whose it uses
     read: Sequence[tuple[str, ...]]  # by op: the operands of which it needs more than the shape
+    amp: AmpConfigs
+
+    def dtype_of(self, op: Op) -> str:
+        """What a product computes in."""
+        is_narrow = self.amp.use_pure_fp16 and Trait.AMP in op.traits
+        return self.amp.dtype if is_narrow else self.graph.types[op.inputs[0]].dtype
+
+    def widened(self, op: Op) -> list[str]:
+        """At level O2: the 16-bit values that the op's float32 kernel needs a cast for."""
+        if not self.amp.use_pure_fp16 or Trait.AMP in op.traits or op.type == "cast":
+            return []
+        names = (name for name in (*op.inputs, *op.outputs) if name)
+        return [name for name in names if self.graph.types[name].dtype == self.amp.dtype]
 
     def is_free(self, op: Op) -> bool:
         """Whether no kernel runs for it."""
@@ -37,12 +50,9 @@ def kernels_of(graph: Program, settings: Settings, rows: int) -> Kernels:
     shapes, storage = likely_shapes(graph, rows), {}
     if settings.rates.is_accelerator:
         graph = _with_fused_attention(graph)
-        if settings.amp_configs.use_pure_fp16:
-            graph = _in_16_bits(graph, settings.amp_configs)
-            storage = _narrow_copies(graph)
-        storage = _shared_storage(graph, storage)
+        storage = _shared_storage(graph)
     sizes = {name: math.prod(shapes[name]) * t.item_bytes for name, t in graph.types.items()}
-    return Kernels(graph, shapes, {**sizes, "": 0}, storage, data_read(graph))
+    return Kernels(graph, shapes, {**sizes, "": 0}, storage, data_read(graph), settings.amp_configs)
 
 
 def data_read(graph: Program) -> list[tuple[str, ...]]:
@@ -83,6 +93,7 @@ def _with_fused_attention(graph: Program) -> Program:
                 inputs=(*fused.inputs, *fused.outputs, gradients[0].inputs[-1]),
                 outputs=tuple(n for op in gradients for n in op.outputs if n and not inside[n]),
                 forward=fused.key,
+                traits=fused.traits,
             )
     return graph.with_ops(ops)
 
@@ -110,35 +121,12 @@ def _fused(parts: Sequence[Op]) -> Op:
     attrs = {
         "causal": any(op.type in ("triu", "fused_softmax_mask_upper_triangle") for op in parts)
     }
-    return replace(parts[-1], type="flash_attn", inputs=(*operands, *masks), attrs=attrs)
+    inputs = *operands, *masks
+    return replace(parts[-1], type="flash_attn", inputs=inputs, attrs=attrs, traits=scores.traits)
 
 
-def _in_16_bits(graph: Program, amp: AmpConfigs) -> Program:
-    """Level O2. State keeps its types: they are those of the masters and of the sums."""
-    wide = set(graph.state)
-    for op in graph.ops:
-        if rule_of(op.type).stays_float32 or op.type in amp.custom_black_list:
-            wide.update(op.inputs, op.outputs)
-    of_activations = wide - graph.state.keys()
-    wide.update(gradient for gradient, value in graph.primals.items() if value in of_activations)
-    narrow = {
-        name: Type(amp.dtype, graph.types[name].shape)
-        for op in graph.ops
-        if op.role != OPTIMIZE
-        for name in op.outputs
-        if name and name not in wide and graph.types[name].dtype == "float32"
-    }
-    return graph.with_ops(graph.ops, narrow)
-
-
-def _narrow_copies(graph: Program) -> dict[str, str]:
-    """Under O2 a weight has a lasting 16-bit copy, which stands in for its casts."""
-    casts = (op for op in graph.ops if op.type == "cast" and op.role == FORWARD)
-    return {op.outputs[0]: op.inputs[0] for op in casts if op.inputs[0] in graph.state}
-
-
-def _shared_storage(graph: Program, known: Mapping[str, str]) -> dict[str, str]:
-    types, made_by, storage = graph.types, producers(graph.ops), dict(known)
+def _shared_storage(graph: Program) -> dict[str, str]:
+    types, made_by, storage = graph.types, producers(graph.ops), dict[str, str]()
     biased: set[int | None] = set()
     for op in graph.ops:
         source = None

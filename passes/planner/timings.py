@@ -1,5 +1,6 @@
 """How long each op takes: estimated from shapes, unless it was measured."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from passes.planner.kernels import Kernels
 
 # These work on tensors as large as the weights, which seldom are in a CPU's cache.
 _UPDATE_SLOWNESS = 3.0
-_ACCUMULATION_SLOWNESS = 4.0
+_ACCUMULATION_SLOWNESS = 3.0
 _ATTENTION_GRADIENT = 3.0  # times the forward kernel, whose scores it computes again
 
 
@@ -82,20 +83,29 @@ def _seconds(
     if kernels.is_free(op):
         return 0.0
     rule, forward_rule = rule_of(op.type), forward_rule_of(op.type)
-    rate = hardware.flops_per_second.of(kernels.graph.types[op.inputs[0]].dtype if flops else "")
+    rate = hardware.flops_per_second.of(kernels.dtype_of(op) if flops else "")
     if rule.attention or forward_rule.attention:
         rate *= hardware.attention_efficiency
     if hardware.is_accelerator:
         slowness = rule.device_slowness[0] * forward_rule.device_slowness[1]
     else:
-        read, slowness = op.inputs, rule.slowness * forward_rule.gradient_slowness
+        read = read if forward_rule.picks else op.inputs  # a table is far larger than the rest
+        slowness = rule.slowness * forward_rule.gradient_slowness
         slowness = _UPDATE_SLOWNESS if slowness and op.role == OPTIMIZE else slowness
     sizes = kernels.sizes
     written = sum([sizes[name] for name in op.outputs if name not in kernels.storage])
-    moved = 2 * written if rule.picks else slowness * (written + sum([sizes[n] for n in read]))
-    traffic = moved / hardware.memory_bytes_per_second
+    moved: float = (
+        2 * written if rule.picks else slowness * (written + sum([sizes[n] for n in read]))
+    )
+    if not hardware.is_accelerator and (rule.unfolds or forward_rule.unfolds):
+        filters, _, *window = kernels.shapes[op.inputs[1]]
+        patches = flops / 2 / max(filters, 1) if math.prod(window) > 1 else 0
+        moved += patches * kernels.graph.types[op.inputs[0]].item_bytes
+    casts = kernels.widened(op)
+    cast = sum([sizes[name] for name in casts])  # a cast moves thrice that, and the kernel twice
+    traffic = (moved + (3 + slowness) * cast) / hardware.memory_bytes_per_second
     work = max(traffic, flops / rate) if hardware.is_accelerator else traffic + flops / rate
-    return hardware.launch_seconds + work
+    return (1 + len(casts)) * hardware.launch_seconds + work
 
 
 def _accumulation(gradients: list[str], kernels: Kernels, hardware: Hardware) -> float:

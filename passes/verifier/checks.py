@@ -81,6 +81,7 @@ def _verify(
     for rank in ranks:
         for section in rank.sections.values():
             structure.check_section(section, program, operators)
+    structure.check_fast_forms(operators, ranks)
     structure.check_precisions(program, graph, ranks)
     if graph.gradients:  # an evaluation borrows the state of its training program
         structure.check_holders(program, ranks, added_state(graph, settings))

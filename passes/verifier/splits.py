@@ -142,6 +142,9 @@ class SplitChecker:
                 return [Strategy((WHOLE,), declared) if isinstance(result, Split) else None]
             case "pad_part":
                 return [Strategy(given, (PARTIAL,)) if isinstance(x, Split) else None]
+            case "convert" if isinstance(x, Split):
+                shapes = {self.program.types[name].shape for name in (*op.inputs, *op.outputs)}
+                return [Strategy(given, given) if len(shapes) == 1 else None]
             case "as_addend":
                 return [Strategy((WHOLE,), (PARTIAL,))]
             case "fast_layer_norm_grad" | "fast_gain_grad" if given[-1] is PARTIAL:

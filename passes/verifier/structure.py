@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from passes.analysis.dataflow import producers
 from passes.errors import VerificationError
-from passes.ir import OPAQUE, OPTIMIZE, Op, Program, Type
+from passes.ir import OPAQUE, OPTIMIZE, Op, Program, Trait, Type
 from passes.ops import inserted
+from passes.ops.fast_forms import has_fast_form
 from passes.sections import Section
 from passes.verifier.operators import Operators
 from passes.verifier.precision import check_precision
@@ -48,6 +50,17 @@ def check_precisions(program: Program, graph: Program, ranks: list[Rank]) -> Non
                 check_precision(op, program, usual)
             except TypeError as error:
                 raise section.refusal(op, f"does not fit its operands: {error}.") from None
+
+
+def check_fast_forms(operators: Operators, ranks: list[Rank]) -> None:
+    """A form is built for the original, so the conditions go by that, in the marked op's place."""
+    makers = producers(operators.graph.ops)
+    for section in (section for rank in ranks for section in rank.sections.values()):
+        for op in (op for op in section.ops if Trait.FAST_FORM in op.traits):
+            original = op if op.key is None else operators.originals[op.key]
+            placed = replace(original, section=op.section, traits=op.traits | original.traits)
+            if not has_fast_form(placed, operators.types, makers):
+                raise section.refusal(op, "is marked `fast_form`, but has no form that equals it.")
 
 
 def check_section(section: RankSection, program: Program, operators: Operators) -> None:

@@ -23,14 +23,14 @@ def check(plug_in, tmp_path):  # noqa: F811
 
 def test_the_device_and_its_rings(check):
     names = ["selection", "executor_places", "random_state", "memory_figures"]
-    names += ["messages", "collectives"]
+    names += ["messages", "collectives", "known_shapes"]
     for outcome in check(*names, ranks=3):
         assert outcome.output.count("passed") == len(names)
 
 
 def test_work_is_asynchronous_and_an_absent_peer_is_an_error(check):
     slow = {"SIM_STREAM_DELAY_US": "100000", "SIM_TRANSFER_DELAY_US": "400000"}
-    check("streams", "stale_until_wait", "absent_peer", **slow)
+    check("streams", "stale_until_wait", "receive_overtakes_compute", "absent_peer", **slow)
 
 
 def test_gloo_carries_device_tensors_through_the_host(check):
@@ -48,6 +48,12 @@ def test_a_peers_failure_in_a_transfer_raises_before_any_copy_can_hang(check):
 def test_a_rank_that_ends_in_a_transfer_raises_on_its_peer(name, check):
     survivor, _ = check(name, runner=run_job, **ENDLESS)
     assert f"passed {name}" in survivor.output and survivor.returncode == 1, survivor.output
+
+
+@pytest.mark.slow
+def test_a_peer_that_does_not_come_to_a_queued_call_is_an_error(check):
+    survivor, _ = check("late_peer", runner=run_job)
+    assert "passed late_peer" in survivor.output and survivor.returncode == 1, survivor.output
 
 
 @pytest.mark.slow

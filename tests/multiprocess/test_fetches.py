@@ -85,8 +85,8 @@ TESTED = Case("tested", lambda: watched(0.5), m.vectors, replicas=2, after=evalu
 NORMED = Case("normed", lambda: watched(norm=True), m.vectors, 2, 1, 1, after=evaluate, **FROZEN)
 NOISY = Case("noisy", noisy, m.vectors, replicas=2, rows=(8, 8))
 REPLAYED = replace(NOISY, name="replayed", schedule="ZBH1", strategy={"recompute": True})
-INVARIANT = Case("fixed", fixed_rows, two_classes, rows=(8, 8), whole=("weights",))
-CASES = [WATCHED, TESTED, NORMED, NOISY, REPLAYED, INVARIANT]
+FIXED = Case("fixed", fixed_rows, two_classes, rows=(8, 8), whole=("weights",))
+CASES = [WATCHED, TESTED, NORMED, NOISY, REPLAYED, FIXED]
 
 
 def test_a_value_comes_back_whole_on_the_rank_that_computes_it(trained):
@@ -143,11 +143,11 @@ def test_fixed_rows_are_per_micro_batch_and_a_whole_input_is_not_counted_again(t
         weights = data("weights", [2])
         return F.cross_entropy(dense(h, 2), data("y", [8, 1], "int64"), weights) / weights.sum()
 
-    assert_matches(replace(INVARIANT, build=eight_rows), trained(INVARIANT))
+    assert_matches(replace(FIXED, build=eight_rows), trained(FIXED))
 
 
 def test_inputs_at_their_declared_shapes_make_one_micro_batch():
-    alone = replace(INVARIANT, ranks=1, rows=(2, 2))
+    alone = replace(FIXED, ranks=1, rows=(2, 2))
     with pytest.warns(transpiler.TranspileWarning, match="one micro-batch"):
         assert_matches(alone, [train(alone, 0)])
 

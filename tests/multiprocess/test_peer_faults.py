@@ -8,6 +8,7 @@ import pytest
 from tests.support.jobs import run_job, run_ok
 
 SCRIPTS = Path(__file__).parent / "workers/fault_scripts.py"
+BETWEEN_HOSTS = {"TRANSPILER_SHARED_MEMORY": "0"}
 
 
 def assert_failed(outcome, message):
@@ -35,8 +36,9 @@ def test_abort_gives_its_reason_to_a_waiting_rank(tmp_path):
     assert_failed(waiter, r"rank 0 \(stage 0\) failed: out of memory.*RECV of micro-batch 3")
 
 
-def test_a_rank_that_leaves_delivers_what_it_sent_and_no_more(tmp_path):
-    leaver, waiter = run_job([SCRIPTS, "leaves_early"], 2, tmp_path)
+@pytest.mark.parametrize("env", [{}, BETWEEN_HOSTS], ids=["one host", "as between hosts"])
+def test_a_rank_that_leaves_delivers_what_it_sent_and_no_more(env, tmp_path):
+    leaver, waiter = run_job([SCRIPTS, "leaves_early"], 2, tmp_path, env=env)
     assert leaver.returncode == 0, leaver.output
     assert_failed(waiter, r"rank 0 \(stage 0\) exited while rank 1 .* at second RECV")
 
@@ -74,7 +76,7 @@ def test_a_blocking_send_waits_for_its_recv(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("script", ["slow", "frozen", "frozen_at_the_end"])
 def test_a_live_rank_may_outlast_gloos_deadline(script, tmp_path):
-    run_ok([SCRIPTS, script], 2, tmp_path, timeout=300)
+    run_ok([SCRIPTS, script], 2, tmp_path, timeout=300, env=BETWEEN_HOSTS)
 
 
 @pytest.mark.slow

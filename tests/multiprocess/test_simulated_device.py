@@ -1,6 +1,7 @@
 """Training on the simulated device learns what plain Paddle learns on the CPU."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,10 @@ from tests.support.simulated_device.fixtures import plug_in  # noqa: F401
 
 SCRIPT = Path(__file__).parent / "workers/device_training.py"
 TOLERANCE = 1e-5
+# With these too, no op of a step falls back to the host.
+STEP_KERNELS = {"cast", "concat", "equal", "fill", "masked_fill", "maximum", "reshape", "sqrt"}
+STEP_KERNELS |= {"squared_l2_norm", "stack"}
+MOVING_KERNELS = {"reshape_grad", "split_with_num"}
 
 
 @pytest.fixture
@@ -29,7 +34,16 @@ def failures(plug_in, tmp_path):  # noqa: F811
 
 def test_two_stages(failures):
     cases = ["mlp", "mixed", "recompute", "zero_bubble", "batch_norm", "loaded_on_host"]
-    assert not failures(*cases, "host_output", "early_executor", "float16", ranks=2)
+    assert not failures(*cases, "host_output", "early_executor", "float16", "selecting", ranks=2)
+
+
+def test_a_step_with_known_shapes_never_waits_for_the_device(failures, tmp_path):
+    cases, kernels = ["queued", "queued_zero_bubble", "draining"], KERNELS | STEP_KERNELS
+    assert not failures(*cases, ranks=4, kernels=kernels, SCRATCH=str(tmp_path))
+
+
+def test_level_o2_on_a_device_with_flash_attention(failures):
+    assert not failures("pure_float16", ranks=2, kernels=KERNELS | STEP_KERNELS | MOVING_KERNELS)
 
 
 def test_two_by_two_needs_its_waits_for_transfers(failures):
@@ -61,10 +75,10 @@ def test_two_by_two_on_other_devices(failures, device):
     assert not failures(*cases, ranks=4, **device)
 
 
-def test_a_peers_failure_in_a_transfer_raises_before_the_next_copy(plug_in, tmp_path):  # noqa: F811
+def test_a_peers_failure_in_a_transfer_ends_the_step(plug_in, tmp_path):  # noqa: F811
     endless = environment(plug_in, SIM_TRANSFER_DELAY_US="600000000")
     for outcome in (
         outcomes := run_job([SCRIPT, "peer_fails_in_a_send"], 2, tmp_path, 60, endless)
     ):
         assert outcome.returncode == 1, outcome.output
-    assert "no room (Rank 0 was at F of stage 0, micro-batch 1.)" in outcomes[0].output
+    assert re.search(r"PeerError: rank 1 \(stage 1\) failed: .* no room", outcomes[0].output)

@@ -143,6 +143,7 @@ def _case(name, build, ranks=2, replicas=2, **settings):
 
 
 AMP = {"amp": True, "amp_configs": {"use_pure_bf16": True}}
+PURE = {"amp": True, "amp_configs": {"use_pure_bf16": True, "use_pure_fp16": True}}
 MERGE = {"gradient_merge": True, "gradient_merge_configs": {"k_steps": 2, "avg": True}}
 LOCAL = {"localsgd": True, "localsgd_configs": {"k_steps": 2, "begin_step": 1}}
 SHARDED = {"sharding": True, "sharding_configs": {"stage": 1}}
@@ -171,6 +172,7 @@ CASES = {
         _case("local-sgd", m.chain, strategy=LOCAL),
         _case("sharded", m.chain, optimizer=m.adamw_recipe, strategy=SHARDED),
         _case("faster-kernels", wide, optimizer=m.adamw_recipe, strategy=SHARDED),
+        _case("pure", m.chain, strategy=PURE),
         _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
         _case("split-words", split_words, 2, 1, tensor=2, optimizer=m.clipped_sgd),
         _case(

@@ -13,10 +13,10 @@ from passes.mesh import Mesh
 from passes.ops.registry import types_with
 from passes.planner.choose import Planner
 from passes.planner.kernels import data_read, kernels_of
+from passes.planner.layouts import LayoutSearch
 from passes.settings import Settings
-from tests.support.scripting import fresh_programs, pipelined, sgd, strategy_with
+from tests.support.scripting import fresh_programs, sgd
 from tools import hardware_benchmark as benchmark
-from transpiler import TranspileError
 from transpiler.frontend.program import import_program
 from transpiler.lowering.lowering import Lowering
 
@@ -94,7 +94,9 @@ def test_the_gradients_that_need_only_shapes_are_those_that_paddle_says():
     assert [op.type for op, read in pairs if set(read) != lowering.data_read_by([op])] == []
 
 
-def test_pure_fp16_does_not_train():
-    strategy = strategy_with(amp=True, amp_configs={"use_pure_fp16": True, "use_pure_bf16": True})
-    with pytest.raises(TranspileError, match=r"use_pure_fp16.*stay float32"):
-        pipelined(strategy=strategy, hardware="h100").minimize(weight(2).mean())
+def test_a_search_for_one_hosts_cores_tries_tensor_ranks():
+    with fresh_programs() as (_, startup):
+        loss = benchmark.block(paddle.static.data("x", [-1, 16, 256]), 256).mean()
+        imported = import_program(sgd(), loss, startup, Settings())
+    search = LayoutSearch(imported.graph, imported.settings, 2, 8)
+    assert {each.tensor_degree for each in search.candidates} == {1, 2}

@@ -1,5 +1,7 @@
 """Paddle's NCCL, BKCL and XCCL process groups, on dense tensors."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -30,6 +32,9 @@ class Collectives:
                 f"This build of Paddle has no {backend} backend. Install one that has, or set "
                 "TRANSPILER_BACKEND=gloo to send tensors through the host."
             )
+        self.has_own_stream = backend != "bkcl"  # which communicates on the compute stream
+        self._place = place
+        self._idle_stream: Any = None
         kind = [place.get_device_type()] if backend == "xccl" else []
         # As Paddle's `new_group` passes them: a timeout, an option for the first call, a config.
         more = [paddle.distributed.ParallelEnv().pg_timeout, 0, None] if backend == "nccl" else []
@@ -37,6 +42,20 @@ class Collectives:
         # Groups take only eager tensors, and making one in static mode crashes.
         with paddle.base.dygraph.guard(place):
             self._eager = core.eager.Tensor()
+
+    @contextlib.contextmanager
+    def only_after(self, event: Any) -> Iterator[None]:
+        """Calls that are made meanwhile wait for this event, and not for the compute stream."""
+        if not self.has_own_stream:
+            yield
+            return
+        self._idle_stream = self._idle_stream or paddle.device.Stream(self._place)
+        self._idle_stream.wait_event(event)
+        compute_stream = paddle.device.set_stream(self._idle_stream)
+        try:
+            yield
+        finally:
+            paddle.device.set_stream(compute_stream)
 
     def send(self, tensor: Tensor, destination: int) -> Work:
         return self._enqueue(self._group.send, tensor, destination)

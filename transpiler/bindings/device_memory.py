@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 
+from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.devices import kind_and_index
-from transpiler.bindings.tensors import DTYPE_NAMES, Tensor, to_array
+from transpiler.bindings.tensors import DTYPE_NAMES, Tensor, from_array, to_array
 
 Signature = tuple[int, Sequence[int]]  # Paddle's number for the dtype, and the shape
 
 _VarType = core.VarDesc.VarType
+_ALIGNMENT = 256  # as Paddle's allocators give, and some kernels assume
+_NUMBERS = {array_dtype(name): int(dtype) for dtype, name in DTYPE_NAMES.items()}
 _FLOATS = {dtype: name for dtype, name in DTYPE_NAMES.items() if "float" in name}
 
 
@@ -53,6 +58,25 @@ def as_bytes(tensor: Tensor, place: Any) -> Tensor:
 def view(buffer: Tensor, offset: int, of: Signature, place: Any) -> Tensor:
     """A tensor on part of a buffer of bytes."""
     return _retyped(buffer._slice(offset, offset + byte_count(of)), of, place)
+
+
+def offsets(signatures: Sequence[Signature]) -> list[int]:
+    """Where tensors start if they lie side by side in a buffer, and then where it ends."""
+    return [*accumulate((n + -n % _ALIGNMENT for n in map(byte_count, signatures)), initial=0)]
+
+
+def upload(arrays: Sequence[np.ndarray], place: Any) -> list[Tensor]:
+    """Copies all the arrays at once, since each copy makes the host wait for the device."""
+    signatures = [(_NUMBERS[array.dtype], array.shape) for array in arrays]
+    starts = offsets(signatures)
+    joined = np.empty(starts[-1], np.uint8)
+    for array, start in zip(arrays, starts):
+        np.ndarray(array.shape, array.dtype, joined, start)[...] = array
+    buffer = from_array(joined, place) if joined.size else None
+    return [
+        view(buffer, start, each, place) if byte_count(each) else empty(each, place)
+        for start, each in zip(starts, signatures)
+    ]
 
 
 def place_of(tensor: Tensor) -> Any:

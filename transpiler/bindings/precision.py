@@ -54,15 +54,27 @@ def _cast_for(op: pir.Operation, value: pir.Value, dtype: str) -> pir.Value:
     return result
 
 
+def cast(value: pir.Value, dtype: str) -> pir.Value:
+    """The value itself, if it has that type."""
+    is_same = pir.type_of(value).dtype == dtype
+    return value if is_same else pir.ops.cast(value, pir.data_type(dtype))
+
+
 def widen(value: pir.Value) -> pir.Value:
     """A 16-bit float as float32, and any other as it is."""
-    is_narrow = pir.type_of(value).dtype in NARROW
-    return pir.ops.cast(value, pir.data_type("float32")) if is_narrow else value
+    return cast(value, "float32") if pir.type_of(value).dtype in NARROW else value
 
 
 def set_dtype(value: pir.Value, dtype: str) -> None:
     """Rewiring an op's operands does not retype its results, and only a cast makes a new type."""
-    sample = pir.ops.cast(value, pir.data_type(dtype))
+    if pir.type_of(value).dtype == dtype:
+        return
+    _take_type(value, pir.ops.cast(value, pir.data_type(dtype)))
+    if (maker := value.get_defining_op()).name() == "builtin.split":  # it is one of a list
+        _take_type(maker.operand_source(0), pir.combine(maker.results()))
+
+
+def _take_type(value: pir.Value, sample: pir.Value) -> None:
     value.set_type(sample.type())
     sample.get_defining_op().erase()
 

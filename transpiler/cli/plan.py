@@ -72,7 +72,7 @@ def plan(
         raise TranspileError(f"There is no folder {save.parent} to save the plan in.")
     if profile and world_size > 0:  # as `run` would set them, and before Paddle is imported
         os.environ.update(thread_settings(world_size))
-    imported = script.import_script(world_size, only_priced=not profile, **source)
+    imported = script.import_script(world_size, **source)
     graph, settings = imported.graph, imported.settings
     if global_batch:
         show_layouts(graph, settings, world_size, global_batch, source["hardware"], output)

@@ -21,8 +21,6 @@ def basis(graph: Program, settings: Settings, measured: bool = False) -> list[st
     if not measured:
         rates = _RATES.get(settings.rates, "with your rates")
         notes.append(f"Times are estimated from shapes, {rates}.")
-    if settings.amp_configs.use_pure_fp16:
-        notes.append("This is what use_pure_fp16 would cost. Training refuses it.")
     if any(-1 in graph.types[name].shape[1:] for name in graph.feeds):
         notes.append(f"The inputs' unknown sizes, other than rows, are taken to be {ASSUMED_SIZE}.")
     return notes

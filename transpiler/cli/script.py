@@ -32,7 +32,7 @@ _HOW = (
 
 
 def device_options(command: Callable[..., None]) -> Callable[..., None]:
-    blocking = "Compile as for accelerators, where each transfer blocks."
+    blocking = "Compile for an accelerator on which each transfer blocks, as on an XPU."
     hardware = f"What to plan for: {', '.join(BUILT_IN)} or a JSON file of rates."
     command = click.option("--blocking", is_flag=True, help=blocking)(command)
     return click.option("--hardware", metavar="NAME", help=hardware)(command)
@@ -78,12 +78,11 @@ def import_script(
     blocking: bool,
     hardware: str | None = None,
     rank: int = 0,
-    only_priced: bool = False,
     **rest: Any,
 ) -> ImportedProgram:
     """What the script gives to `minimize`, when it runs as this rank of a job with no peers.
 
-    With `only_priced`, it may ask for what cannot train. The `rest` are for a saved program.
+    The `rest` are for a saved program.
     """
     given = {name: value for name, value in rest.items() if value not in (None, False)}
     is_saved = Path(path).suffix.lower() in (".json", ".pdmodel")
@@ -114,10 +113,7 @@ def import_script(
         finally:
             atexit.register(_give_up_stdout)  # runs before the script's own exit handlers
     settings = replace(imported.settings, hardware=rates or imported.settings.hardware)
-    blocking |= settings.rates.is_accelerator
-    settings = settings.on_device(not blocking, blocking)
-    if not (only_priced and settings.rates.is_accelerator):
-        settings.amp_configs.check_trainable()
+    settings = settings.on_device(not (blocking or settings.rates.is_accelerator), blocking)
     return replace(imported, settings=settings)
 
 

@@ -7,6 +7,11 @@ from pathlib import Path
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _AFFINITY_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY", "GOMP_CPU_AFFINITY")
+# MKL's number for each set of kernels, fastest first, and the instructions that it uses.
+_MKL_KERNELS = {
+    "7": {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"},
+    "5": {"avx2", "fma"},
+}
 
 
 def thread_settings(count: int, environ: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -16,10 +21,15 @@ def thread_settings(count: int, environ: Mapping[str, str] = os.environ) -> dict
     settings = dict.fromkeys(_THREAD_VARIABLES, threads)
     # By default glibc hands large tensors back to the kernel, and the next ones fault in anew.
     settings |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-    processor = _read("/proc/cpuinfo")
-    if "AuthenticAMD" in processor and " avx2" in processor:
-        settings["MKL_DEBUG_CPU_TYPE"] = "5"  # or Paddle's MKL leaves its AVX2 kernels unused
+    settings |= mkl_settings(_read("/proc/cpuinfo"))
     return {name: value for name, value in settings.items() if not environ.get(name)}
+
+
+def mkl_settings(cpuinfo: str) -> dict[str, str]:
+    """On an AMD processor, Paddle's MKL leaves its vector kernels unused unless it is told."""
+    words = set(cpuinfo.split())
+    kinds = [kind for kind, flags in _MKL_KERNELS.items() if flags <= words]
+    return {"MKL_DEBUG_CPU_TYPE": kinds[0]} if kinds and "AuthenticAMD" in words else {}
 
 
 def processor_sets(count: int, environ: Mapping[str, str] = os.environ) -> list[set[int]] | None:

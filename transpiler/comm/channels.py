@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ _RingKey = tuple[tuple[int, ...], bool]  # the same without the id
 Arrays = dict[str, np.ndarray]
 
 _INLINE_BYTES = 8 << 10  # host data up to this size rides in the exchange itself
+_WATCH_SECONDS = 0.5
 _CONNECTING = "opening the rings"
 
 
@@ -45,6 +47,7 @@ class Channels:
         self._groups: dict[_RingKey, Group] = {}
         self._host_rings: dict[tuple[int, ...], GlooRing] = {}
         self._on_device: list[DeviceGroup] = []
+        self._closing = threading.Event()
 
     @property
     def timeout(self) -> float:
@@ -124,6 +127,7 @@ class Channels:
         """Delivers what has been sent. Returns whether no transfer is stuck."""
         if self._peers is None:
             return True
+        self._closing.set()
         ends = [group for group in self._groups.values() if isinstance(group, PairEnd)]
         for end in ends:
             end.hang_up()
@@ -161,8 +165,17 @@ class Channels:
         end = Collectives(device.backend, device.place, store, rank_in_group, len(ranks), group_id)
         on_device = self._on_device
         on_device.append(DeviceGroup(end, device, peers, ranks, on_device))
-        peers.is_transferring = lambda: any(group.is_busy for group in on_device)
+        if len(on_device) == 1:
+            peers.is_transferring = lambda: any(group.is_busy for group in on_device)
+            threading.Thread(target=self._watch, args=[peers], daemon=True).start()
         return on_device[-1]
+
+    def _watch(self, peers: Peers) -> None:
+        """Paddle's executor may be waiting for a stuck transfer, where nothing can be raised."""
+        while not self._closing.wait(_WATCH_SECONDS):
+            if any(group.is_stuck() for group in self._on_device):
+                peers.on_fatal()
+                return
 
     def _host_ring(self, ranks: tuple[int, ...]) -> GlooRing:
         assert self._peers is not None

@@ -1,67 +1,52 @@
 """Rings on a device's own library (NCCL, BKCL or XCCL), issued from one host thread.
 
-These libraries wait for ever for a peer that does not come, and then so does any wait for the
-device. So the members first meet on the host, which notices faults and keeps the time. After that
-the host polls for a transfer's end: no stream is ever made to wait for an unfinished one.
+A call only queues work, and events order the streams. These libraries wait for ever for a peer that
+does not come, and then so does any wait for the device. So where the host must wait, it polls, and
+meanwhile notices faults and keeps the time.
 """
 
-import json
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 
-from passes.errors import PeerError
+from passes.errors import TranspileError
 from transpiler.bindings import device_memory as memory
 from transpiler.bindings.device_collectives import Collectives, Work
-from transpiler.bindings.tensors import from_array, to_array
 from transpiler.comm.exchange import exchange
 from transpiler.comm.group import Group, Tensor
-from transpiler.comm.peers import Peers
+from transpiler.comm.message_layout import MessageLayout, bytes_of
+from transpiler.comm.peers import Fault, Peers
 from transpiler.devices import Accelerator
+from transpiler.devices.base import orders_transfers
 
-_PACK_UP_TO_BYTES = 64 << 10  # a larger tensor is worth a transfer of its own, with no copy
-_ALIGNMENT = 256  # as Paddle's allocators give, and some kernels assume
+_RUN_AHEAD = 4  # unfinished messages on a ring, each of which holds its memory
 _SPIN_SECONDS = 2e-4
 _POLL_SECONDS = 5e-5
 _SENDER, _RECEIVER = 0, 1
 
 
-class _Layout:
-    """How a message travels: its small tensors in one pack, and each of the others alone."""
-
-    def __init__(self, signatures: Sequence[memory.Signature]) -> None:
-        self.signatures = signatures
-        sizes = [memory.byte_count(signature) for signature in signatures]
-        small = [index for index, size in enumerate(sizes) if 0 < size <= _PACK_UP_TO_BYTES]
-        self.offsets: dict[int, int] = {}  # in the pack, by the tensor's index
-        self.pack_bytes = 0
-        if len(small) > 1:
-            for index in small:
-                self.offsets[index] = self.pack_bytes
-                self.pack_bytes += sizes[index] + -sizes[index] % _ALIGNMENT
-        self.alone = [i for i, size in enumerate(sizes) if size and i not in self.offsets]
-
-    def views(self, pack: Tensor, place: Any) -> dict[int, Tensor]:
-        return {
-            index: memory.view(pack, offset, self.signatures[index], place)
-            for index, offset in self.offsets.items()
-        }
-
-
 class _Transfer(NamedTuple):
-    task: Work
-    tensor: Tensor  # held, so that its memory is not reused while the transfer runs
+    works: list[Work]
+    buffers: list[Tensor]  # held, so that their memory is not reused while it runs
+    task: str
+    since: float
+    is_met: bool  # all members are known to have begun it
+
+
+class _Room(NamedTuple):
+    """Memory for a message."""
+
+    layout: MessageLayout
+    buffers: list[Tensor]
+    tensors: list[Tensor]
 
 
 class DeviceGroup(Group):
-    """A `Group` whose calls return once the members have met, before the data has moved.
+    """The members meet on the host only for their first call, and for a new kind of message.
 
-    A message opens with a notice of 8 bytes: the length of a header with its dtypes and shapes,
-    or 0 if those are the previous message's. Data travels as bytes, which every library carries.
     `siblings` lists all the device's groups.
     """
 
@@ -76,11 +61,13 @@ class DeviceGroup(Group):
         self._end, self._device, self._siblings = end, device, siblings
         self._peers, self._ranks, self._place = peers, ranks, device.place
         self._patience = paddle.distributed.ParallelEnv().pg_timeout / 1000
-        self._layout = _Layout([])
-        self._in_flight: deque[_Transfer] = deque()
+        self._is_connected = False
+        self._layouts: dict[Hashable, MessageLayout] = {}  # by the kind of message
+        self._spare: _Room | None = None
+        # After it, no kernel uses the latest room. It is kept, since freeing an event waits for it.
+        self._room_is_free = device.event()
+        self._in_flight: deque[_Transfer] = deque()  # one stream runs them in order
         self._write_backs: list[tuple[Tensor, Tensor]] = []  # the caller's tensor, its stand-in
-        self.before_host_copy("opening a ring")
-        self._no_header = self._notice(0)
 
     @property
     def is_busy(self) -> bool:
@@ -88,49 +75,55 @@ class DeviceGroup(Group):
         return bool(self._in_flight)
 
     def forget_finished(self) -> None:
-        while self._in_flight and self._in_flight[0].task.is_completed():
+        while self._in_flight and self._in_flight[0].works[-1].is_completed():
             self._in_flight.popleft()
+
+    def is_stuck(self) -> bool:
+        """Whether a transfer will not end. The job then has a fault. Any thread may ask."""
+        transfer = next((t for t in self._in_flight.copy() if not t.works[-1].is_completed()), None)
+        if transfer is None:
+            return False
+        peers, waited = self._peers, time.monotonic() - transfer.since
+        if not transfer.is_met:
+            peers.note_lateness(self._ranks, transfer.task, waited)
+        elif waited > self._patience:
+            text = (
+                f"A {self._device.backend} transfer had not ended after {self._patience:g} s, at "
+                f"{transfer.task}, though all its ranks began it. Check the devices and the links "
+                "between them. PADDLE_PG_TIMEOUT sets this limit, in milliseconds."
+            )
+            peers.report(Fault(None, text, False))
+        else:
+            peers.note_leavers(self._ranks, transfer.task)
+        return peers.fault is not None
 
     def before_host_copy(self, task: str) -> None:
         for group in self._siblings:
-            group._await_transfers(task)
+            group._await_all_but(0, task)
 
-    def send(self, tensors: Sequence[Tensor], task: str) -> None:
-        signatures = [memory.signature(tensor) for tensor in tensors]
-        parts, layout = [self._no_header], self._layout
+    def send(self, tensors: Sequence[Tensor], task: str, kind: Hashable = None) -> None:
         self._before_copying(tensors, task)
+        signatures = [memory.signature(tensor) for tensor in tensors]
+        layout, is_met = self._layout_of(kind, signatures, task)
         if signatures != layout.signatures:
-            self.before_host_copy(task)
-            layout = _Layout(signatures)
-            header = np.frombuffer(json.dumps(signatures).encode(), np.uint8)
-            parts = [self._notice(header.size), from_array(header, self._place)]
-        if layout.pack_bytes:
-            parts.append(memory.empty_bytes(layout.pack_bytes, self._place))
-            for index, slot in layout.views(parts[-1], self._place).items():
-                memory.copy_into(slot, tensors[index])
-        parts += [self._bytes_of(tensors[index]) for index in layout.alone]
-        self._begin(task)
-        self._layout = layout
-        for part in parts:
-            self._issue(self._end.send, part, _RECEIVER)
+            shapes = [[shape for _, shape in each] for each in (layout.signatures, signatures)]
+            raise TranspileError(
+                f"A message had the shapes {shapes[0]}, and now has {shapes[1]} for inputs of the "
+                f"same shapes, at {task}. Some op's rule hides that the data decides a size. Cut "
+                "the model elsewhere, or set TRANSPILER_BACKEND=gloo."
+            )
+        self._issue(self._end.send, layout.filled(tensors), _RECEIVER, task, is_met)
 
-    def recv(self, task: str) -> list[Tensor]:
-        self._begin(task)
-        header_bytes = int.from_bytes(self._read(8, task), "little")
-        if header_bytes:
-            self._layout = _Layout(json.loads(self._read(header_bytes, task)))
-        layout, packed = self._layout, {}
-        if layout.pack_bytes:
-            pack = memory.empty_bytes(layout.pack_bytes, self._place)
-            self._issue(self._end.recv, pack, _SENDER)
-            packed = layout.views(pack, self._place)
-        tensors = [
-            packed[index] if index in packed else memory.empty(signature, self._place)
-            for index, signature in enumerate(layout.signatures)
-        ]
-        for index in layout.alone:
-            self._issue(self._end.recv, self._bytes_of(tensors[index]), _SENDER)
-        return tensors
+    def recv(self, task: str, kind: Hashable = None) -> list[Tensor]:
+        """Memory that was set aside one message earlier lets it overtake the queued kernels."""
+        layout, is_met = self._layout_of(kind, None, task)
+        room, self._spare = self._spare, None
+        if room is None or room.layout.signatures != layout.signatures:
+            room = self._room_for(layout)
+        with self._end.only_after(self._room_is_free):
+            self._issue(self._end.recv, room.buffers, _SENDER, task, is_met)
+        self._spare = None if kind is None else self._room_for(layout)
+        return room.tensors
 
     def all_reduce(
         self, tensor: Tensor, task: str, op: str = "sum", wire_dtype: str | None = None
@@ -141,9 +134,8 @@ class DeviceGroup(Group):
         wire = memory.on_place(tensor, self._place)
         is_cast = wire_dtype is not None and memory.float_type(tensor) not in (None, wire_dtype)
         if wire_dtype is not None and is_cast:
-            wire = self._cast(wire, wire_dtype)
-        self._begin(task)
-        self._issue(self._end.all_reduce, wire, op)
+            wire = self._cast(wire, wire_dtype, task)
+        self._issue(self._end.all_reduce, [wire], op, task, self._meet_if_new(task))
         if is_cast or not memory.is_on(tensor, self._place):
             self._write_backs.append((memory.alias(tensor), wire))
 
@@ -151,72 +143,88 @@ class DeviceGroup(Group):
         self._before_copying(tensors, task)
         filled = [tensor for tensor in tensors if memory.byte_count(memory.signature(tensor))]
         wires = [memory.on_place(tensor, self._place) for tensor in filled]
-        self._begin(task)
+        buffers = [bytes_of(wire, self._place) for wire in wires]
+        self._issue(self._end.broadcast, buffers, root, task, self._meet_if_new(task))
         for tensor, wire in zip(filled, wires):
-            self._issue(self._end.broadcast, self._bytes_of(wire), root)
             if not memory.is_on(tensor, self._place):
                 self._write_backs.append((memory.alias(tensor), wire))
 
     def wait(self, task: str) -> None:
-        self._finish_transfers(task)
+        if wait := self.deferred_wait():
+            wait()
+        for transfer in self._in_flight:  # memory is reused in the compute stream's order
+            transfer.buffers.clear()
         self._before_copying([tensor for tensor, _ in self._write_backs], task)
         for tensor, wire in self._write_backs:
             dtype = memory.float_type(tensor)
             is_cast = dtype != memory.float_type(wire)
-            memory.copy_into(tensor, self._cast(wire, dtype) if dtype and is_cast else wire)
+            memory.copy_into(tensor, self._cast(wire, dtype, task) if dtype and is_cast else wire)
         self._write_backs.clear()
 
-    def _begin(self, task: str) -> None:
-        self.forget_finished()
+    def deferred_wait(self) -> Callable[[], None] | None:
+        return self._in_flight[-1].works[-1].wait if self._in_flight else None
+
+    def _layout_of(
+        self, kind: Hashable, own: Sequence[memory.Signature] | None, task: str
+    ) -> tuple[MessageLayout, bool]:
+        """The next message's, and whether the two ends have met to learn it."""
+        self._await_all_but(_RUN_AHEAD - 1, task)
+        if kind in self._layouts and self._is_connected and self._end.has_own_stream:
+            return self._layouts[kind], False
+        layout = MessageLayout(self._meet(task, own)[_SENDER], self._place)
+        if kind is not None:
+            self._layouts[kind] = layout
+        return layout, True
+
+    def _meet_if_new(self, task: str) -> bool:
+        """A first call blocks until all make it. One on the compute stream cannot be polled."""
+        is_needed = not (self._is_connected and self._end.has_own_stream)
+        if is_needed:
+            self._meet(task)
+        return is_needed
+
+    def _meet(self, task: str, payload: Any = None) -> list[Any]:
         tag = f"a call on ring {self._ranks[0]}-{self._ranks[-1]}"
-        exchange(self._peers, self._ranks, tag, None, task)
+        return exchange(self._peers, self._ranks, tag, payload, task)
+
+    def _room_for(self, layout: MessageLayout) -> _Room:
+        room = _Room(layout, *layout.empty())
+        self._room_is_free.record(self._device.current_stream())
+        return room
 
     def _before_copying(self, tensors: Sequence[Tensor], task: str) -> None:
         if not all(memory.is_on(tensor, self._place) for tensor in tensors):
             self.before_host_copy(task)
 
-    def _issue(self, call: Callable[[Tensor, Any], Work], tensor: Tensor, argument: Any) -> None:
-        self._in_flight.append(_Transfer(call(tensor, argument), tensor))
-        self._peers.watchdog.arm()
+    def _issue(
+        self,
+        call: Callable[[Tensor, Any], Work],
+        buffers: list[Tensor],
+        argument: Any,
+        task: str,
+        is_met: bool,
+    ) -> None:
+        self._peers.check(task)
+        self.forget_finished()
+        if works := [call(buffer, argument) for buffer in buffers]:
+            self._is_connected = True
+            self._in_flight.append(_Transfer(works, buffers, task, time.monotonic(), is_met))
+            self._peers.watchdog.arm()
 
-    def _finish_transfers(self, task: str) -> None:
-        if self._in_flight:
-            self._await_transfers(task)
-            self._in_flight[-1].task.wait()
-            self._in_flight.clear()
-
-    def _await_transfers(self, task: str) -> None:
-        if not self._in_flight:
-            return
-        last, start = self._in_flight[-1].task, time.monotonic()  # one stream runs them in order
-        while not last.is_completed():
-            self._peers.check_transfer(self._ranks, task)
-            waited = time.monotonic() - start
-            if waited > self._patience:
-                raise PeerError(
-                    f"A {self._device.backend} transfer had not ended after {self._patience:g} s, "
-                    f"at {task}, though all its ranks began it. Check the devices and the links "
-                    "between them. PADDLE_PG_TIMEOUT sets this limit, in milliseconds."
-                )
+    def _await_all_but(self, count: int, task: str) -> None:
+        start = time.monotonic()
+        self.forget_finished()
+        while len(self._in_flight) > count:
+            if self.is_stuck():
+                self._peers.check(task)
             # Even a sleep of 0 lets the threads that watch the peers run.
-            time.sleep(0 if waited < _SPIN_SECONDS else _POLL_SECONDS)
+            time.sleep(0 if time.monotonic() - start < _SPIN_SECONDS else _POLL_SECONDS)
+            self.forget_finished()
 
-    def _read(self, count: int, task: str) -> bytes:
-        buffer = memory.empty_bytes(count, self._place)
-        self._issue(self._end.recv, buffer, _SENDER)
-        self._finish_transfers(task)
-        self.before_host_copy(task)
-        return to_array(buffer).tobytes()
-
-    def _notice(self, header_bytes: int) -> Tensor:
-        return from_array(np.array([header_bytes], "<i8").view(np.uint8), self._place)
-
-    def _bytes_of(self, tensor: Tensor) -> Tensor:
-        # What an op without a device kernel computes stays on the host.
-        return memory.as_bytes(memory.on_place(tensor, self._place), self._place)
-
-    def _cast(self, tensor: Tensor, dtype: str) -> Tensor:
+    def _cast(self, tensor: Tensor, dtype: str, task: str) -> Tensor:
         converted = memory.cast(tensor, dtype, self._place)
         self._device.after_section()
-        self._device.synchronize()
+        if not orders_transfers(self._device):
+            self.before_host_copy(task)
+            self._device.synchronize()
         return converted

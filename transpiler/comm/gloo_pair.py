@@ -1,8 +1,12 @@
-"""Pair rings on Gloo: sends that do not wait for `recv`, into a receive that is always posted."""
+"""Pair rings on Gloo: sends that do not wait for `recv`, into a receive that is always posted.
 
+On one host, most messages take a `SharedQueue` instead.
+"""
+
+import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -11,10 +15,12 @@ import numpy as np
 from passes.errors import PeerError
 from transpiler.bindings import gloo
 from transpiler.bindings.tensors import from_array, to_array
+from transpiler.comm.exchange import exchange
 from transpiler.comm.gloo_wire import Wire
 from transpiler.comm.group import Group, Tensor
 from transpiler.comm.packing import PREFIX, pack, unpack
 from transpiler.comm.peers import Fault, Peers
+from transpiler.comm.shared_queue import SharedQueue
 
 FRAME_BYTES = 4 << 20  # the posted receive; longer messages take several frames
 WINDOW_BYTES = 64 << 20  # `send` waits while more than this has been sent and not taken
@@ -30,7 +36,12 @@ class PairEnd(Group):
         self._peers = peers
         self._peer = ranks[1] if peers.rank == ranks[0] else ranks[0]
         self._blocking = os.environ.get("TRANSPILER_BLOCKING_SENDS", "0") not in ("", "0")
-        self._queue: SimpleQueue[Any] = SimpleQueue()
+        meet = functools.partial(exchange, peers, ranks, f"sharing memory for {ranks}", task=task)
+        self._shared = SharedQueue.between(meet)
+        # The messages that the sender's thread is to carry, or those that the receiver is to take.
+        self._queue: Any = (
+            self._shared if self._shared and peers.rank == ranks[1] else SimpleQueue()
+        )
         self._taken_topic, self._hang_up_topic = (f"{ranks} {what}" for what in ("taken", "end"))
         self._bytes = self._acknowledged = 0  # sent or taken; and known by both to be taken
         self._ended = False
@@ -67,13 +78,18 @@ class Sender(PairEnd):
         self._queued = self._carried = 0  # messages; each count has one writing thread
         self.thread.start()
 
-    def send(self, tensors: Sequence[Tensor], task: str) -> None:
+    def send(self, tensors: Sequence[Tensor], task: str, kind: Hashable = None) -> None:
         self._peers.check(task)
         self._wait_until_taken(self._bytes - WINDOW_BYTES, task)
         if self._ended:
             raise self._peers.left_early([self._peer], task)
-        message = pack([to_array(tensor) for tensor in tensors])
-        self._bytes += message.size
+        arrays = [to_array(tensor) for tensor in tensors]
+        size = self._shared.offer(arrays) if self._shared else None
+        self._bytes += self._send_on_wire(pack(arrays), task) if size is None else size
+        if self._blocking:
+            self._wait_until_taken(self._bytes, task)
+
+    def _send_on_wire(self, message: np.ndarray, task: str) -> int:
         is_next = self._queued == self._carried
         if message.size <= _DIRECT_BYTES and is_next and self._wire_lock.acquire(blocking=False):
             try:
@@ -84,8 +100,7 @@ class Sender(PairEnd):
         else:
             self._queued += 1
             self._queue.put(message)
-        if self._blocking:
-            self._wait_until_taken(self._bytes, task)
+        return message.size
 
     def hang_up(self) -> None:
         self._queue.put(None)
@@ -116,7 +131,7 @@ class Receiver(PairEnd):
         self._place = place
         self.thread.start()
 
-    def recv(self, task: str) -> list[Tensor]:
+    def recv(self, task: str, kind: Hashable = None) -> list[Tensor]:
         message = self._peers.take_from(self._peer, self._queue, task)
         if message is None:
             self._queue.put(None)
@@ -125,7 +140,10 @@ class Receiver(PairEnd):
         if self._blocking or self._bytes - self._acknowledged >= WINDOW_BYTES // 2:
             self._acknowledged = self._bytes
             self._peers.post(self._peer, self._taken_topic, self._bytes)
-        return [from_array(array, self._place) for array in unpack(message)]
+        tensors = [from_array(array, self._place) for array in unpack(message)]
+        if self._shared:
+            self._shared.release()
+        return tensors
 
     def hang_up(self) -> None:
         self._peers.post(self._peer, self._hang_up_topic)

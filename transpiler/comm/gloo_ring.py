@@ -13,7 +13,7 @@ from transpiler.bindings.tensors import to_array
 from transpiler.comm.exchange import exchange
 from transpiler.comm.group import Group, Tensor
 from transpiler.comm.peers import Peers
-from transpiler.comm.shared_memory import MOST_BYTES, SharedSlots
+from transpiler.comm.shared_memory import Meet, SharedSlots
 from transpiler.comm.stores import connect_gloo
 
 _NATIVE = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
@@ -50,11 +50,9 @@ class GlooRing(Group):
                 found = exchange(self._peers, self._ranks, tag, values.tolist(), task)
                 values[:] = getattr(np.array(found, values.dtype), op)(axis=0)
                 return
-            if (
-                is_native
-                and values.nbytes <= MOST_BYTES
-                and self._reduce_shared(values, op, tag, task)
-            ):
+            meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
+            if is_native and (slots := self._shared(meet)):
+                slots.all_reduce(values, op, meet)
                 return
             with self._meet(tag, task) as end:
                 if is_native:
@@ -74,9 +72,14 @@ class GlooRing(Group):
         small = [part for part in parts if part.size < _JOIN_BELOW_BYTES]
         joined = np.concatenate(small) if small else np.empty(0, np.uint8)
         tag = f"broadcast from {root} of {sum(part.size for part in parts)} bytes ({layout:x})"
-        with self._meet(tag, task) as end:
-            for part in [joined, *(part for part in parts if part.size >= _JOIN_BELOW_BYTES)]:
-                for chunk in _chunks(part):
+        sent = [joined, *(part for part in parts if part.size >= _JOIN_BELOW_BYTES)]
+        meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
+        if parts and (slots := self._shared(meet)):
+            for part in sent:
+                slots.broadcast(part, root, meet)
+        else:
+            with self._meet(tag, task) as end:
+                for chunk in (chunk for part in sent for chunk in _chunks(part)):
                     end.broadcast(chunk, root)
         if self._ranks[root] != self._peers.rank:
             for part in small:
@@ -98,14 +101,11 @@ class GlooRing(Group):
         except gloo.ERRORS as error:
             raise self._peers.explain(error, self._ranks, task) from None
 
-    def _reduce_shared(self, values: np.ndarray, op: str, tag: str, task: str) -> bool:
-        meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
+    def _shared(self, meet: Meet) -> SharedSlots | None:
         if self._may_share and not self._slots:
             self._slots = SharedSlots.among(meet, self._ranks.index(self._peers.rank))
             self._may_share = bool(self._slots)
-        if self._slots:
-            self._slots.all_reduce(values, op, meet)
-        return self._may_share
+        return self._slots
 
     def _reduce_converted(
         self, end: gloo.Gloo, values: np.ndarray, op: str, wire_dtype: str | None

@@ -1,6 +1,6 @@
 """What the runtime asks of a ring, whichever backend carries it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 Tensor = Any  # Paddle's DenseTensor, on this rank's device
@@ -10,15 +10,18 @@ class Group:
     """The ranks of one ring. `task` says what the caller is doing, for error messages.
 
     Every call may block until the peers make theirs, or may return before the data has moved:
-    results are valid, and inputs may be overwritten, only after `wait`. The caller has synced the
-    compute stream before it hands over a tensor, and may drop its reference straight afterwards.
+    results are valid, and inputs may be overwritten, only after `wait`. The caller may drop its
+    reference to a tensor as soon as it has handed it over.
     """
 
-    def send(self, tensors: Sequence[Tensor], task: str) -> None:
-        """Sends one message from a pair ring's first rank. Any dtypes and shapes may be mixed."""
+    def send(self, tensors: Sequence[Tensor], task: str, kind: Hashable = None) -> None:
+        """Sends one message from a pair ring's first rank. Any dtypes and shapes may be mixed.
+
+        Both ends may name a `kind`, if all messages of that kind have the same dtypes and shapes.
+        """
         raise TypeError("only a pair ring's first rank sends")
 
-    def recv(self, task: str) -> list[Tensor]:
+    def recv(self, task: str, kind: Hashable = None) -> list[Tensor]:
         """Takes the next message on a pair ring's second rank, as tensors that the caller owns."""
         raise TypeError("only a pair ring's second rank receives")
 
@@ -36,7 +39,11 @@ class Group:
         raise TypeError("a pair ring has no collectives")
 
     def wait(self, task: str) -> None:
-        """Returns once everything issued on this ring may be read or overwritten."""
+        """Later kernels may read or overwrite everything that was issued on this ring."""
+
+    def deferred_wait(self) -> Callable[[], None] | None:
+        """A `wait` for the messages so far, to be called later. None if they need none."""
+        return None
 
     def before_host_copy(self, task: str) -> None:
         """Returns once the device has no transfer under way, on any ring.

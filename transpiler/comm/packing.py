@@ -19,10 +19,14 @@ _ALIGNMENT = 16
 _Layout = tuple[tuple[np.dtype, tuple[int, ...], int], ...]  # each array's type, shape and offset
 
 
-def pack(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def packed_size(arrays: Sequence[np.ndarray]) -> int:
+    return _plan(tuple([(array.dtype, array.shape) for array in arrays]))[2]
+
+
+def pack(arrays: Sequence[np.ndarray], into: np.ndarray | None = None) -> np.ndarray:
     """Copies the arrays into one message of bytes."""
     head, layout, size = _plan(tuple([(array.dtype, array.shape) for array in arrays]))
-    message = np.empty(size, np.uint8)
+    message = np.empty(size, np.uint8) if into is None else into
     message[: len(head)] = head
     for array, (dtype, shape, offset) in zip(arrays, layout):
         np.ndarray(shape, dtype, message, offset)[...] = array

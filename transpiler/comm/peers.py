@@ -14,6 +14,7 @@ from transpiler.comm.watchdog import Danger, Watchdog
 DEFAULT_TIMEOUT = 1800.0
 _TICK = 0.1  # seconds between a waiting rank's looks at faults and the clock
 _GRACE = 0.3  # for a message that was sent before a fault, but travels by another link
+_LATE_CAUSE = 2.0  # seconds that a fault's notice may come after its effect
 _PROBE_INTERVAL = 1.0
 _LAST_TRANSFER = 5.0  # seconds that data may still be on its way from a rank that has finished
 _NAMED_AT_MOST = 8
@@ -128,30 +129,31 @@ class Peers:
         if fault.fatal:
             self.on_fatal()
 
-    def check_transfer(self, ranks: Sequence[int], task: str) -> None:
-        """Raises if a transfer that all these ranks began will not end."""
-        self.check(task)
+    def note_leavers(self, ranks: Sequence[int], task: str) -> None:
+        """Reports a fault if one of the ranks that began an unfinished transfer has long left."""
         long_ago = time.monotonic() - _LAST_TRANSFER
         if left := [rank for rank in ranks if self._left.get(rank, long_ago) < long_ago]:
-            raise self.left_early(left, task)
+            self.report(Fault(None, self._describe_leaving(left, task), False))
+
+    def note_lateness(self, ranks: Sequence[int], task: str, seconds: float) -> None:
+        """Reports a fault if a transfer, which the others may not have begun, is overdue."""
+        if seconds > self.timeout:
+            others = [rank for rank in ranks if rank != self.rank]
+            self.report(Fault(None, self._describe_timeout(task, others), False))
 
     def explain(self, error: Exception, ranks: Sequence[int], task: str | None) -> PeerError:
         """The error for a failure of the transport, whose real cause is usually on its way."""
-        deadline = time.monotonic() + 2
-        while self.fault is None and time.monotonic() < deadline:
-            time.sleep(_TICK / 10)
+        self._await_cause()
         others = self.name(*(rank for rank in ranks if rank != self.rank))
         self.report(Fault(self.rank, f"lost its connection to {others}: {error}", False))
         self.fault_was_raised |= task is not None
         return self._error()
 
     def left_early(self, ranks: Sequence[int], task: str | None) -> PeerError:
-        text = (
-            f"{self.name(*ranks)} exited while {self.name(self.rank)} still needed it"
-            f"{f', at {task}' if task else ''}. Every rank must make the same calls, and run "
-            "the same number of steps."
-        )
+        text = self._describe_leaving(ranks, task)
         if task is not None:
+            # The end of a pair ring can overtake its reason, until the control link has ended too.
+            self._await_cause(unless=lambda: all(rank in self._left for rank in ranks))
             self.report(Fault(None, text, False))
             self.check(task)
         return PeerError(text)
@@ -166,6 +168,11 @@ class Peers:
         self.links.abandon()
         self.watchdog.abandon()
         self.fault = Fault(None, "A forked process cannot talk to other ranks.", False)
+
+    def _await_cause(self, unless: Callable[[], bool] = lambda: False) -> None:
+        deadline = time.monotonic() + _LATE_CAUSE
+        while self.fault is None and not unless() and time.monotonic() < deadline:
+            time.sleep(_TICK / 10)
 
     def _error(self, where: str = "") -> PeerError:
         assert self.fault is not None
@@ -189,13 +196,20 @@ class Peers:
                 if not hopeless:
                     continue
             if overdue and not left:
-                self.report(Fault(None, self._describe_timeout(wait, missing), False))
+                self.report(Fault(None, self._describe_timeout(wait.task, missing), False))
             self.check(wait.task)
             raise self.left_early(left, wait.task)
 
-    def _describe_timeout(self, wait: Wait, missing: Sequence[int]) -> str:
+    def _describe_leaving(self, ranks: Sequence[int], task: str | None) -> str:
+        return (
+            f"{self.name(*ranks)} exited while {self.name(self.rank)} still needed it"
+            f"{f', at {task}' if task else ''}. Every rank must make the same calls, and run "
+            "the same number of steps."
+        )
+
+    def _describe_timeout(self, task: str | None, missing: Sequence[int]) -> str:
         first = f"{self.name(self.rank)} waited {self.timeout:g} s for {self.name(*missing)}"
-        chain = "; ".join([f"{first} at {wait.task}", *self._chain(missing)])
+        chain = "; ".join([f"{first} at {task}", *self._chain(missing)])
         if self.links.turned_away:
             return f"{chain}. A process was turned away: {self.links.turned_away}"
         return f"{chain}. If it is only slow, raise the `timeout` option."

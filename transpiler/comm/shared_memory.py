@@ -1,53 +1,85 @@
-"""Reduces through memory that one host's ranks share, which is far quicker than their sockets."""
+"""Memory that one host's ranks share, which is far quicker than their sockets, and collectives."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import mmap
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-MOST_BYTES = 8 << 20
+SLOT_BYTES = 2 << 20  # more takes several turns, each of which stays in the cache
 Meet = Callable[[Any], list[Any]]  # an all-gather among the ring's ranks
 
 
 class SharedSlots:
     """Each rank writes to its own two slots in turn, and reads everyone's.
 
-    One meeting for each call is enough: whoever comes to the next has finished reading.
+    One meeting for each turn is enough: whoever comes to the next has finished reading.
     """
 
     def __init__(self, buffers: list[mmap.mmap], own: int) -> None:
-        self._buffers, self._own, self._calls = buffers, own, 0
+        self._buffers, self._own, self._turn = buffers, own, 0
 
     @staticmethod
     def among(meet: Meet, own: int) -> SharedSlots | None:
         """None on all ranks unless each can open the others' memory."""
-        name, buffers = f"transpiler-{secrets.token_hex(8)}", []
-        with os.fdopen(os.memfd_create(name), "r+b") as file:
-            file.truncate(2 * MOST_BYTES)
-            offers = meet([f"/proc/{os.getpid()}/fd/{file.fileno()}", name])
-            with contextlib.suppress(OSError):
-                if all(theirs in os.readlink(path) for path, theirs in offers):
-                    buffers = [_mapped(path) for path, _ in offers]
-            return SharedSlots(buffers, own) if all(meet(bool(buffers))) else None
+        with os.fdopen(os.memfd_create("transpiler"), "r+b") as file:
+            file.truncate(2 * SLOT_BYTES)
+            opened = opened_by_all(meet, [file.fileno()])
+        if opened is None:
+            return None
+        buffers = [mmap.mmap(theirs, 0) for (theirs,) in opened]
+        for (theirs,) in opened:
+            os.close(theirs)
+        return SharedSlots(buffers, own)
 
     def all_reduce(self, values: np.ndarray, op: str, meet: Meet) -> None:
         """All ranks add in the same order, and so get the same bits."""
-        offset = self._calls % 2 * MOST_BYTES
-        slots = [np.frombuffer(each, values.dtype, values.size, offset) for each in self._buffers]
-        slots[self._own][:] = values
-        meet(None)
-        self._calls += 1
-        total, *others = slots
-        for slot in others:
-            total = (np.add if op == "sum" else np.maximum)(total, slot, out=values)
+        for part, slots in self._turns(values):
+            slots[self._own][:] = part
+            meet(None)
+            total, *others = slots
+            for slot in others:
+                total = (np.add if op == "sum" else np.maximum)(total, slot, out=part)
+
+    def broadcast(self, values: np.ndarray, root: int, meet: Meet) -> None:
+        for part, slots in self._turns(values):
+            if self._own == root:
+                slots[root][:] = part
+            meet(None)
+            if self._own != root:
+                part[:] = slots[root]
+
+    def _turns(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """Parts of the values, each with all ranks' slots for it."""
+        step = SLOT_BYTES // values.itemsize
+        for start in range(0, values.size, step):
+            part, offset = values[start : start + step], self._turn * SLOT_BYTES
+            yield part, [np.frombuffer(b, part.dtype, part.size, offset) for b in self._buffers]
+            self._turn ^= 1
 
 
-def _mapped(path: str) -> mmap.mmap:
-    with open(path, "r+b") as file:
-        return mmap.mmap(file.fileno(), 0)
+def opened_by_all(meet: Meet, files: Sequence[int]) -> list[list[int]] | None:
+    """Each rank's files, opened anew and not to block. None on all unless all can open them."""
+    is_wanted = os.environ.get("TRANSPILER_SHARED_MEMORY", "1") != "0"
+    opened: list[list[int]] = []
+    # Another host, or container, may have a process of the same number.
+    with os.fdopen(os.memfd_create(name := f"transpiler-{secrets.token_hex(8)}")) as proof:
+        offers = meet([f"/proc/{os.getpid()}/fd", name, proof.fileno(), list(files)])
+        try:
+            is_open = is_wanted and all(n in os.readlink(f"{at}/{fd}") for at, n, fd, _ in offers)
+            for folder, _, _, theirs in offers if is_open else ():
+                opened.append([])
+                for each in theirs:
+                    opened[-1].append(os.open(f"{folder}/{each}", os.O_RDWR | os.O_NONBLOCK))
+        except OSError:
+            is_open = False
+        if all(meet(is_open)):
+            return opened
+    for each in itertools.chain.from_iterable(opened):
+        os.close(each)
+    return None

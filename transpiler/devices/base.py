@@ -129,3 +129,13 @@ class Accelerator(ABC):
         self.index = index
         self.place = self.place_of(index)
         self._generators = devices.generators(self.place)
+
+
+def orders_transfers(device: Accelerator) -> bool:
+    """Whether Paddle's groups, by an event on the compute stream, wait for all of its kernels.
+
+    A class with a `synchronize` of its own runs them somewhere that Paddle does not see.
+    """
+    return device.backend != "gloo" and (
+        getattr(device.synchronize, "__func__", None) is Accelerator.synchronize
+    )

@@ -3,67 +3,71 @@
 Before: y = matmul(x, w)
 After:  y = cast(matmul(cast(x, bfloat16), cast(w, bfloat16)), float32)
 
-Parameters and all of the user's values stay float32.
+Parameters and all of the user's values stay float32. Level O2 is in `pure_amp`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from passes.errors import TranspileError
-from passes.ir import Program, Trait
-from passes.ops.registry import rule_of, types_with
+from passes.ir import Op, Program, Trait
+from passes.ops.registry import rule_of
 from passes.settings import AmpConfigs
 from transpiler.bindings import pir, precision
 from transpiler.bindings.autodiff import AutodiffTrace
-from transpiler.bindings.device_executor import has_kernel
 from transpiler.devices import accelerator
+from transpiler.frontend.amp_lists import AmpLists, has_kernels, lacks_kernel
 from transpiler.frontend.attributes import source_line
+from transpiler.frontend.fused_attention import fuse_attention
 from transpiler.frontend.importer import Importer
+from transpiler.frontend.originals import Original
+from transpiler.frontend.pure_amp import in_16_bits
 
 
 def check_device(amp: AmpConfigs) -> None:
-    if amp.dtype == "float16" and not _has_kernels(amp.dtype):
+    if amp.dtype == "float16" and not has_kernels(amp.dtype):
         raise TranspileError(
             f"amp computes in float16, for which Paddle has no {accelerator().name} kernels. "
             'Set amp_configs = {"use_pure_bf16": True} for bfloat16, which runs anywhere.'
         )
 
 
-def cast_forward(amp: AmpConfigs, user_main: pir.Program, mapping: pir.Mapping) -> AmpRewrite:
-    """Rewrites the copy that `mapping` leads to, and updates it."""
-    white = _op_types("custom_white_list", amp.custom_white_list)
-    black = _op_types("custom_black_list", amp.custom_black_list)
-    if both := white & black:
-        raise TranspileError(
-            f"`{min(both)}` is in both custom_white_list and custom_black_list. Choose one."
-        )
-    by_default = types_with(amp="all")
-    chosen = (by_default | white) - black
+def cast_forward(
+    amp: AmpConfigs, user_main: pir.Program, main: pir.Program, mapping: pir.Mapping
+) -> AmpRewrite | PureAmpRewrite:
+    """Rewrites `main`, the copy that `mapping` leads to, and updates that."""
+    lists = AmpLists.of(amp)
     excluded = _named_values(user_main, amp.custom_black_varnames)
     _check_parameters(user_main)
     amp_rewrite = AmpRewrite(amp.dtype)
     for op in user_main.global_block().ops:
         type = op.name().removeprefix("pd_op.")
-        if type not in chosen and type.rstrip("_") not in chosen:
+        if not lists.asks_for(type):
             continue
         values = [v for v in (*op.operands_source(), *op.results()) if v.initialized()]
         if not excluded.isdisjoint(map(pir.identity, values)):
             continue
         if rule_of(type).amp == "never" or type.endswith("_") or any(map(pir.is_list, values)):
-            if type.rstrip("_") in white - by_default:
+            if type.rstrip("_") in lists.added:
                 raise TranspileError(
                     f"custom_white_list has `{type}`, but an op that sets a type, works in "
                     "place or takes a list of tensors cannot be cast. Leave it out.",
                     source_line(op.attrs().get("op_callstack", ())),
                 )
-        elif operands := _float32_operands(op, type):
+        elif not amp.use_pure_fp16 and (operands := _float32_operands(op, type)):
             copy = mapping.look_up(op.result(0)).get_defining_op()
             result, casts = precision.round_around(copy, operands, amp.dtype)
             mapping.add(op.result(0), result)
             amp_rewrite.ops.append(copy.id())
             amp_rewrite.inner_casts.update(cast.id() for cast in casts)
+    if amp.use_pure_fp16:
+        made = (v for op in user_main.global_block().ops for v in op.results() if v.initialized())
+        users = {pir.identity(mapping.look_up(value)): value for value in made}
+        for replaced, result in fuse_attention(main, lists).items():
+            mapping.add(users[replaced], result)
+        return PureAmpRewrite(lists, amp.custom_black_varnames)
     return amp_rewrite
 
 
@@ -118,34 +122,34 @@ class AmpRewrite:
         keys, ops = {importer.keys[number] for number in self.ops}, []
         for op in graph.ops:
             if op.key is not None and (op.key in keys or op.forward in keys):
-                importer.originals[op.key].widened = _needs_float32_kernel(op.type, self.dtype)
+                if lacks_kernel(op.type, self.dtype):
+                    _widen(op, importer.originals[op.key], graph)
                 op = replace(op, traits=op.traits | {Trait.AMP})
             ops.append(op)
         return graph.with_ops(ops)
 
 
-def _has_kernels(dtype: str) -> bool:
-    """On the CPU, Paddle has 16-bit kernels for few ops, and only on some processors."""
-    return accelerator().name != "cpu" and dtype in accelerator().dtypes
+def _widen(op: Op, original: Original, graph: Program) -> None:
+    def narrow(names: Sequence[str]) -> list[int]:
+        return [n for n, x in enumerate(names) if x and graph.types[x].dtype in precision.NARROW]
+
+    original.casts = dict.fromkeys(narrow(op.inputs), ("float32",))
+    original.computed = dict.fromkeys(narrow(op.outputs), "float32")
 
 
-def _needs_float32_kernel(type: str, dtype: str) -> bool:
-    if not _has_kernels(dtype):
-        return dtype == "bfloat16"  # float16 gets here only to be dumped
-    return not has_kernel(type, accelerator().name, dtype)
+@dataclass
+class PureAmpRewrite:
+    """It works on the imported graph, so autodiff sees no casts."""
 
+    lists: AmpLists
+    excluded: Collection[str]  # by the user's names
 
-def _op_types(what: str, names: Collection[str]) -> set[str]:
-    types = set()
-    for name in sorted(names):
-        type = precision.op_type(name.removeprefix("pd_op."))
-        if type is None:
-            raise TranspileError(
-                f"{what} has {name!r}, which is not one of Paddle's ops. "
-                "`transpiler dump` shows the names of the program's ops."
-            )
-        types.add(type)
-    return types
+    def finish(self, main: pir.Program, trace: AutodiffTrace) -> None:
+        pass
+
+    def mark(self, graph: Program, importer: Importer) -> Program:
+        excluded = {importer.labels.get(name, name) for name in self.excluded}
+        return in_16_bits(graph, importer.originals, self.lists, excluded)
 
 
 def _check_parameters(program: pir.Program) -> None:

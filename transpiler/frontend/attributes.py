@@ -54,14 +54,16 @@ def source_line(callstack: Sequence[str]) -> str | None:
     return next(filter(None, map(_users_frame, reversed(callstack))), None)
 
 
-def part_of(callstack: Iterable[str]) -> str | None:
-    """Paddle spells fused attention out in these functions, where it has no kernel for it.
-
-    If it does so on an accelerator, those ops are what runs there.
-    """
+def spells_out_attention(callstack: Iterable[str]) -> bool:
+    """Paddle builds fused attention from single ops in these functions, if it has no kernel."""
     frames = (line for line in callstack if line.endswith(("in _math_attention", "in _repeat_kv")))
-    is_spelt_out = any(_LIBRARIES[0] in line for line in frames)
-    return ATTENTION if is_spelt_out and paddle.device.get_device() == "cpu" else None
+    return any(_LIBRARIES[0] in line for line in frames)
+
+
+def part_of(callstack: Iterable[str]) -> str | None:
+    """If attention is spelt out on an accelerator, those ops are what runs there."""
+    is_stand_in = spells_out_attention(callstack) and paddle.device.get_device() == "cpu"
+    return ATTENTION if is_stand_in else None
 
 
 def users_files(callstack: Iterable[str]) -> set[str]:

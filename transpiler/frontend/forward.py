@@ -27,7 +27,9 @@ def import_forward(
     refuse_collectives(main.global_block().ops)
     with guards.unmarked(), paddle.static.program_guard(main, startup):
         amp = (
-            cast_forward(settings.amp_configs, user_main, mapping) if settings.amp else AmpRewrite()
+            cast_forward(settings.amp_configs, user_main, main, mapping)
+            if settings.amp
+            else AmpRewrite()
         )
         correct_shapes(main)
         amp.finish(main, AutodiffTrace(main.global_block()))

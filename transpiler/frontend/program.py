@@ -119,7 +119,7 @@ def import_program(
     refuse_collectives([*startup.global_block().ops, *main.global_block().ops])
     refuse_lost_writes(main.global_block())
     with guards.unmarked(), paddle.static.program_guard(main, startup):
-        amp_rewrite = cast_forward(amp, user_main, mapping) if settings.amp else AmpRewrite()
+        amp_rewrite = cast_forward(amp, user_main, main, mapping) if settings.amp else AmpRewrite()
         frozen = copies(no_grad_set, "no_grad_set")
         _adapt_forward(main, given)
         latest = in_place.follow_writes(main.global_block())

@@ -9,6 +9,7 @@ from passes.errors import TranspileError
 from passes.ir import Op, Type
 from passes.ops.inserted import Implementations
 from transpiler.bindings import pir
+from transpiler.bindings.precision import cast
 
 BUILDERS = Implementations()  # each takes the first output's type as its context
 builder, _ops = BUILDERS.add, pir.ops
@@ -25,12 +26,13 @@ def build(op: Op, result: Type | None, inputs: Sequence[pir.Value]) -> list[pir.
     return list(built) if isinstance(built, list | tuple) else [built]
 
 
-def _cast(x: pir.Value, dtype: str) -> pir.Value:
-    return x if pir.type_of(x).dtype == dtype else _ops.cast(x, pir.data_type(dtype))
+def copy_as(x: pir.Value, dtype: str) -> pir.Value:
+    y = cast(x, dtype)
+    return _ops.assign(x) if y is x else y
 
 
 def _scalar(x: pir.Value, dtype: str) -> pir.Value:
-    return _cast(_ops.reshape(x, []) if x.shape else x, dtype)
+    return cast(_ops.reshape(x, []) if x.shape else x, dtype)
 
 
 def _is_zero(x: pir.Value) -> pir.Value:
@@ -69,9 +71,9 @@ def overwrite(result: Type, target: pir.Value, x: pir.Value) -> pir.Value:
 
 @builder
 def convert(result: Type, x: pir.Value) -> pir.Value:
-    same_shape = tuple(x.shape) == result.shape
-    y = _cast(x if same_shape else _ops.reshape(x, list(result.shape)), result.dtype)
-    return _ops.assign(x) if y is x else y
+    if tuple(x.shape) == result.shape:
+        return copy_as(x, result.dtype)
+    return cast(_ops.reshape(x, list(result.shape)), result.dtype)
 
 
 @builder
@@ -85,20 +87,20 @@ def scale(result: Type, x: pir.Value, scale: float, bias: float) -> pir.Value:
 @builder
 def weigh(result: Type, x: pir.Value, weight: pir.Value) -> pir.Value:
     weight = _scalar(weight, result.dtype)
-    return _unless_zero(_ops.multiply(_cast(x, result.dtype), weight), weight)
+    return _unless_zero(_ops.multiply(cast(x, result.dtype), weight), weight)
 
 
 @builder
 def ratio(result: Type, x: pir.Value, divisor: pir.Value) -> pir.Value:
     divisor = _scalar(divisor, result.dtype)
-    return _unless_zero(_ops.divide(_cast(x, result.dtype), divisor), divisor)
+    return _unless_zero(_ops.divide(cast(x, result.dtype), divisor), divisor)
 
 
 @builder
 def accumulate(
     result: Type, total: pir.Value, x: pir.Value, gate: pir.Value | None = None
 ) -> pir.Value:
-    x = _cast(x, result.dtype)
+    x = cast(x, result.dtype)
     return _ops.add_(total, x if gate is None else _unless_zero(x, gate))
 
 
@@ -107,7 +109,7 @@ def add_scalars(result: Type, *scalars: pir.Value) -> pir.Value:
     if not scalars:
         return fill_constant(result, 0.0)
     flat = [x if x.shape == [1] else _ops.reshape(x, [1]) for x in scalars]
-    return paddle.concat([_cast(x, result.dtype) for x in flat]).sum()
+    return paddle.concat([cast(x, result.dtype) for x in flat]).sum()
 
 
 @builder
@@ -124,35 +126,35 @@ def join_rows(result: Type, target: pir.Value, *parts: pir.Value) -> pir.Value:
 def check_finite_and_unscale(result: Type, *inputs: pir.Value) -> list[pir.Value]:
     *gradients, flag, loss_scale = inputs
     unscaled, found = _ops.check_finite_and_unscale_(gradients, loss_scale)
-    return [*unscaled, _ops.reshape(_cast(found, pir.type_of(flag).dtype), flag.shape)]
+    return [*unscaled, _ops.reshape(cast(found, pir.type_of(flag).dtype), flag.shape)]
 
 
 @builder
 def update_loss_scaling(result: Type, *inputs: pir.Value, **rules: float) -> list[pir.Value]:
     *state, flag = inputs
     zeroed = [paddle.full([1], 0.0, "float32")]  # Paddle's op wants gradients to clear
-    updated = _ops.update_loss_scaling_(zeroed, _cast(flag, "bool"), *state, *rules.values(), False)
+    updated = _ops.update_loss_scaling_(zeroed, cast(flag, "bool"), *state, *rules.values(), False)
     return list(updated[1:])
 
 
 @builder
 def nonzero_or_one(result: Type, x: pir.Value) -> pir.Value:
-    return _ops.add(x, _cast(_is_zero(x), result.dtype))
+    return _ops.add(x, cast(_is_zero(x), result.dtype))
 
 
 @builder
 def count_nonzero(result: Type, x: pir.Value) -> pir.Value:
-    return _cast(_cast(x, "bool"), result.dtype).sum()
+    return cast(cast(x, "bool"), result.dtype).sum()
 
 
 @builder
 def count_elements(result: Type, x: pir.Value) -> pir.Value:
-    return _cast(_ops.numel(x), result.dtype)
+    return cast(_ops.numel(x), result.dtype)
 
 
 @builder
 def count_rows(result: Type, *masks: pir.Value, factors: Sequence[float]) -> pir.Value:
-    counts = [count_nonzero(result, x) if x.shape else _cast(x, result.dtype) for x in masks]
+    counts = [count_nonzero(result, x) if x.shape else cast(x, result.dtype) for x in masks]
     return paddle.add_n([count * factor for count, factor in zip(counts, factors)])
 
 
@@ -166,8 +168,8 @@ def _powers(result: Type, rows: pir.Value, powers: Sequence[int]) -> pir.Value:
 def scale_size(
     result: Type, x: pir.Value, own: pir.Value, rows: pir.Value, powers: Sequence[int]
 ) -> pir.Value:
-    per_row = _ops.floor_divide(_cast(x, "int64"), _powers(result, own, powers))
-    return _cast(_ops.multiply(per_row, _powers(result, rows, powers)), result.dtype)
+    per_row = _ops.floor_divide(cast(x, "int64"), _powers(result, own, powers))
+    return cast(_ops.multiply(per_row, _powers(result, rows, powers)), result.dtype)
 
 
 @builder
@@ -176,7 +178,7 @@ def batch_size(
 ) -> pir.Value:
     each = paddle.stack([paddle.full([], factor, "int64") for factor in factors])
     sizes = _ops.multiply(_ops.reshape(each, list(result.shape)), _powers(result, rows, powers))
-    return _cast(sizes, result.dtype)
+    return cast(sizes, result.dtype)
 
 
 @builder
@@ -185,8 +187,8 @@ def count_labels(
 ) -> pir.Value:
     labels = labels.flatten()
     counted = labels != ignore_index
-    each = _cast(counted, result.dtype)
+    each = cast(counted, result.dtype)
     if weights is not None:
         classes = labels * _ops.cast(counted, labels.dtype)
-        each = each * _cast(paddle.gather(weights, classes), result.dtype)
+        each = each * cast(paddle.gather(weights, classes), result.dtype)
     return each.sum()

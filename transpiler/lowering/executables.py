@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from passes.errors import TranspileError
-from passes.ir import Op
+from passes.ir import OPAQUE, Op, Trait
+from transpiler.bindings.cpu_executor import CpuExecutable
 from transpiler.bindings.device_executor import DeviceExecutable, lost_inside
 from transpiler.bindings.device_memory import is_on_host
 from transpiler.bindings.executor import Executable, Scope
@@ -41,7 +42,7 @@ class _OnDevice:
         return DeviceExecutable(program, inputs, names, state, self._scope, place, overwritten)
 
 
-Runnable = Executable | _OnDevice
+Runnable = CpuExecutable | _OnDevice
 
 
 def build_executable(
@@ -51,9 +52,17 @@ def build_executable(
     ops, inputs, outputs, state = block
     if device.name == "cpu":
         program, names = lowering.lower(block), [*map(published, outputs)]
-        return Executable(program, inputs, names, state, scope, device.place, among)
+        is_steady = all(_is_steady(op, lowering) for op in ops)
+        return CpuExecutable(program, inputs, names, state, scope, among, is_steady)
     _refuse_lost_updates(lowering, ops, device.name)
     return _OnDevice(lowering, block, scope, device)
+
+
+def _is_steady(op: Op, lowering: Lowering) -> bool:
+    # What a user's pass adds need not have a type.
+    types = [lowering.types.get(name) for name in op.outputs if name]
+    is_dense = all(type is not None and type.dtype != OPAQUE for type in types)
+    return is_dense and Trait.MAY_BE_EMPTY not in op.traits
 
 
 def _refuse_lost_updates(lowering: Lowering, ops: Sequence[Op], device: str) -> None:

@@ -15,8 +15,8 @@ from transpiler.frontend.program import ImportedProgram
 from transpiler.lowering import (
     builders,
     empty_tensors,
+    fast_forms,
     fast_kernels,  # noqa: F401  (it adds builders)
-    substitutes,
     unsafe_kernels,
 )
 from transpiler.lowering.tensor_rank import TensorRank, resized
@@ -37,7 +37,6 @@ class Lowering:
     types: Mapping[str, Type]
     test_mode: bool = False
     tensor_rank: TensorRank | None = None
-    cpu_speedups: bool = False
 
     @staticmethod
     def of(
@@ -45,7 +44,7 @@ class Lowering:
     ) -> "Lowering":
         part = TensorRank(program, tensor_rank) if program.splits else None
         types = program.types_on(tensor_rank)
-        return Lowering(imported.originals, types, test_mode, part, imported.settings.cpu_speedups)
+        return Lowering(imported.originals, types, test_mode, part)
 
     def lower(self, block: Block, on_host: Collection[str] = ()) -> pir.Program:
         """The inputs `on_host` stay there. Paddle moves all others to the executor's device."""
@@ -80,8 +79,9 @@ class Lowering:
         names: set[str] = set()
         for op in ops:
             original = None if op.key is None else self.originals[op.key]
-            if original and op.type.endswith("_grad") and not original.widened:
-                needed = (pir.reads_data(original.op, value) for value in original.inputs)
+            if original and op.type.endswith("_grad"):
+                inputs = enumerate(original.inputs)
+                needed = (n in original.casts or pir.reads_data(original.op, x) for n, x in inputs)
                 names.update(compress(op.inputs, needed))
             else:
                 names.update(op.inputs)
@@ -121,9 +121,11 @@ class Lowering:
         return results
 
     def _clone(self, op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:
-        if op.type == "share_data_":
-            # `detach` aliases its operand, which the executor may overwrite while it is in use.
-            return [pir.ops.assign(operands[0])]
+        # `detach` aliases its operand, which the executor may overwrite while it is in use.
+        if op.type == "share_data_" or (
+            op.type == "cast" and (original.casts or original.computed)
+        ):
+            return [builders.copy_as(operands[0], self.types[op.outputs[0]].dtype)]
         # Paddle's op works in place, but the IR promises that a renamed input stays as it was.
         spoilt = {i for o, i in original.overwrites.items() if op.outputs[o] != op.inputs[i]}
         if op.type == "while":  # its variables start in the memory of its operands
@@ -132,23 +134,23 @@ class Lowering:
             if self.types[op.inputs[index]].dtype != OPAQUE:
                 operands[index] = pir.ops.assign(operands[index])
 
-        if original.widened:
-            operands = [precision.widen(operand) for operand in operands]
+        for index, dtypes in original.casts.items():
+            operands[index] = functools.reduce(precision.cast, dtypes, operands[index])
 
         copy = functools.partial(self._copy, op, original)
         copy = functools.partial(unsafe_kernels.lower, op, copy)
-        if self.cpu_speedups:
-            copy = functools.partial(substitutes.lower, op, original.op, self.types, copy)
+        if Trait.FAST_FORM in op.traits:
+            copy = functools.partial(fast_forms.lower, op, original.op, self.types, copy)
         if self.tensor_rank:
             copy = functools.partial(self.tensor_rank.clone, op, copy)
         if Trait.MAY_BE_EMPTY in op.traits:
             results = empty_tensors.lower(op, original.op, operands, self.types, copy)
         else:
             results = copy(operands)
-        for index, name in enumerate(op.outputs):
-            if name and original.widened and self.types[name].dtype in precision.NARROW:
-                precision.set_dtype(results[index], "float32")
-                results[index] = pir.ops.cast(results[index], pir.data_type(self.types[name].dtype))
+        for index, dtype in original.computed.items():
+            if name := op.outputs[index]:
+                precision.set_dtype(results[index], dtype)
+                results[index] = precision.cast(results[index], self.types[name].dtype)
         return results
 
     def _copy(self, op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:

@@ -38,7 +38,8 @@ class TensorRank:
             case "softmax_statistics":
                 return [vocabulary.statistics(self._run(op.inputs[0]), *operands, **op.attrs)]
             case "split_cross_entropy":
-                return vocabulary.cross_entropy(*operands, **op.attrs)
+                dtype = self.program.types[op.outputs[0]].dtype
+                return vocabulary.cross_entropy(dtype, *operands, **op.attrs)
         return None
 
     def clone(self, op: Op, clone: Clone, operands: list[pir.Value]) -> list[pir.Value]:

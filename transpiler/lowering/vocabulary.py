@@ -61,12 +61,12 @@ def statistics(run: Run, logits: pir.Value, labels: pir.Value, ignore_index: int
 
 
 def cross_entropy(
-    logits: pir.Value, labels: pir.Value, statistics: pir.Value, ignore_index: int
+    dtype: str, logits: pir.Value, labels: pir.Value, statistics: pir.Value, ignore_index: int
 ) -> list[pir.Value]:
     picked, totals = paddle.split(statistics, [1, -1], -1)
     total = totals.logsumexp(-1, keepdim=True)
     loss = _ops.where(labels != ignore_index, total - picked, pir.full_like(total, 0.0))
-    return [each.astype(logits.dtype) for each in (_ops.exp(widen(logits) - total), loss)]
+    return [each.astype(dtype) for each in (_ops.exp(widen(logits) - total), loss)]
 
 
 def cross_entropy_grad(

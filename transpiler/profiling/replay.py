@@ -9,7 +9,7 @@ import gc
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -49,11 +49,11 @@ class _Recording:
         self._place = place
         self._message: list[np.ndarray] | None = None
 
-    def send(self, values: list[tensors.Tensor], task: str) -> None:
+    def send(self, values: list[tensors.Tensor], task: str, kind: Hashable) -> None:
         if self._message is None:
             self._message = [tensors.to_array(value) for value in values]
 
-    def recv(self, task: str) -> list[tensors.Tensor]:
+    def recv(self, task: str, kind: Hashable) -> list[tensors.Tensor]:
         if self._message is None:
             raise _NotSentYet
         return [tensors.from_array(array, self._place) for array in self._message]

@@ -1,7 +1,7 @@
 """What the ranks tell each other before a step, and what they conclude from it."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,12 +25,17 @@ class Batch:
     micro_batches: int  # of this replica, without the empty ones
     first_row: int = 0  # of this replica, among all
     has_empty_replica: bool = False
+    shapes: Hashable = None  # of this replica's inputs
 
     def bounds(self, micro_batch: int, rows: int) -> tuple[int, int]:
         """The rows of an input that go to a micro-batch. The first ones take the remainder."""
         each, extra = divmod(rows, self.micro_batches)
         start = micro_batch * each + min(micro_batch, extra)
         return start, start + each + (micro_batch < extra)
+
+    def rows_of(self, micro_batch: int) -> int:
+        start, end = self.bounds(micro_batch, self.rows)
+        return end - start
 
 
 def describe(arrays: Mapping[str, np.ndarray], compared: Collection[str]) -> dict[str, Any]:
@@ -59,10 +64,8 @@ def agree(
     """Every rank gets the same hellos, and so raises the same error if there is one."""
     for rates in zip(*(each["rates"] for each in hellos.values())):
         _check_same_rate(list(hellos), rates)
-    parts = [
-        _replica(_common_inputs(hellos, ranks), program, micro_batches, expected)
-        for ranks in replicas
-    ]
+    inputs = [_common_inputs(hellos, ranks) for ranks in replicas]
+    parts = [_replica(shapes, program, micro_batches, expected) for shapes in inputs]
     split = frozenset().union(*(part.split for part in parts))
     whole = frozenset().union(*(part.whole for part in parts))
     if both := sorted(split & whole):
@@ -75,7 +78,8 @@ def agree(
     index = next(index for index, ranks in enumerate(replicas) if rank in ranks)
     own, before = parts[index], sum(part.rows for part in parts[:index])
     has_empty = not all(part.rows for part in parts)
-    return Batch(split, whole, own.rows, all_rows, own.micro_batches, before, has_empty)
+    shapes = frozenset((name, *shape) for name, shape in inputs[index].items())
+    return Batch(split, whole, own.rows, all_rows, own.micro_batches, before, has_empty, shapes)
 
 
 def check_same_inputs(hellos: Mapping[int, Hello], names: Collection[str]) -> None:

@@ -1,16 +1,19 @@
 """The ops that the host performs: transfers, stream syncs, seeds, gates and gradient buckets."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from passes.analysis.steady_shapes import Edge
 from passes.ir import Op, Type
 from passes.ops.inserted import Implementations
+from passes.sections import Section
 from transpiler.bindings import tensors
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
+from transpiler.devices.base import orders_transfers
 from transpiler.runtime.row_parts import RowParts, cut_rows
 
 
@@ -31,6 +34,9 @@ class StepContext:
     rows: tuple[int, int, int] = (0, 0, 0)  # the micro-batch's start and stop, and the batch's rows
     micro_batch: int = 0
     task: str = ""  # for messages about who waited for whom
+    # Micro-batches with equal `shapes` send the same shapes along the `steady` edges.
+    shapes: Hashable = None
+    steady: frozenset[Edge] = frozenset()
 
 
 @dataclass
@@ -42,6 +48,7 @@ class Host:
     context: StepContext = field(default_factory=StepContext)
     buckets: dict[tuple[str, ...], tuple[Tensor, list[Tensor]]] = field(default_factory=dict)
     op: Op = field(default=Op(""))  # the one that it is performing
+    arrivals: dict[int, list[Callable[[], None]]] = field(default_factory=dict)  # by micro-batch
 
     def perform(self, op: Op, inputs: list[Tensor]) -> list[Tensor] | None:
         """Returns the values that the op defines."""
@@ -49,10 +56,19 @@ class Host:
         defined: list[Tensor] | None = HOST_OPS.apply(op, self, inputs)
         return defined
 
-    def before_copy(self) -> None:
-        """Comes before a copy to or from the device in a step. Any ring answers for all."""
+    def drain(self) -> None:
+        """Waits for the device, as a copy to or from it would. Any ring answers for all."""
         if self.groups:
             next(iter(self.groups.values())).before_host_copy(self.context.task)
+        self.device.synchronize()
+
+    def await_arrivals(self) -> None:
+        """Holds up the compute stream until the micro-batch's messages are there."""
+        for wait in self.arrivals.pop(self.context.micro_batch, ()):
+            wait()
+
+    def kind_of(self, edge: Edge) -> Hashable:
+        return (self.context.shapes, edge) if edge in self.context.steady else None
 
 
 HOST_OPS = Implementations()
@@ -60,12 +76,14 @@ HOST_OPS = Implementations()
 
 @HOST_OPS.add
 def send_v2(host: Host, *values: Tensor, ring_id: int, peer: int) -> None:
-    host.groups[ring_id].send(list(values), host.context.task)
+    kind = host.kind_of((host.op.stage, host.op.peer_stage))
+    host.groups[ring_id].send(list(values), host.context.task, kind)
 
 
 @HOST_OPS.add
 def recv_v2(host: Host, *, ring_id: int, peer: int) -> list[Tensor]:
-    return host.groups[ring_id].recv(host.context.task)
+    kind = host.kind_of((host.op.peer_stage, host.op.stage))
+    return host.groups[ring_id].recv(host.context.task, kind)
 
 
 @HOST_OPS.add
@@ -82,12 +100,16 @@ def broadcast(host: Host, *values: Tensor, ring_id: int, root: int) -> None:
 
 @HOST_OPS.add
 def c_sync_calc_stream(host: Host) -> None:
-    host.device.synchronize()
+    if not orders_transfers(host.device):
+        host.drain()
 
 
 @HOST_OPS.add
 def c_sync_comm_stream(host: Host, *, ring_id: int) -> None:
-    host.groups[ring_id].wait(host.context.task)
+    if host.op.section != Section.RECV:
+        host.groups[ring_id].wait(host.context.task)
+    elif wait := host.groups[ring_id].deferred_wait():  # other micro-batches need not wait
+        host.arrivals.setdefault(host.context.micro_batch, []).append(wait)
 
 
 @HOST_OPS.add
@@ -101,8 +123,7 @@ def seed(host: Host, *, stream: int, shared: bool, split: bool) -> None:
 
 @HOST_OPS.add
 def skip_if(host: Host, condition: Tensor) -> None:
-    host.device.synchronize()
-    host.before_copy()
+    host.drain()
     if tensors.to_array(condition).any():
         raise SectionSkipped
 
@@ -122,18 +143,20 @@ def no_rows(host: Host, *, axis: int, blocks: int) -> list[Tensor]:
 
 @HOST_OPS.add
 def collect_rows(host: Host, parts: RowParts, x: Tensor) -> None:
-    host.device.synchronize()
+    host.drain()
     parts.own[host.context.micro_batch] = tensors.to_array(x)
 
 
 @HOST_OPS.add
 def all_gather_rows(host: Host, parts: RowParts, *, ring_id: int) -> None:
     at = host.context
+    host.drain()
     parts.all_gather(host.groups[ring_id], at.replicas, at.replica, host.device, at.task)
 
 
 @HOST_OPS.add
 def join_batch(host: Host, parts: RowParts) -> list[Tensor]:
+    host.drain()
     return [tensors.from_array(parts.join(), host.device.place)]
 
 
@@ -141,7 +164,7 @@ def join_batch(host: Host, parts: RowParts) -> list[Tensor]:
 def own_rows(
     host: Host, x: Tensor, parts: RowParts | None = None, *, axis: int, blocks: int
 ) -> list[Tensor]:
-    host.device.synchronize()
+    host.drain()
     bounds = parts.bounds[host.context.micro_batch] if parts else host.context.rows
     own = cut_rows(tensors.to_array(x), axis, blocks, bounds)
     return [tensors.from_array(own, host.device.place)]

@@ -97,6 +97,8 @@ class Interpreter:
             inputs = [
                 inbox.pop(n) if n in inbox else self._find(n, frame) for n in instruction.inputs
             ]
+            if self.host.arrivals and frame and inputs:
+                self.host.await_arrivals()
             try:
                 results = instruction.run(inputs)
             except SectionSkipped:

@@ -34,7 +34,7 @@ class RowParts:
         table = tensors.from_array(shapes, device.place)
         device.synchronize()
         group.all_reduce(table, task)
-        group.wait(task)
+        group.before_host_copy(task)
         for root, shape in enumerate(tensors.to_array(table)):
             if not shape.all():
                 continue
@@ -42,7 +42,7 @@ class RowParts:
             tensor = tensors.from_array(np.asarray(array), device.place)
             device.synchronize()
             group.broadcast([tensor], root, task)
-            group.wait(task)
+            group.before_host_copy(task)
             if root != replica:
                 (self.before if root < replica else self.after).append(tensors.to_array(tensor))
 

@@ -2,22 +2,21 @@
 
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from passes.analysis.dataflow import producers
 from passes.compile import Compiled
-from passes.ir import GLOBAL_ROWS, GLOBAL_SHARE, REPLICA_ROWS, REPLICA_SHARE, ROW_FACTOR, ROWS
 from passes.mesh import Axes
 from passes.schedules.timeline import Span
 from passes.sections import AFTER_TASKS, Section, SectionKey
 from passes.splits import Split
 from transpiler.bindings import tensors
 from transpiler.bindings.executor import ops_in_order
-from transpiler.bindings.tensors import Tensor
 from transpiler.runtime.fetches import join
+from transpiler.runtime.given import Given
 from transpiler.runtime.handshake import Batch
 from transpiler.runtime.interpreter import Backend, Frame, Interpreter
 from transpiler.runtime.row_parts import cut_rows
@@ -33,6 +32,7 @@ class Step:
     number: int
     shared_seed: int = 0
     seed: int | None = None  # the first tensor rank's, if that is another rank
+    program_id: Hashable = None  # equal on ranks that run the same compiled program
 
 
 class Runner:
@@ -44,6 +44,9 @@ class Runner:
         self.interpreter.host.context.replica = at.data
         self.interpreter.host.context.tensor_rank = at.tensor
         self.interpreter.host.context.replicas = compiled.plan.layout.mesh.data
+        if self.device.backend != "gloo":  # whose messages describe themselves
+            self.interpreter.host.context.steady = compiled.steady_edges
+        self._read = dict.fromkeys(name for op in ops for name in op.inputs)
         self.rank = compiled.plan.layout.mesh.rank_at(at)
         self.spans: list[Span] = []  # of the latest step, by `time.perf_counter`
         self._computed = producers(op for op in ops if op.type != "recv_v2").keys()
@@ -60,15 +63,18 @@ class Runner:
         """Returns those of the wanted values that this rank computes or holds."""
         sources = {name: self._source_of(name) for name in wanted}
         keep = frozenset(filter(None, sources.values()))
+        given = Given(self.compiled, step.arrays, step.batch, self.device.place)
+        if self.device.name != "cpu":
+            given.upload(self._read)
         frames = [
-            Frame(functools.partial(self._given, step, index))
-            for index in range(step.batch.micro_batches)
+            Frame(functools.partial(given.tensor, n)) for n in range(step.batch.micro_batches)
         ]
         context, generator = self.interpreter.host.context, self.device.get_rng_state()
         context.seed = self.device.initial_seed() if step.seed is None else step.seed
         context.shared_seed, context.step = step.shared_seed, step.number
-        self.interpreter.given = functools.partial(self._given, step, 0)
-        self._batch = step.batch
+        self.interpreter.given = functools.partial(given.tensor, 0)
+        self._batch, self._program_id = step.batch, step.program_id
+        self.interpreter.host.arrivals.clear()
         self.spans, self.interpreter.busy_seconds = [], 0.0
         self.interpreter.values.clear()
         found_inf = self.program.scaling.found_inf
@@ -81,9 +87,11 @@ class Runner:
                 self._run_sections(frames, keep)
         finally:
             self.device.set_rng_state(generator)
-        self.device.synchronize()
-        self.interpreter.host.before_copy()
+        self.interpreter.host.drain()
+        self.interpreter.given = self.interpreter.values.__getitem__  # lets go of the feed
         found = {name: self._fetch(name, each, step, frames) for name, each in sources.items()}
+        for name in self.interpreter.values.keys() - {*self.program.gradients.values(), found_inf}:
+            del self.interpreter.values[name]  # `last_step` reads only those
         return {name: array for name, array in found.items() if array is not None}
 
     def split_of(self, name: str) -> Split | None:
@@ -125,6 +133,9 @@ class Runner:
         if key in self.interpreter.sections:
             context, start = self.interpreter.host.context, time.perf_counter()
             context.task, context.micro_batch = task, micro_batch or 0
+            if frame and context.steady:
+                rows = self._batch.rows_of(context.micro_batch)
+                context.shapes = self._program_id, self._batch, rows
             if frame and self.compiled.phases.early.moved:
                 context.rows = self._bounds(
                     *self._batch.bounds(context.micro_batch, self._batch.rows)
@@ -143,34 +154,6 @@ class Runner:
         if self.compiled.plan.gradient_replicas == 1:
             return start, stop, batch.rows
         return batch.first_row + start, batch.first_row + stop, batch.all_rows
-
-    @staticmethod
-    def _rows(batch: Batch, micro_batch: int) -> int:
-        start, end = batch.bounds(micro_batch, batch.rows)
-        return end - start
-
-    def _given(self, step: Step, micro_batch: int, name: str) -> Tensor:
-        batch, plan = step.batch, self.compiled.plan
-        if name in step.arrays:
-            array = step.arrays[name]
-            if name in batch.split:
-                axis = self.program.batch_axis(name) or 0
-                taken = slice(*batch.bounds(micro_batch, array.shape[axis]))
-                array = array[(slice(None),) * axis + (taken,)]
-        elif name in (REPLICA_ROWS, GLOBAL_ROWS):
-            array = np.array(batch.all_rows if name == GLOBAL_ROWS else batch.rows, "int64")
-        else:
-            rows = self._rows(batch, micro_batch)
-            share = rows / (batch.all_rows if plan.gradient_replicas > 1 else batch.rows)
-            value = {
-                ROWS: rows,
-                REPLICA_SHARE: rows / batch.rows,
-                GLOBAL_SHARE: share,
-                ROW_FACTOR: share * plan.settings.accumulate_steps * plan.gradient_replicas,
-            }[name]
-            array = np.array(value, self.program.types[name].dtype)
-        self.interpreter.host.before_copy()
-        return tensors.from_array(array, self.device.place)
 
     def _source_of(self, name: str) -> str | None:
         names = self.program.aliases.get(name, (name,))
@@ -195,5 +178,5 @@ class Runner:
                 return array.astype(declared.dtype.replace("bfloat16", "float32"))
             return array
         parts = [tensors.to_array(frame.kept[source]) for frame in frames if source in frame.kept]
-        rows = [self._rows(step.batch, index) for index in range(len(frames))]
+        rows = [step.batch.rows_of(index) for index in range(len(frames))]
         return join(name, parts, rows, analysis) if parts else None

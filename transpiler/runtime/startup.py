@@ -92,6 +92,7 @@ def run_once(ops: Iterable[Op], program: Program, backend: Backend) -> None:
     interpreter.host.context.task = "startup"
     with ops_in_order():
         interpreter.run(key, frozenset())
+    interpreter.host.drain()
 
 
 def _own_ops(pipeline: Pipeline) -> list[Op]:

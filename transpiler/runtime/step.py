@@ -8,6 +8,7 @@ import numpy as np
 
 from passes.errors import TranspileError
 from transpiler.bindings import pir, tensors
+from transpiler.bindings.arrays import converted
 from transpiler.bindings.executor import Scope
 from transpiler.cluster.all_gather import all_gather
 from transpiler.devices import accelerator
@@ -85,7 +86,8 @@ def run_step(
     if trains:
         phases = pipeline.variant(inputs, frozenset(), True).phases
         fetched = frozenset(filter(phases.is_metric, fetched))
-    runner = _runner(pipeline, (inputs, fetched, trains), ranks)
+    variant = inputs, fetched, trains
+    runner = _runner(pipeline, variant, ranks)
     handshake.check_same_inputs(by_rank, runner.compiled.phases.shared_feeds())
     if trains:
         if here.last_runner and here.last_runner is not runner:
@@ -104,12 +106,17 @@ def run_step(
         splits = {
             n: split for hello in ring for n in hello["fetches"] if (split := runner.split_of(n))
         }
-        step = Step(arrays, batch, number, hellos.all[0]["seed"], ring[0]["seed"])
+        seeds = hellos.all[0]["seed"], ring[0]["seed"]
+        step = Step(arrays, batch, number, *seeds, (pipeline.id, variant))
         found = runner.run(step, [*wanted, *splits])
         parts = {name: found[name] for name in sorted(splits) if name in found}
         found |= gathered(parts, splits, here.tensor_ring, "fetching")
         if batch.has_empty_replica:
             found = borrow_means(found, runner.compiled, here.rank, batch.rows)
+    amp = pipeline.settings.amp_configs
+    if amp.use_pure_fp16:  # the script knows its values as float32
+        narrow = (name for name in found if pipeline.program.types[name].dtype == amp.dtype)
+        found |= {name: converted(found[name], "float32") for name in narrow}
     return [found.get(name) for name in wanted]
 
 

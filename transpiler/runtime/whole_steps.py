@@ -53,7 +53,7 @@ def undone_on_overflow(
     yield
     if not pairs:
         return
-    interpreter.host.before_copy()
+    interpreter.host.drain()
     if updates:
         overflowed = bool(tensors.to_array(interpreter.values[found_inf or ""]).any())
     else:

@@ -13,7 +13,8 @@ class SyncStreams:
     """Orders the compute and communication streams around each transfer.
 
     What is sent must have been computed, and what arrives must be there before it is read. A run of
-    collectives on one ring is waited for once. Sends are waited for at the end of the pipeline.
+    collectives on one ring is waited for once. Sends are waited for after the gradients have
+    been reduced, which they would only hold up.
 
     Before: all_reduce(g)
     After:  c_sync_calc_stream(g)    all_reduce(g)    c_sync_comm_stream(g)
@@ -26,7 +27,7 @@ class SyncStreams:
             at(rank, Section.REDUCE).beside("c_sync_comm_stream", (), ring_id=ring_id)
             for rank, ring_id in sorted(used)
         ]
-        ops = [*drained, *_with_syncs(program.ops, program)]
+        ops = [*_with_syncs(program.ops, program), *drained]
         return program.with_ops(ops, startup=tuple(_with_syncs(program.startup, program)))
 
 

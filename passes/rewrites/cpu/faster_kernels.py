@@ -1,7 +1,8 @@
 from dataclasses import dataclass, replace
 
 from passes.ir import Op, Program, Trait
-from passes.rewrites.cpu.patterns import is_full_precision, second_is_vector
+from passes.ops.fast_forms import is_full_precision
+from passes.rewrites.cpu.patterns import second_is_vector
 
 # Below these sizes, one slow op beats several fast ones.
 _WIDE_NORM, _LARGE_NORM, _LARGE_PARAMETER = 128, 8192, 2048

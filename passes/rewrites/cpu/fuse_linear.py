@@ -3,7 +3,8 @@ from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import producers
 from passes.ir import Op, Program
-from passes.rewrites.cpu.patterns import is_full_precision, second_is_vector
+from passes.ops.fast_forms import is_full_precision
+from passes.rewrites.cpu.patterns import second_is_vector
 
 
 @dataclass(frozen=True)

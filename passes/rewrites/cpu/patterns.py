@@ -3,11 +3,7 @@
 from collections.abc import Mapping
 
 from passes.ir import Op, Type
-
-
-def is_full_precision(op: Op, types: Mapping[str, Type]) -> bool:
-    dtypes = {types[name].dtype for name in (*op.inputs, *op.outputs) if name}
-    return dtypes in ({"float32"}, {"float64"})
+from passes.ops.fast_forms import is_full_precision
 
 
 def second_is_vector(op: Op, types: Mapping[str, Type]) -> bool:

@@ -11,7 +11,7 @@ from transpiler.bindings.tensors import from_array, to_array
 from transpiler.cluster import session
 from transpiler.cluster.world import world
 from transpiler.comm.gloo_pair import FRAME_BYTES, WINDOW_BYTES
-from transpiler.comm.shared_memory import MOST_BYTES, SharedSlots
+from transpiler.comm.shared_memory import SLOT_BYTES, SharedSlots
 
 TYPES = "bool int8 uint8 int16 int32 int64 uint16 float16 float32 float64 complex64 complex128"
 SHAPES = [(), (0,), (3, 0), (5,), (2, 3, 7)]
@@ -89,18 +89,22 @@ def check_all_reduce_of_every_type():
                 same(to_array(value), stored(expected, dtype))
 
 
-def check_all_reduce_in_shared_memory_and_beyond_it():
+def check_collectives_in_one_slot_of_shared_memory_and_in_several():
     """Calls follow each other at once, so a slot that was reused too early would show."""
-    for number, size in enumerate([*[100_000] * 20, MOST_BYTES // 4, MOST_BYTES // 4 + 1]):
-        value = tensor(np.full(size, RANK + number, "float32"))
-        ring.all_reduce(value, "reduce")
-        assert (to_array(value) == sum(ALL) + SIZE * number).all()
+    full = SLOT_BYTES // 4
+    for number, size in enumerate([*[100_000] * 20, full, full + 1, 5 * full - 1]):
+        base, root = np.arange(size, dtype="float32") % 999 + number, number % SIZE
+        summed, sent = tensor(base + RANK), tensor(base + RANK)
+        ring.all_reduce(summed, "reduce")
+        ring.broadcast([sent], root, "broadcast")
+        same(to_array(summed), SIZE * base + sum(ALL))
+        same(to_array(sent), base + root)
 
 
 def check_memory_that_one_rank_cannot_open_is_shared_by_none():
     def meet(payload):
         if RANK == 1 and isinstance(payload, list):
-            payload = [payload[0], "of another host"]
+            payload = [payload[0], "of another host", *payload[2:]]
         return world().all_gather(payload)
 
     assert SharedSlots.among(meet, RANK) is None

@@ -185,6 +185,57 @@ def stale_until_wait():
     assert_same([tensor], [np.full(4, SIZE, "float32")])
 
 
+def known_shapes():
+    """Only the first message of a kind needs a meeting, and another shape is never sent as one."""
+    sent = [("a", 3), ("b", 5), ("a", 3), ("a", 3), (None, 2), ("b", 5), (None, 2)]
+    arrays = [np.full(size, index, "float32") for index, (_, size) in enumerate(sent)]
+    meetings = sum(job._peers.entered.values())
+    if RANK == 0:
+        for (kind, _), array in zip(sent, arrays):
+            rings[20].send([put(array)], "send", kind)
+        with pytest.raises(TranspileError, match=r"had the shapes \[\(3,\)\], and now has \[\(5,"):
+            rings[20].send([put(arrays[1])], "send", "a")
+    elif RANK == 1:
+        received = [rings[20].recv("receive", kind)[0] for kind, _ in sent]
+        rings[20].wait("sync")
+        assert_same(received, arrays)
+    assert sum(job._peers.entered.values()) - meetings == (4 if RANK < 2 else 0)
+    everyone.before_host_copy("the end")
+
+
+def receive_overtakes_compute():
+    """Rank 1's compute stream waits for a sum that rank 0 joins once both messages are taken."""
+    total, message = put(np.ones(4, "float32")), put(np.ones(2, "float32"))
+    everyone.all_reduce(total, "connect")
+    job.channels.timeout = 10
+    if RANK == 0:
+        for _ in range(2):
+            rings[20].send([message], "send", "kind")
+        everyone.before_host_copy("the messages")
+        everyone.all_reduce(total, "reduce")
+    else:
+        rings[20].recv("receive", "kind")
+        everyone.all_reduce(total, "reduce")
+        everyone.wait("sync")
+        rings[20].recv("receive", "kind")
+    everyone.before_host_copy("the end")
+
+
+def late_peer():
+    """No meeting comes before a second call, so the clock runs while the device waits."""
+    tensor = put(np.ones(4, "float32"))
+    everyone.all_reduce(tensor, "connect")
+    everyone.before_host_copy("a copy")
+    if RANK == 1:
+        time.sleep(4)
+        return
+    job.channels.timeout = 0.3
+    everyone.all_reduce(tensor, "the lost sum")
+    assert_raises_soon(
+        r"waited 0\.3 s for rank 1 at the lost sum", everyone.before_host_copy, "a copy"
+    )
+
+
 def absent_peer():
     if RANK == 0:
         job.channels.timeout = 0.3
@@ -207,7 +258,7 @@ def killed_in_transfer():
     everyone.all_reduce(put(np.ones(4, "float32")), "reduce")
     if RANK == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    assert_raises_soon("rank 1 died", everyone.wait, "sync")
+    assert_raises_soon("rank 1 died", everyone.before_host_copy, "sync")
 
 
 def fails_in_transfer():
@@ -221,7 +272,7 @@ def fails_in_transfer():
     else:
         assert_raises_soon("out of memory", rings[21].before_host_copy, "a copy")
         assert_raises_soon("out of memory", rings[20].send, [tensor], "a send with a header")
-        assert_raises_soon("out of memory", everyone.wait, "sync")
+        assert_raises_soon("out of memory", everyone.all_reduce, tensor, "a call with no meeting")
 
 
 def leaves_in_transfer():
@@ -229,7 +280,7 @@ def leaves_in_transfer():
     if RANK == 1:
         job._peers.close()
         os._exit(0)
-    assert_raises_soon("rank 1 exited while", everyone.wait, "sync")
+    assert_raises_soon("rank 1 exited while", everyone.before_host_copy, "sync")
 
 
 def hangs_with_the_gil():
@@ -250,8 +301,8 @@ def holds_the_gil_in_a_healthy_job():
 
 def stuck_transfer():
     everyone.all_reduce(put(np.ones(4, "float32")), "reduce")
-    with pytest.raises(PeerError, match=r"had not ended after 0\.2 s, at the sync"):
-        everyone.wait("the sync")
+    with pytest.raises(PeerError, match=r"had not ended after 0\.2 s, at reduce"):
+        everyone.before_host_copy("a copy")
 
 
 for name in sys.argv[1:]:

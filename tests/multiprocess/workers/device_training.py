@@ -3,23 +3,30 @@
 Prints a line of JSON for each case, with the largest difference in any loss or held tensor.
 """
 
+import collections
 import contextlib
+import ctypes
 import dataclasses
 import itertools
 import json
+import os
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 
 import transpiler
 from transpiler import fleet
 from transpiler.bindings import tensors
+from transpiler.bindings.executor import Executable
 from transpiler.comm.device_group import DeviceGroup
 from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.runner import Runner
 
 STEPS, ROWS = 3, 8  # of one replica
 IS_ON_DEVICE = itertools.cycle([False, True])  # as `difference` builds a model
@@ -46,13 +53,6 @@ def mixed(x, y):
     with paddle.static.device_guard("gpu:1"):
         hidden = paddle.where(mask, layer(hidden), hidden)
         return paddle.mean(paddle.square(paddle.nn.Linear(6, 2)(hidden) - y))
-
-
-def squashed(x, y):
-    """Its gradients read no feed, whose copy to the device would wait for all transfers."""
-    with paddle.static.device_guard("gpu:0"):
-        x = paddle.tanh(x)
-    return mlp(x, y)
 
 
 def normalised(x, y):
@@ -181,15 +181,125 @@ def float16_without_a_kernel():
     return 0.0
 
 
+@contextlib.contextmanager
+def counting_waits():
+    """Runs sections as CUDA does, with no wait at their end. Counts the other waits of each step.
+
+    A step's count is from its first section to the end of its last, without the bounded run-ahead.
+    """
+    driver = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "libsim.so"))
+    steps, calls = [], collections.Counter()
+    run, run_sections = Executable.run, Runner._run_sections
+
+    def run_queued(*arguments):
+        calls["runs"] += 1
+        driver.sim_skip_waits(True)
+        try:
+            return run(*arguments)
+        finally:
+            driver.sim_skip_waits(False)
+
+    def counted_sections(*arguments):
+        calls.clear()
+        before = driver.sim_waits()
+        run_sections(*arguments)
+        on_device = driver.sim_waits() - before - calls.pop("runs")
+        steps.append(dict(calls + collections.Counter(on_device=on_device)))
+
+    def counted(name):
+        def call(*arguments):
+            calls[name] += 1
+            return plain(*arguments)
+
+        plain = getattr(DeviceGroup, name)
+        return mock.patch.object(DeviceGroup, name, call)
+
+    with (
+        mock.patch.object(Executable, "run", run_queued),
+        mock.patch.object(Runner, "_run_sections", counted_sections),
+        counted("_meet"),
+        counted("before_host_copy"),
+    ):
+        yield steps
+
+
+def queued(model=mlp, optimizer=adamw, **options):
+    with counting_waits() as steps:
+        gap = difference(model, optimizer, **{"accumulate_steps": 8, **options})
+    assert steps[0]["_meet"] and steps[1:] == [{}] * (STEPS - 1), steps
+    return gap
+
+
+def selecting(x, y):
+    """The data decides the size of what crosses the cut."""
+    with paddle.static.device_guard("gpu:0"):
+        hidden = paddle.tanh(paddle.nn.Linear(6, 16)(x))
+        chosen = paddle.masked_select(hidden, hidden > 0)
+    with paddle.static.device_guard("gpu:1"):
+        return paddle.square(chosen).sum() / 99 + (paddle.nn.Linear(16, 2)(hidden) * y).mean()
+
+
+def attending(x, y):
+    with paddle.static.device_guard("gpu:0"):
+        qkv = paddle.nn.Linear(6, 3 * 4 * 16)(x).reshape([0, 4, 2, 24]).split(3, -1)
+        hidden = F.scaled_dot_product_attention(*qkv, is_causal=True)
+    with paddle.static.device_guard("gpu:1"):
+        mask = paddle.full([4, 4], paddle.finfo("float32").min).triu(2)
+        hidden = F.scaled_dot_product_attention(hidden, hidden * 2, hidden, mask, scale=0.2)
+        return paddle.square(paddle.nn.Linear(64, 2)(hidden.reshape([0, 64])) - y).mean()
+
+
+def pure_float16():
+    """The device has flash attention in float16, and runs the model's other ops on what it has."""
+    programs, construct = [], Pipeline.__init__
+
+    def noting(pipeline, *arguments):
+        construct(pipeline, *arguments)
+        programs.append(pipeline.program)
+
+    with mock.patch.object(Pipeline, "__init__", noting):
+        gap = difference(
+            attending, amp=True, amp_configs={"use_pure_fp16": True, "init_loss_scaling": 8.0}
+        )
+    types = [op.type for op in programs[0].ops]
+    assert (types.count("flash_attn"), types.count("softmax")) == (2, 0), types
+    assert 1e-6 < gap < 5e-3, gap
+    return 0.0
+
+
+def reduces_while_draining():
+    """The last stage's sum over replicas ends before the first stage begins its last task."""
+    all_reduce, run = DeviceGroup.all_reduce, Runner._run
+    flag = Path(os.environ["SCRATCH"], f"reduced-{REPLICA}")
+
+    def reduce_and_tell(group, *arguments):
+        all_reduce(group, *arguments)
+        group._await_all_but(0, "the test")
+        flag.touch()
+
+    def run_once_told(runner, key, task, *rest):
+        deadline = time.monotonic() + 30
+        while task == "BW of stage 0, micro-batch 1" and not flag.exists():
+            assert time.monotonic() < deadline, "the last stage waits for the first"
+            time.sleep(0.01)
+        run(runner, key, task, *rest)
+
+    with (
+        mock.patch.object(DeviceGroup, "all_reduce", reduce_and_tell),
+        mock.patch.object(Runner, "_run", run_once_told),
+    ):
+        return difference()
+
+
 def peer_fails_in_a_send():
-    """Needs transfers that never end. Rank 0 goes on to copy its next micro-batch."""
+    """Needs transfers that never end. Rank 0 goes on until it needs a gradient."""
 
     def fail(*_):
         time.sleep(1)
         raise MemoryError("no room")
 
     if fleet.worker_index() == 1:
-        DeviceGroup._finish_transfers = fail
+        DeviceGroup.deferred_wait = fail
     return difference()
 
 
@@ -198,6 +308,11 @@ CASES = {
     "host_output": lambda: difference(with_host_output),
     "early_executor": early_executor,
     "float16": float16_without_a_kernel,
+    "pure_float16": pure_float16,
+    "queued": queued,
+    "draining": reduces_while_draining,
+    "queued_zero_bubble": lambda: queued(schedule_mode="ZBH1", accumulate_steps=3),
+    "selecting": lambda: difference(selecting),
     "mlp": difference,
     "mixed": lambda: difference(mixed, adamw, accumulate_steps=3),
     "recompute": lambda: difference(recompute=True, schedule_mode="F-then-B"),
@@ -219,5 +334,5 @@ for case in sys.argv[1:]:
         result = CASES[case]()
     else:
         with without(*case.split("@")):
-            result = difference(squashed)
+            result = difference()
     print(json.dumps({"case": case, "difference": result}))

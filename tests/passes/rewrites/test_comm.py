@@ -68,12 +68,12 @@ def test_one_replica_reduces_and_broadcasts_only_what_is_tied():
 def test_streams_are_synced_before_sending_and_before_reading():
     sent = SendRecv()(program("F[0] a = f(x)\nF[1] b = g(a)", ranks=2))
     after = """
-        reduce c_sync_comm_stream(ring_id=20) {rank=0}
         F[0] a = f(x)
         F[1] b = g(a)
         SEND[0] a = c_sync_calc_stream(a) {peer_stage=1}
         SEND[0] send_v2(a, ring_id=20, peer=1) {peer_stage=1}
         RECV[1] a = recv_v2(ring_id=20, peer=0) {peer_stage=0}
         RECV[1] a = c_sync_comm_stream(a, ring_id=20) {peer_stage=0}
+        reduce c_sync_comm_stream(ring_id=20) {rank=0}
     """
     assert show(SyncStreams()(sent).ops) == lines(after)

@@ -8,6 +8,7 @@ from paddle.static.nn import cond
 
 from passes.compile import compile_evaluation
 from passes.errors import VerificationError
+from passes.ir import Trait
 from passes.schedules.tasks import Task, Transfer
 from passes.verifier import Summary, equivalences, verify
 from tests.support import models as m
@@ -28,6 +29,25 @@ def _or_itself(ops, op):
 
 def with_attrs(op, **attrs):
     return replace(op, attrs={**op.attrs, **attrs})
+
+
+def test_a_fast_form_is_accepted_only_where_it_equals_its_op():
+    def build():
+        wide = m.dense(m.features(), 2048)
+        return m.classify(wide.pow(2) + wide.pow(4) + wide.tanh())
+
+    correct = compile_case(Case("powers", build, m.vectors, 1))
+    marked = [
+        (op.type, op.attrs["y"]) for op in correct.program.ops if Trait.FAST_FORM in op.traits
+    ]
+    assert marked == [("pow", 2), ("pow_grad", 2)]
+    for type in ("pow", "pow_grad", "tanh", "accumulate"):
+        ops = [
+            replace(op, traits=op.traits | {Trait.FAST_FORM}) if op.type == type else op
+            for op in correct.program.ops
+        ]
+        with pytest.raises(VerificationError, match=f"`{type}`.* has no form that equals it"):
+            verify(correct.program.with_ops(ops), correct.plan)
 
 
 def test_the_summary_counts_over_replicas():

@@ -43,9 +43,8 @@ struct C_Stream_st {
 
  private:
   void Serve(int delay_us) {
-    for (;;) {
+    for (bool was_idle = true;;) {
       std::unique_lock<std::mutex> lock(mutex);
-      const bool was_idle = queue.empty();
       filled.wait(lock, [&] { return !queue.empty(); });
       auto [work, done] = std::move(queue.front());
       queue.pop_front();
@@ -53,6 +52,8 @@ struct C_Stream_st {
       if (was_idle) Pause(delay_us);
       work();
       work = nullptr;
+      lock.lock();
+      was_idle = queue.empty();  // before the host hears of it, and enqueues more
       done.set_value();
     }
   }

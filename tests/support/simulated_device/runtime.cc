@@ -1,4 +1,5 @@
 // The plug-in's entry point: devices, memory, streams and events.
+#include <atomic>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,11 @@ namespace {
 
 constexpr size_t kMemoryBytes = size_t{1} << 30;
 thread_local int current_device = 0;
+
+// The calls that hold up the host until the device has caught up.
+std::atomic<int> waits{0};
+// An executor's run ends with such a call on a plug-in, but not on CUDA. A test can leave it out.
+thread_local bool skips_waits = false;
 
 size_t DeviceCount() { return Setting("SIM_DEVICE_COUNT", 4); }
 
@@ -31,6 +37,7 @@ C_Status Allocate(C_Device, void** pointer, size_t size) {
 }
 
 C_Status SynchronizeDevice(C_Device) {
+  ++waits;
   std::lock_guard<std::mutex> lock(streams_mutex);
   for (C_Stream stream : streams) Await(stream->Tail());
   return C_SUCCESS;
@@ -38,6 +45,7 @@ C_Status SynchronizeDevice(C_Device) {
 
 // Waits for no stream: that is the caller's job.
 C_Status Copy(C_Device, void* target, const void* source, size_t size) {
+  ++waits;
   FinishKernelsThatTouch(source, size);
   FinishKernelsThatTouch(target, size);
   std::memmove(target, source, size);
@@ -73,7 +81,8 @@ void FillStreams(C_DeviceInterface* api) {
   api->destroy_stream = [](C_Device, C_Stream) { return C_SUCCESS; };
   api->query_stream = [](C_Device, C_Stream stream) { return Query(stream->Tail()); };
   api->synchronize_stream = [](C_Device, C_Stream stream) {
-    if (stream) Await(stream->Tail());
+    ++waits;
+    if (stream && !skips_waits) Await(stream->Tail());
     return C_SUCCESS;
   };
   api->create_event = [](C_Device, C_Event* event) { return *event = new C_Event_st, C_SUCCESS; };
@@ -82,7 +91,9 @@ void FillStreams(C_DeviceInterface* api) {
     return event->point = stream->Tail(), C_SUCCESS;
   };
   api->query_event = [](C_Device, C_Event event) { return Query(event->point); };
-  api->synchronize_event = [](C_Device, C_Event event) { return Await(event->point), C_SUCCESS; };
+  api->synchronize_event = [](C_Device, C_Event event) {
+    return ++waits, Await(event->point), C_SUCCESS;
+  };
   api->stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
     if (Query(event->point) != C_SUCCESS) stream->Enqueue([point = event->point] { Await(point); });
     return C_SUCCESS;
@@ -111,11 +122,14 @@ void FillMemory(C_DeviceInterface* api) {
   api->async_memory_copy_d2h = [](C_Device device, C_Stream stream, void* target,
                                   const void* source, size_t size) {
     CopyOnStream(device, stream, target, source, size);
-    return Await(stream->Tail()), C_SUCCESS;
+    return ++waits, Await(stream->Tail()), C_SUCCESS;
   };
 }
 
 }  // namespace
+
+extern "C" int sim_waits() { return waits; }
+extern "C" void sim_skip_waits(bool skips) { skips_waits = skips; }
 
 void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);

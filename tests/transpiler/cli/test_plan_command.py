@@ -124,14 +124,6 @@ def test_other_hardware(plan, tmp_path):
     assert "measures this machine's cpu" in plan("--profile", code=2, hardware="h100").stderr
 
 
-def test_only_a_plan_for_an_accelerator_takes_pure_fp16(cli, script):
-    path = script(before="options.update(amp=True, amp_configs=dict(use_pure_fp16=True))")
-    on_h100 = path, "--world-size", 2, "--hardware", "h100"
-    assert "Training refuses it" in cli("plan", *on_h100).stdout
-    assert "use_pure_fp16" in cli.refusal("check", *on_h100)
-    assert "use_pure_fp16" in cli.refusal("plan", path, "--world-size", 2)
-
-
 def searched(plan, *flags, **options):
     search = ("--search", "--global-batch", "8", "--format", "json")
     return json.loads(plan(*search, *flags, **options).stdout)["layouts"]

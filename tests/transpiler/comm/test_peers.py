@@ -14,7 +14,7 @@ from transpiler.cluster.rendezvous import interface_of, join
 from transpiler.comm import links
 from transpiler.comm.exchange import exchange
 from transpiler.comm.links import free_port
-from transpiler.comm.peers import Peers
+from transpiler.comm.peers import Fault, Peers
 
 
 def on_ranks(positions, work, timeout=20, port=None):
@@ -181,3 +181,16 @@ def test_a_peer_that_reads_nothing_for_a_while_is_not_lost(monkeypatch):
 
 def test_loopback_addresses_are_on_the_loopback_interface():
     assert interface_of("127.0.0.1") == interface_of("127.0.1.1") == "lo"
+
+
+def test_a_failure_is_the_reason_even_if_a_pair_rings_end_comes_first():
+    def work(peers):
+        if peers.rank == 0:
+            peers.post(1, "the ring has ended")
+            return peers.left_early([1], "RECV")
+        peers.take_from(0, peers.mailbox("the ring has ended", 0), "t")
+        time.sleep(0.1)
+        peers.report(Fault(1, "failed: a bad label", False))
+        return None
+
+    assert "rank 1 failed: a bad label" in str(on_ranks(world_of(2), work)[0])

@@ -286,3 +286,19 @@ def test_a_bad_batch_changes_nothing():
         with pytest.raises(FeedError):
             trainer.step(bad)
     assert trainer.step((x, y)) == pytest.approx(float(layers.eager_loss(model, (x, y))))
+
+
+def test_level_o2_trains_a_layer_and_predicts_in_float32():
+    (model, optimizer), (twin, its_optimizer) = built(LanguageModel), built(LanguageModel)
+    configs = {"use_pure_bf16": True, "use_pure_fp16": True}
+    options = {"pipeline_degree": 2, "accumulate_steps": 2, "amp": True, "amp_configs": configs}
+    trainer = transpiler.parallelize(model, optimizer, tokens(0), **options)
+    for batch in map(tokens, range(3)):
+        wanted = layers.eager_step(twin, its_optimizer, batch)
+        assert trainer.step(batch) == pytest.approx(wanted, rel=0.01)
+    inputs = {"tokens": tokens(4)["tokens"]}
+    logits, expected = (
+        each["logits"] for each in (trainer.predict(inputs), layers.eager_result(twin, inputs))
+    )
+    assert logits.dtype == np.float32
+    np.testing.assert_allclose(logits, expected.numpy(), atol=0.05 * float(expected.abs().max()))

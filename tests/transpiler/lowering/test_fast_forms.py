@@ -7,6 +7,8 @@ import paddle
 import pytest
 
 from passes.analysis.dataflow import needed_for
+from passes.ir import Program
+from passes.rewrites.cpu.fast_forms import FastForms
 from passes.sections import Section
 from tests.support.kernels import imported
 from transpiler.bindings import tensors
@@ -30,6 +32,9 @@ CASES = {
     "the factor has one row": (lambda x, c: x * c, X, ((-1, -1, 1, 8), (1, 5, 1, 8))),
     "x has one row": (lambda x, c: x * c, (HEADS, (1, 5, 4, 8)), ((-1, -1, 1, 8), (3, 5, 1, 8))),
     "outer": (lambda x, c: x * c, ((-1, 1, 64), (3, 1, 64)), ((1, 40, 64), (1, 40, 64))),
+    "mean": (lambda x: x.mean(-1, keepdim=True), X),
+    "mean that drops its axis": (lambda x: x.mean(3), X),
+    "mean of no tokens": (lambda x: x.mean(-1, keepdim=True), (HEADS, (3, 0, 4, 8))),
     "mask": (lambda x, m: x + m, (SCORES, (2, 4, 5, 5)), ((-1, 1, 1, -1), (2, 1, 1, 5))),
     "subtract": (lambda x, m: m - x, (SCORES, (2, 4, 5, 5)), ((-1, 1, -1, -1), (2, 1, 5, 5))),
     "divide": (lambda x, c: x / c, X, ((-1, 1, 4, 8), (3, 1, 4, 8))),
@@ -37,6 +42,12 @@ CASES = {
     "triu": (lambda x: paddle.triu(x, 1), (SCORES, (2, 4, 5, 7))),
     "tril": (lambda x: paddle.tril(x, -2), (SCORES, (2, 4, 7, 5))),
     "tril of infinities": (lambda x: paddle.tril(x * float("inf")), (SCORES, (2, 4, 5, 5))),
+    "causal mask": (lambda x: x + constant(x).triu(1), (SCORES, (2, 4, 5, 7))),
+    "causal mask of no rows": (lambda x: x + constant(x).triu(1), (SCORES, (0, 4, 5, 7))),
+    "triu of a constant that changes": (
+        lambda x, c: x + overwritten(constant(x), c).triu(1),
+        *[(SCORES, (2, 4, 5, 7))] * 2,
+    ),
     "key heads": (lambda x: x.unsqueeze(3).tile([1, 1, 1, 3, 1]), X),
     "tile, few repeats given": (lambda x: x.tile([2, 1]), X),
     "halves": (lambda x: paddle.concat(x.split(2, -1)[::-1], -1), X),
@@ -45,9 +56,11 @@ CASES = {
 }
 LEFT_ALONE = {
     "another power": (lambda x: x.abs().pow(2.5), X),
-    "an exponent that changes": (lambda x: x ** overwritten(2.0, 4.0), X),
+    "an exponent that changes": (lambda x: x ** overwritten(number(2.0), number(4.0)), X),
     "a gain": (lambda x, c: x * c, X, ((8,), (8,))),
     "a factor for each token": (lambda x, c: x * c, X, ((-1, -1, 1, 1), (3, 5, 1, 1))),
+    "another mean": (lambda x: x.mean(2), X),
+    "a mean over a length": (lambda x: x.mean(-1), (SCORES, (2, 4, 5, 7))),
     "small": (lambda x: x.pow(2), ((-1, 8), (3, 8))),
     "two tiled axes": (lambda x: x.tile([2, 2]), X),
     "a tiled length": (lambda x: x.tile([1, 2, 1, 1]), X),
@@ -56,9 +69,16 @@ LEFT_ALONE = {
 }
 
 
-def overwritten(first, then):
-    value = paddle.full([], first)
-    paddle.assign(paddle.full([], then), value)
+def number(value):
+    return paddle.full([], value)
+
+
+def constant(x):
+    return paddle.full_like(x, -3.0)
+
+
+def overwritten(value, then):
+    paddle.assign(then, value)
     return value
 
 
@@ -74,7 +94,8 @@ def lowered(function, *operands, dtype="float32", section=Section.F):
         inputs, outputs = [each.name for each in given], [*map(importer.name_of, (y, gradient))]
         ops = [replace(op, section=section) for op in needed_for(importer.ops, outputs)]
         for speedups in (False, True):
-            lowering = Lowering(importer.originals, importer.types, cpu_speedups=speedups)
+            ops = FastForms()(Program(tuple(ops), importer.types)).ops if speedups else ops
+            lowering = Lowering(importer.originals, importer.types)
             program = lowering.lower(Block(ops, inputs, outputs))
             types = [op.name() for op in program.global_block().ops]
             rng, place, scope = np.random.default_rng(0), paddle.CPUPlace(), paddle.static.Scope()
