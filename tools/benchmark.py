@@ -100,23 +100,25 @@ def transpile(rounds: int) -> None:
     print(f"Growth of our own share: {own[240] / own[24]:.1f}x")
 
 
-def checked(script: str, *arguments: str) -> str:
-    """The time and the memory that `transpiler check` takes."""
-    command = [sys.executable, "-m", "transpiler", "check", ROOT / "tools" / "benchmarks" / script]
+def timed(verb: str, script: str, *arguments: str) -> str:
+    """The time and the memory that a command takes."""
+    command = [sys.executable, "-m", "transpiler", verb, ROOT / "tools" / "benchmarks" / script]
     start = time.perf_counter()
     process = subprocess.Popen([*command, *arguments], env=environment(), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise click.ClickException("transpiler check failed")
+        raise click.ClickException(f"transpiler {verb} failed")
     seconds, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
     return f"{seconds:.1f} s ({busy:.1f} s of CPU), {usage.ru_maxrss / 1024:.0f} MiB"
 
 
 def check() -> None:
-    print(f"check of 64 x 16 x 256: {checked('transpile.py', '--world-size', '1024')}")
+    print(f"check of 64 x 16 x 256: {timed('check', 'transpile.py', '--world-size', '1024')}")
     for size, ranks in (("7B", "8"), ("70B", "512")):
-        figures = checked("large_llama.py", "--world-size", ranks, "--", size)
+        figures = timed("check", "large_llama.py", "--world-size", ranks, "--", size)
         print(f"check of a {size} Llama for {ranks} ranks: {figures}")
+    search = "--world-size 64 --hardware h100 --search --global-batch 512 -- 7B".split()
+    print(f"plan --search for a 7B Llama on 64 GPUs: {timed('plan', 'large_llama.py', *search)}")
 
 
 def tensor(rounds: int) -> None:
@@ -180,12 +182,19 @@ def memory() -> None:
         print(f"Peak of rank {rank}, from 4 to 40 micro-batches: {growth}")
 
     activations = Workload(layers=8, width=128, tokens=256, micro_batches=4, rows=16)
-    for ranks, checkpoints in ((4, False), (2, True)):
-        without = max(peak(ranks, activations, True))
-        recomputed = max(peak(ranks, activations, True, recompute=True, checkpoints=checkpoints))
+    long_rows = Workload(layers=16, width=64, tokens=512, micro_batches=8)
+    cases = (
+        (long_rows, 4, False),
+        (long_rows, 4, True),
+        (activations, 4, False),
+        (activations, 2, True),
+    )
+    for workload, ranks, checkpoints in cases:
+        without = max(peak(ranks, workload, True))
+        recomputed = max(peak(ranks, workload, True, recompute=True, checkpoints=checkpoints))
         print(
-            f"Recompute on {ranks} ranks, checkpoints {checkpoints}: {recomputed:.0f} MiB against "
-            f"{without:.0f} MiB, {recomputed / without:.2f}x"
+            f"Recompute of {workload.layers} layers on {ranks} ranks, checkpoints {checkpoints}: "
+            f"{recomputed:.0f} MiB against {without:.0f} MiB, {recomputed / without:.2f}x"
         )
 
     brief = replace(WORKLOADS["main"], micro_batches=1)

@@ -33,7 +33,7 @@ def planner_of(build, rows, **options):
     settings = Settings.from_keywords({"hardware": "h100", "micro_batch_size": rows, **options})
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
         imported = import_program(paddle.optimizer.AdamW(), build(), startup, settings)
-    return Planner(imported.graph, imported.settings.on_device(False, True), Mesh(pipeline=3))
+    return Planner(imported.graph, imported.settings.on_device(False, False), Mesh(pipeline=3))
 
 
 def block(x, width):

@@ -1,6 +1,6 @@
 """Measures the planner's cuts against cuts between blocks, on two ranks, beside its predictions.
 
-python tools/planner_benchmark.py [--model distilgpt2|resnet18] [--rounds N] [--small]
+python tools/planner_benchmark.py [--model distilgpt2|resnet18|llama] [--rounds N] [--small]
 
 All candidates stay in memory, so that their steps can alternate: about 11 GiB for distilgpt2.
 """
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from transpiler.cluster.launch import launch
@@ -23,7 +24,8 @@ from transpiler.cluster.resources import thread_settings
 
 RANKS = 2
 os.environ.update(thread_settings(RANKS))  # before Paddle starts, and so also for the profile
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = str(ROOT), str(ROOT / "examples")
 warnings.simplefilter("ignore")
 
 import gpt2  # noqa: E402
@@ -34,11 +36,17 @@ import transpiler  # noqa: E402
 from passes.mesh import Mesh  # noqa: E402
 from passes.planner.choose import Planner  # noqa: E402
 from passes.planner.forecast import forecast  # noqa: E402
+from tools.benchmarks import paddle_llama  # noqa: E402
+from tools.benchmarks.workload import LLAMA  # noqa: E402
 from transpiler.cluster import session  # noqa: E402
 from transpiler.profiling.profiler import profile  # noqa: E402
 from transpiler.runtime.pipeline import Pipeline  # noqa: E402
 
 FROM_SHAPES, FROM_PROFILE = "planned from shapes", "planned with --profile"
+
+
+def guard(cut, stage):
+    return paddle.static.device_guard(f"gpu:{stage}") if cut else contextlib.nullcontext()
 
 
 class DistilGpt2:
@@ -64,17 +72,14 @@ class ResNet18:
         self.side, self.rows = (32, 2) if small else (112, self.rows)
 
     def loss(self, cut):
-        def guard(stage):
-            return paddle.static.device_guard(f"gpu:{stage}") if cut else contextlib.nullcontext()
-
         net = paddle.vision.models.resnet18()
-        with guard(0):
+        with guard(cut, 0):
             images = paddle.static.data("images", [-1, 3, self.side, self.side])
             hidden = net.maxpool(net.relu(net.bn1(net.conv1(images))))
         for index, block in enumerate([*net.layer1, *net.layer2, *net.layer3, *net.layer4]):
-            with guard(int(index >= (cut or 0))):
+            with guard(cut, int(index >= (cut or 0))):
                 hidden = block(hidden)
-        with guard(1):
+        with guard(cut, 1):
             labels = paddle.static.data("labels", [-1, 1], "int64")
             logits = net.fc(net.avgpool(hidden).flatten(1))
             return paddle.nn.functional.cross_entropy(logits, labels)
@@ -84,7 +89,26 @@ class ResNet18:
         return {"images": images, "labels": rng.integers(1000, size=(rows, 1))}
 
 
-MODELS = {"distilgpt2": DistilGpt2, "resnet18": ResNet18}
+class Llama:
+    block_cuts = (4, 5, 6)  # of 8 blocks
+    micro_batches, rows = LLAMA.micro_batches, LLAMA.rows
+
+    def __init__(self, small):
+        self.workload = replace(LLAMA, width=32, tokens=8, vocabulary=64) if small else LLAMA
+
+    def loss(self, cut):
+        hidden, labels = (paddle.static.data(n, [-1, self.workload.tokens], "int64") for n in "xy")
+        for index, layer in enumerate(paddle_llama.Llama(self.workload), -1):
+            with guard(cut, int(index >= (cut or 0))):
+                hidden = layer(hidden)
+        with guard(cut, 1):
+            return paddle.nn.functional.cross_entropy(hidden, labels)
+
+    def feed(self, rng, rows):
+        return dict(zip("xy", self.workload.batch()))
+
+
+MODELS = {"distilgpt2": DistilGpt2, "resnet18": ResNet18, "llama": Llama}
 
 
 def candidates(model):
@@ -93,16 +117,16 @@ def candidates(model):
     return {FROM_PROFILE: None, FROM_SHAPES: None, **by_hand}
 
 
-def minimized(model, cut, plan=None):
+def minimized(model, cut, **options):
     main, startup = paddle.static.Program(), paddle.static.Program()
+    usual = {
+        "pipeline_degree": RANKS,
+        "accumulate_steps": model.micro_batches,
+        "micro_batch_size": model.rows,
+    }
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
-        transpiler.PipelineOptimizer(
-            paddle.optimizer.AdamW(1e-4),
-            pipeline_degree=RANKS,
-            accumulate_steps=model.micro_batches,
-            micro_batch_size=model.rows,
-            plan=plan,
-        ).minimize(model.loss(cut))
+        optimizer = transpiler.PipelineOptimizer(paddle.optimizer.AdamW(1e-4), **usual | options)
+        optimizer.minimize(model.loss(cut))
     return main, startup
 
 
@@ -131,31 +155,50 @@ def predict(model, folder):
     return forecasts
 
 
-def measure(model, folder, rounds):
+def started(model, cut, **options):
+    """A function that takes one step."""
+    main, startup = minimized(model, cut, **options)
+    executor, scope, layout = (
+        paddle.static.Executor(),
+        paddle.static.Scope(),
+        transpiler.layout(main),
+    )
+    executor.run(startup, scope=scope)
+    batch = model.feed(np.random.default_rng(0), model.rows * model.micro_batches)
+    feed = {name: np.split(each, layout.replicas)[layout.replica] for name, each in batch.items()}
+    return lambda: executor.run(main, feed=feed, scope=scope)
+
+
+def take_turns(steps, rounds):
     """Runs on each rank. A round is one step of every candidate; the first round warms up."""
-    world, executor, runs = transpiler.world(), paddle.static.Executor(), {}
-    for name, cut in candidates(model).items():
-        main, startup = minimized(
-            model, cut, folder / "plan.json" if name == FROM_PROFILE else None
-        )
-        runs[name] = main, paddle.static.Scope()
-        executor.run(startup, scope=runs[name][1])
-    feed = model.feed(np.random.default_rng(0), model.rows * model.micro_batches)
-    seconds = {name: [] for name in runs}
+    world, seconds = transpiler.world(), {name: [] for name in steps}
     for _ in range(rounds + 1):
-        for name, (main, scope) in runs.items():
+        for name, step in steps.items():
             world.barrier()
             start = time.perf_counter()
-            executor.run(main, feed=feed, scope=scope)
+            step()
             seconds[name].append(max(world.all_gather(time.perf_counter() - start)))
-    if world.is_primary:
-        timed = {name: each[1:] for name, each in seconds.items()}
-        (folder / "seconds.json").write_text(json.dumps(timed))
+    return {name: each[1:] for name, each in seconds.items()}
+
+
+def paired_ratio(seconds, others):
+    """Round by round, since the host's speed drifts."""
+    return statistics.median(own / other for own, other in zip(seconds, others))
+
+
+def measure(model, folder, rounds):
+    plans = {FROM_PROFILE: folder / "plan.json"}
+    steps = {
+        name: started(model, cut, plan=plans.get(name)) for name, cut in candidates(model).items()
+    }
+    seconds = take_turns(steps, rounds)
+    if transpiler.world().is_primary:
+        (folder / "seconds.json").write_text(json.dumps(seconds))
 
 
 def table_rows(model_name, forecasts, seconds):
     medians = {name: statistics.median(times) for name, times in seconds.items()}
-    best = min(medians[name] for name in medians if name not in (FROM_PROFILE, FROM_SHAPES))
+    best = min(medians.keys() - {FROM_PROFILE, FROM_SHAPES}, key=medians.get)
     for name, (profiled, estimated) in forecasts.items():
         cells = (
             model_name,
@@ -165,7 +208,7 @@ def table_rows(model_name, forecasts, seconds):
             f"{profiled.step_seconds:.2f}",
             f"{medians[name]:.2f} ({min(seconds[name]):.2f} to {max(seconds[name]):.2f})",
             f"{profiled.step_seconds / medians[name] - 1:+.0%}",
-            f"{medians[name] / best:.2f}",
+            f"{paired_ratio(seconds[name], seconds[best]):.2f}",
         )
         yield f"| {' | '.join(cells)} |"
 
