@@ -1,6 +1,6 @@
 """Measures our speed and memory beside the peers: python tools/benchmark.py [PART ...].
 
-PyTorch takes part if it is installed. Run it on an idle machine.
+PyTorch takes part if it is installed. Run it on an idle machine, with 16 GiB free.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ import click
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tools.benchmarks.jobs import ROOT, environment, measure
+from tools.benchmarks.jobs import ROOT, Contender, Results, environment, measure, measure_in_turns
 from tools.benchmarks.workload import LLAMA, TENSOR_LLAMA, WORKLOADS, Workload
 
-STEPS = {"main": 5, "small": 40, "llama": 5}
+STEPS = {"main": 1, "small": 9, "llama": 1}  # in a turn
+TURNS = 10  # for each round
 OUR_SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("ZBV", 2))
 TORCH_SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
 # The Llama's blocks in each stage. Its head costs about as much as three of them.
@@ -38,49 +39,52 @@ PLAIN = "plain Paddle, 1 process"
 MIB = 2**20
 
 
-def contenders(size: str) -> dict[str, tuple[str, int, dict[str, Any]]]:
-    found: dict[str, tuple[str, int, dict[str, Any]]] = {}
+def contenders(size: str) -> dict[str, Contender]:
+    found = {}
+
+    def enter(name: str, target: str, ranks: int, **options: Any) -> None:
+        found[name] = Contender(target, ranks, {"steps": STEPS[size], **options})
+
     if size != "llama":
-        found[PLAIN] = "static_graph.plain", 1, {}
-        found["PipelineLayer"] = "pipeline_layer.train", 2, {}
+        enter(PLAIN, "static_graph.plain", 1)
+        enter("PipelineLayer", "pipeline_layer.train", 2)
     ours = "eager_layers.planned_llama" if size == "llama" else "static_graph.ours"
     for name, chunks in OUR_SCHEDULES:
-        options = {"schedule": name, "chunks": chunks}
-        found[f"ours, {name}, world of one"] = ours, 1, options
-        found[f"ours, {name}"] = ours, 2, options
+        enter(f"ours, {name}, world of one", ours, 1, schedule=name, chunks=chunks)
+        enter(f"ours, {name}", ours, 2, schedule=name, chunks=chunks)
     for name in TORCH_SCHEDULES if importlib.util.find_spec("torch") else ():
         for blocks in TORCH_LLAMA_CUTS[name] if size == "llama" else [None]:
             cut = f", {'+'.join(map(str, blocks))} blocks" if blocks else ""
-            given = {"schedule": name, "blocks": blocks}
-            found[f"PyTorch, {name}{cut}"] = "torch_pipelining.train", 2, given
+            enter(
+                f"PyTorch, {name}{cut}", "torch_pipelining.train", 2, schedule=name, blocks=blocks
+            )
     return found
 
 
-def step_time(name: str, results: list[dict[str, Any]]) -> float:
+def step_times(name: str, results: Results) -> np.ndarray:
+    """The slower rank's, in each turn."""
     losses = next(each["losses"] for each in results if each["losses"][0] is not None)
     if not losses[-1] < losses[0]:
         print(f"Warning: the loss of {name} did not fall: {losses}")
-    return max(median(each["seconds"]) for each in results)
+    return np.max([each["seconds"] for each in results], 0)
+
+
+def quartiles(values: np.ndarray, digits: int) -> str:
+    low, middle, high = (f"{each:.{digits}f}" for each in np.percentile(values, [25, 50, 75]))
+    return f"{middle} ({low} to {high})"
 
 
 def speed(size: str, rounds: int) -> None:
-    runs: dict[str, list[float]] = {name: [] for name in contenders(size)}
-    for _ in range(rounds):
-        for name, (target, ranks, options) in contenders(size).items():
-            results = measure(
-                target, ranks, WORKLOADS.get(size, LLAMA), steps=STEPS[size], **options
-            )
-            runs[name].append(step_time(name, results))
-    times = {name: median(seconds) for name, seconds in runs.items()}
-    best = min((f"ours, {name}" for name, _ in OUR_SCHEDULES), key=times.__getitem__)
-    print(f"\n| {size} workload | Step, ms | Fastest to slowest run | ({best}) / this |")
-    print("|---|--:|--:|--:|")
-    for name, seconds in runs.items():
-        spread = f"{min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}"
-        print(f"| {name} | {times[name] * 1e3:.1f} | {spread} | {times[best] / times[name]:.2f} |")
-    alone = min((name for name in times if name.endswith("world of one")), key=times.__getitem__)
+    results = measure_in_turns(contenders(size), WORKLOADS.get(size, LLAMA), rounds * TURNS)
+    times = {name: step_times(name, each) for name, each in results.items()}
+    best = min((f"ours, {name}" for name, _ in OUR_SCHEDULES), key=lambda n: median(times[n]))
+    print(f"\n| {size} workload | Step, ms | ({best}) / this |\n|---|--:|--:|")
+    for name, seconds in times.items():
+        print(f"| {name} | {quartiles(seconds * 1e3, 1)} | {quartiles(times[best] / seconds, 2)} |")
+    speedups = {name: seconds / times[best] for name, seconds in times.items()}
+    alone = min((n for n in times if n.endswith("world of one")), key=lambda n: median(speedups[n]))
     for name in filter(times.__contains__, (alone, PLAIN)):
-        print(f"Speed-up over {name}: {times[name] / times[best]:.2f}x")
+        print(f"Speed-up over {name}: {quartiles(speedups[name], 2)}")
 
 
 def transpile(rounds: int) -> None:
@@ -122,39 +126,31 @@ def check() -> None:
 
 
 def tensor(rounds: int) -> None:
-    ours = "ours, 2 tensor ranks"
+    ours, options = "ours, 2 tensor ranks", {"steps": 1}
     jobs = {
-        ours: ("eager_layers.split_llama", 2),
-        "ours, world of one": ("eager_layers.split_llama", 1),
+        ours: Contender("eager_layers.split_llama", 2, options),
+        "ours, world of one": Contender("eager_layers.split_llama", 1, options),
     }
     if importlib.util.find_spec("torch"):
-        jobs["PyTorch, 2 tensor ranks"] = "torch_tensor.train", 2
-    runs: dict[str, list[float]] = {name: [] for name in jobs}
-    peaks = {}
-    for _ in range(rounds):
-        for name, (target, ranks) in jobs.items():
-            results = measure(target, ranks, TENSOR_LLAMA, steps=STEPS["main"])
-            runs[name].append(step_time(name, results))
-            peaks[name] = max(each["peak"] for each in results) / MIB
-    print("| Llama | Step, ms | Fastest to slowest run | Over ours | Peak above idle, MiB |")
-    print("|---|--:|--:|--:|--:|")
-    for name, seconds in runs.items():
-        spread = f"{min(seconds) * 1e3:.0f} to {max(seconds) * 1e3:.0f}"
-        ratio = median(seconds) / median(runs[ours])
-        print(
-            f"| {name} | {median(seconds) * 1e3:.0f} | {spread} | {ratio:.2f} | {peaks[name]:.0f} |"
-        )
+        jobs["PyTorch, 2 tensor ranks"] = Contender("torch_tensor.train", 2, options)
+    results = measure_in_turns(jobs, TENSOR_LLAMA, rounds * TURNS)
+    times = {name: step_times(name, each) for name, each in results.items()}
+    print("| Llama | Step, ms | Over ours | Peak above idle, MiB |\n|---|--:|--:|--:|")
+    for name, seconds in times.items():
+        peak = max(each["peak"] for each in results[name]) / MIB
+        ratio = quartiles(seconds / times[ours], 2)
+        print(f"| {name} | {quartiles(seconds * 1e3, 0)} | {ratio} | {peak:.0f} |")
 
 
 def layers(rounds: int) -> None:
     for size, workload in WORKLOADS.items():
-        pairs = measure("eager_layers.beside_static", 2, workload, steps=2 * rounds * STEPS[size])
+        steps = rounds * TURNS * STEPS[size]
+        pairs = measure("eager_layers.beside_static", 2, workload, steps=steps)
         for clock in ("wall", "cpu"):
             static, eager = (np.sum([r[door][clock] for r in pairs], 0) / 2 for door in DOORS)
-            low, middle, high = np.percentile(eager / static, [25, 50, 75])
             print(
-                f"parallelize / minimize, {size} workload, {clock} time of a step: {middle:.3f} "
-                f"(quartiles {low:.3f} to {high:.3f}) of {median(static) * 1e3:.0f} ms"
+                f"parallelize / minimize, {size} workload, {clock} time of a step: "
+                f"{quartiles(eager / static, 3)} of {median(static) * 1e3:.0f} ms"
             )
 
 
@@ -207,7 +203,12 @@ def memory() -> None:
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option("--rounds", type=click.IntRange(1), default=3, help="Alternating runs of each.")
+@click.option(
+    "--rounds",
+    type=click.IntRange(1),
+    default=3,
+    help="Repeats. A timed step gets ten turns in each.",
+)
 def main(parts: tuple[str, ...], rounds: int) -> None:
     for part in parts or PARTS:
         if part in STEPS:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -44,13 +45,22 @@ TENSOR_LLAMA = Workload(4, 512, 128, 4, vocabulary=8192, heads=8, key_heads=8)
 
 
 def time_steps(step: Callable[[], float | None], steps: int) -> dict[str, Any]:
-    """Runs two steps to warm up, then times each of `steps`."""
-    losses, seconds = [step(), step()], []
-    for _ in range(steps):
-        start = time.perf_counter()
-        losses.append(step())
-        seconds.append(time.perf_counter() - start)
-    return {"seconds": seconds, "losses": losses}
+    """Runs two steps to warm up. Then, for each turn that it gets, has the median of `steps`."""
+    losses, turns = [step(), step()], []
+    while _next_turn():
+        seconds = []
+        for _ in range(steps):
+            start = time.perf_counter()
+            losses.append(step())
+            seconds.append(time.perf_counter() - start)
+        turns.append(median(seconds))
+    return {"seconds": turns, "losses": losses}
+
+
+def _next_turn() -> bool:
+    """Standard input is a socket to the benchmark, which closes it after the last round."""
+    os.write(0, b".")
+    return bool(os.read(0, 1))
 
 
 def resident_bytes(field: str) -> int:
