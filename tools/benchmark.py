@@ -36,6 +36,8 @@ TORCH_LLAMA_CUTS = {
 DOORS = ("static", "eager")
 PARTS = (*STEPS, "transpile", "check", "memory", "layers", "weights", "tensor")
 PLAIN = "plain Paddle, 1 process"
+# Each takes the whole batch and waits for nobody: what it costs to depend on two cores at once.
+ALONE, SIDE_BY_SIDE = "ours, 1F1B, world of one", "two of our 1F1B worlds of one at once"
 MIB = 2**20
 
 
@@ -52,6 +54,7 @@ def contenders(size: str) -> dict[str, Contender]:
     for name, chunks in OUR_SCHEDULES:
         enter(f"ours, {name}, world of one", ours, 1, schedule=name, chunks=chunks)
         enter(f"ours, {name}", ours, 2, schedule=name, chunks=chunks)
+    found[SIDE_BY_SIDE] = found[ALONE]._replace(copies=2)
     for name in TORCH_SCHEDULES if importlib.util.find_spec("torch") else ():
         for blocks in TORCH_LLAMA_CUTS[name] if size == "llama" else [None]:
             cut = f", {'+'.join(map(str, blocks))} blocks" if blocks else ""
@@ -85,6 +88,8 @@ def speed(size: str, rounds: int) -> None:
     alone = min((n for n in times if n.endswith("world of one")), key=lambda n: median(speedups[n]))
     for name in filter(times.__contains__, (alone, PLAIN)):
         print(f"Speed-up over {name}: {quartiles(speedups[name], 2)}")
+    ceiling = 2 * times[ALONE] / times[SIDE_BY_SIDE]
+    print(f"Speed-up of two worlds that never meet: {quartiles(ceiling, 2)}")
 
 
 def transpile(rounds: int) -> None:

@@ -35,6 +35,7 @@ class Contender(NamedTuple):
     target: str  # a function in this package, such as "static_graph.plain"
     ranks: int
     arguments: Mapping[str, Any]
+    copies: int = 1  # unrelated jobs that take their turns together, on cores of their own
 
 
 class _Job(NamedTuple):
@@ -75,15 +76,21 @@ def _started(contender: Contender, workload: Workload) -> Iterator[_Job]:
     command = [sys.executable, "-m", "tools.benchmarks.worker", contender.target, given]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         base = {**environment(), "BENCHMARK_FOLDER": folder}
-        cores = processor_sets(max(contender.ranks, 2), base)
+        ranks = [
+            variables
+            for _ in range(contender.copies)
+            for variables in rank_environments(contender.ranks, base)
+        ]
+        cores = processor_sets(max(len(ranks), 2), base)
         log = stack.enter_context(Path(folder, "log").open("w"))
         job = _Job(contender.target, Path(folder), [], [])
-        for rank, variables in enumerate(rank_environments(contender.ranks, base)):
+        for rank, variables in enumerate(ranks):
+            result = Path(folder, f"{rank}.json")
             link, theirs = socket.socketpair()
             job.links.append(stack.enter_context(link))
             with theirs:
                 process = subprocess.Popen(
-                    command, env=variables, stdin=theirs, stdout=log, stderr=log
+                    [*command, result], env=variables, stdin=theirs, stdout=log, stderr=log
                 )
             job.processes.append(process)
             stack.callback(process.kill)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import time
@@ -68,9 +67,3 @@ def resident_bytes(field: str) -> int:
     found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) * 1024
-
-
-def report(result: dict[str, Any]) -> None:
-    """Leaves this rank's result where the benchmark looks for it."""
-    rank = os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK") or "0"
-    Path(os.environ["BENCHMARK_FOLDER"], f"{rank}.json").write_text(json.dumps(result))
