@@ -13,6 +13,7 @@ from transpiler.bindings import pir
 from transpiler.bindings.patching import Plain
 
 Latest = dict[int, pir.Value]  # by the identity of an overwritten value, its last version
+Named = dict[int, list[pir.Value]]  # by the id of an op, its first operands as the user named them
 # Autodiff looks for the gradient of these at their operand, not at their result.
 _BY_OPERAND = ("pd_op.assign_out_", "pd_op.array_write_", "pd_op.increment_")
 
@@ -26,22 +27,25 @@ def differentiable_writes(op: pir.Operation) -> list[tuple[pir.Value, pir.Value]
     return [(old, new) for old, new in pairs if _is_temporary(old) and not new.stop_gradient]
 
 
-def follow_writes(block: Any) -> Latest:
-    """Makes the ops after a write read its result. That is the same memory, so values stay."""
+def follow_writes(block: Any, named: Named) -> Latest:
+    """Makes the ops after a write read its result. `named` gets what they read before."""
     latest: Latest = {}
     for op in block.ops:
         for reader in (op, *pir.nested_ops(op)) if latest else ():
             for operand in reader.operands():
                 if (newer := latest.get(pir.identity(operand.source()))) is not None:
+                    named.setdefault(reader.id(), reader.operands_source())
                     operand.set_source(newer)
         for inner in op.blocks() if op.num_regions() else ():
-            follow_writes(inner)
+            follow_writes(inner, named)
         name = op.name()
         if name in ("pd_op.set_value", "pd_op.set_value_") and not op.result(0).stop_gradient:
             writes = differentiable_writes(op)
-            _block_gradient(op)
+            _block_gradient(op, named)
+        elif name == "pd_op.assign_out_":
+            writes = _detach_copy(op, named)
         else:
-            writes = _detach_copy(op) if name == "pd_op.assign_out_" else differentiable_writes(op)
+            writes = differentiable_writes(op)
         for old, new in writes:
             if old.block == block:
                 latest.update({known: new for known, last in latest.items() if last.is_same(old)})
@@ -49,7 +53,7 @@ def follow_writes(block: Any) -> Latest:
     return latest
 
 
-def _block_gradient(op: pir.Operation) -> None:
+def _block_gradient(op: pir.Operation, named: Named) -> None:
     """The gradient of `set_value` is the identity. So first write with an op that masks it."""
     x, *bounds = op.operands_source()
     maker = x.get_defining_op()
@@ -60,10 +64,10 @@ def _block_gradient(op: pir.Operation) -> None:
     with pir.inserting_before(op):
         cleared = write(x, paddle.zeros([], x.dtype), *bounds, op.attrs()["axes"], [], [])
     cleared.stop_gradient = False
-    op.operand(0).set_source(cleared)
+    _read_instead(op, [cleared], named)
 
 
-def _detach_copy(op: pir.Operation) -> list[tuple[pir.Value, pir.Value]]:
+def _detach_copy(op: pir.Operation, named: Named) -> list[tuple[pir.Value, pir.Value]]:
     """Autodiff gives all of a target's gradient to both its versions. So later ops read a copy."""
     x, target = op.operands_source()
     if x.stop_gradient or target.stop_gradient or not _is_temporary(target):
@@ -73,8 +77,15 @@ def _detach_copy(op: pir.Operation) -> list[tuple[pir.Value, pir.Value]]:
     with pir.inserting_before(op):
         read, written = pir.ops.assign(x), pir.ops.assign(x)
     read.stop_gradient, written.stop_gradient = False, True
-    op.operand(0).set_source(written)
+    _read_instead(op, [written, read], named)
     return [(target, read)]
+
+
+def _read_instead(op: pir.Operation, made: list[pir.Value], named: Named) -> None:
+    """`made` are made of the op's first operand, and the first of them takes its place."""
+    operands = named.setdefault(op.id(), op.operands_source())
+    named.update({each.get_defining_op().id(): operands[:1] for each in made})
+    op.operand(0).set_source(made[0])
 
 
 def assign_out(plain: Plain, x: Any, target: Any) -> Any:
@@ -95,9 +106,21 @@ def set_item(plain: Plain, target: pir.Value, index: Any, value: Any) -> Any:
 
 
 def differentiate(plain: Plain, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Follows the writes for as long as autodiff takes.
+
+    Paddle's threads order a write only with the ops that name its operand. A fetch, or an op built
+    later, names the first version, so all writes must name that again.
+    """
     outputs = [outputs] if pir.is_value(outputs) else list(outputs)
-    latest = follow_writes(outputs[0].block) if outputs else {}
-    return plain([latest.get(pir.identity(each), each) for each in outputs], *args, **kwargs)
+    named: Named = {}
+    latest = follow_writes(outputs[0].block, named) if outputs else {}
+    try:
+        return plain([latest.get(pir.identity(each), each) for each in outputs], *args, **kwargs)
+    finally:
+        for outer in outputs[0].block.ops if named else ():
+            for op in (outer, *pir.nested_ops(outer)):
+                for operand, source in zip(op.operands(), named.get(op.id(), ())):
+                    operand.set_source(source)
 
 
 def _is_temporary(value: pir.Value) -> bool:

@@ -122,7 +122,7 @@ def import_program(
         amp_rewrite = cast_forward(amp, user_main, main, mapping) if settings.amp else AmpRewrite()
         frozen = copies(no_grad_set, "no_grad_set")
         _adapt_forward(main, given)
-        latest = in_place.follow_writes(main.global_block())
+        latest = in_place.follow_writes(main.global_block(), {})
         correct_shapes(main)
         isolate_branches(main)
         own_loss = latest.get(pir.identity(mapping.look_up(loss)), mapping.look_up(loss))

@@ -10,6 +10,7 @@ from paddle import nn, static
 import transpiler
 from tests.support import models
 from tests.support.scripting import batch, fresh_programs, pipelined, run, sgd, start
+from tests.support.writes import REPEATABLE, WRITES, number, tensor
 from transpiler import TranspileError
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
@@ -38,67 +39,7 @@ def assert_as_eager(forward, rows=-1, micro_batches=2, eager=None, x=X):
         np.testing.assert_allclose(transpiler.state_dict(main)[w.name], step, 1e-4, 1e-6)
 
 
-def number(h):
-    h[:, 0] = 0.5
-    return h
-
-
-def array(h):
-    h[:, 1:3] = np.array([1, 2], "float32")
-    return h
-
-
-def tensor(h):
-    h[:, ::2] = h[:, 1::2] * 3
-    return h
-
-
-def broadcast(h):
-    h[:, 1:] = h[:, :1] * 2
-    return h
-
-
-def fancy(h):
-    h[:, [0, 2]] = h[:, 2:] * 3
-    return h
-
-
-def twice_after_a_read(h):
-    before = h * 3
-    h[:, 0] = 0.0
-    h[:, 1] = before[:, 0]
-    h[:, 2] += h[:, 1]
-    return h
-
-
-def into_zeros(h):
-    out = paddle.zeros_like(h)
-    for column in range(3):
-        out[:, column] = h[:, column + 1] * (column + 1)
-    return out
-
-
-def out_of_place(h):
-    return paddle.slice_scatter(h, h[:, :2] * 2, [1], [2], [4], [1])
-
-
-def assigned(h):
-    paddle.assign(h * 5, h)
-    paddle.assign(h * 2, out := paddle.zeros_like(h))
-    return out
-
-
-def at_a_computed_place(h):
-    column = paddle.full([], 1, "int64") + 1
-    h[:, column] = 0.0
-    h[..., None, :1] = 2.0
-    return h
-
-
-WRITES = number, array, tensor, broadcast, fancy, twice_after_a_read, into_zeros, out_of_place
-
-
-@pytest.mark.parametrize("write", [*WRITES, assigned, at_a_computed_place])
+@pytest.mark.parametrize("write", WRITES)
 def test_a_write_has_its_eager_gradient(write):
     assert_as_eager(lambda h: (paddle.sin(written := write(h)).sum(), written))
 
@@ -128,19 +69,22 @@ def test_a_write_inside_a_branch():
     assert_as_eager(forward, micro_batches=1, eager=loss)
 
 
-def test_a_gradient_that_the_user_asks_for_sees_the_write():
-    with fresh_programs() as (main, _):
-        x = static.data("x", [-1, 3])
-        x.stop_gradient = False
-        gradient = static.gradients([number(x * 2).sum()], [x])
-        np.testing.assert_array_equal(run(main, {"x": X}, gradient)[0], [[0, 2, 2]] * 4)
+@pytest.mark.parametrize("write", REPEATABLE)
+def test_a_gradient_that_the_user_asks_for_sees_the_write(write):
+    def forward(h):
+        loss = paddle.sin(written := write(h * 2)).sum()
+        if paddle.in_dynamic_mode():
+            return loss, written, *paddle.grad(loss, h, retain_graph=True)
+        return loss, written, *static.gradients(loss, h)
+
+    assert_as_eager(forward)
 
 
 def test_a_write_out_of_a_branch_is_refused():
     with fresh_programs():
         h = models.trunk(1)
         static.nn.cond(h.sum() > 0, lambda: number(h) * 1, lambda: h * 1)
-        with pytest.raises(TranspileError, match=r"test_traps.py:\d+: .* outside its branch"):
+        with pytest.raises(TranspileError, match=r"writes.py:\d+: .* outside its branch"):
             pipelined().minimize(h.mean())
 
 
