@@ -69,8 +69,16 @@ def test_a_write_inside_a_branch():
     assert_as_eager(forward, micro_batches=1, eager=loss)
 
 
+def test_a_gradient_that_the_user_asks_for_sees_the_write():
+    with fresh_programs() as (main, _):
+        x = static.data("x", [-1, 3])
+        x.stop_gradient = False
+        gradient = static.gradients([number(x * 2).sum()], [x])
+        np.testing.assert_array_equal(run(main, {"x": X}, gradient)[0], [[0, 2, 2]] * 4)
+
+
 @pytest.mark.parametrize("write", REPEATABLE)
-def test_a_gradient_that_the_user_asks_for_sees_the_write(write):
+def test_a_pipeline_fetches_the_users_gradient_of_a_write(write):
     def forward(h):
         loss = paddle.sin(written := write(h * 2)).sum()
         if paddle.in_dynamic_mode():
