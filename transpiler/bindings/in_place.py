@@ -31,7 +31,7 @@ def follow_writes(block: Any, named: Named) -> Latest:
     """Makes the ops after a write read its result. `named` gets what they read before."""
     latest: Latest = {}
     for op in block.ops:
-        for reader in (op, *pir.nested_ops(op)) if latest else ():
+        for reader in pir.walk([op]) if latest else ():
             for operand in reader.operands():
                 if (newer := latest.get(pir.identity(operand.source()))) is not None:
                     named.setdefault(reader.id(), reader.operands_source())
@@ -117,10 +117,9 @@ def differentiate(plain: Plain, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return plain([latest.get(pir.identity(each), each) for each in outputs], *args, **kwargs)
     finally:
-        for outer in outputs[0].block.ops if named else ():
-            for op in (outer, *pir.nested_ops(outer)):
-                for operand, source in zip(op.operands(), named.get(op.id(), ())):
-                    operand.set_source(source)
+        for op in pir.walk(outputs[0].block.ops) if named else ():
+            for operand, source in zip(op.operands(), named.get(op.id(), ())):
+                operand.set_source(source)
 
 
 def _is_temporary(value: pir.Value) -> bool:

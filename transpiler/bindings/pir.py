@@ -1,7 +1,7 @@
 """Reading and copying PIR."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -99,11 +99,17 @@ def reads_data(op: Operation, value: Value) -> bool:
     return uses != 1 or not op.is_no_need_buffer(value)
 
 
+def walk(ops: Iterable[Operation]) -> Iterator[Operation]:
+    """Each op, and after it those that are nested in it."""
+    for op in ops:
+        yield op
+        if op.num_regions():
+            yield from nested_ops(op)
+
+
 def nested_ops(op: Operation) -> Iterator[Operation]:
     for block in op.blocks():
-        for inner in block.ops:
-            yield inner
-            yield from nested_ops(inner)
+        yield from walk(block.ops)
 
 
 @contextlib.contextmanager
@@ -200,8 +206,7 @@ def combine(values: Sequence[Value]) -> Value:
 
 def drop_unpopped_pushes(program: Program) -> None:
     """A stack outlives a run, so one that only another program's gradient would pop only grows."""
-    outer_first = (each for op in program.global_block().ops for each in (op, *nested_ops(op)))
-    for maker in [op for op in outer_first if op.name() == "cf.stack_create"]:
+    for maker in [op for op in walk(program.global_block().ops) if op.name() == "cf.stack_create"]:
         stack, inlet, outlet = maker.results()
         if stack.use_empty() and outlet.use_empty():
             for user in inlet.all_used_ops():
@@ -211,12 +216,11 @@ def drop_unpopped_pushes(program: Program) -> None:
 
 def enter_test_mode(program: Program) -> None:
     """Turns off dropout and batch statistics, and the pushes that only gradients would pop."""
-    for op in program.global_block().ops:
-        for inner in [op, *nested_ops(op)]:
-            if inner.has_attr("is_test"):
-                inner.set_bool_attr("is_test", True)
-            if inner.name() == "cf.tuple_push":
-                inner.erase()
+    for op in list(walk(program.global_block().ops)):
+        if op.has_attr("is_test"):
+            op.set_bool_attr("is_test", True)
+        if op.name() == "cf.tuple_push":
+            op.erase()
 
 
 def set_shape(value: Value, shape: Sequence[int]) -> None:

@@ -16,7 +16,7 @@ def isolate_branches(main: pir.Program) -> None:
     last_use = {
         pir.identity(value): index
         for index, op in enumerate(ops)
-        for each in (op, *pir.nested_ops(op))
+        for each in pir.walk([op])
         for value in each.operands_source()
         if value.initialized()
     }

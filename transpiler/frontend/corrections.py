@@ -16,7 +16,7 @@ _BAKED_MEAN = re.compile(r'functional.loss\.py", line \d+, in (kl_div|rnnt_loss)
 def correct_shapes(main: pir.Program) -> None:
     """Ops keep their results, so the user's values still name them."""
     sized: set[int] = set()  # what is computed from an input with an unknown size
-    ops = [each for op in main.global_block().ops for each in (op, *pir.nested_ops(op))]
+    ops = list(pir.walk(main.global_block().ops))
     names = [op.name() for op in ops]
     for op, name in zip(ops, names):
         if name == "pd_op.scale":

@@ -13,18 +13,17 @@ _ALONE = ("pd_op.margin_cross_entropy", "pd_op.class_center_sample")
 
 
 def refuse_collectives(ops: Iterable[pir.Operation]) -> None:
-    for outer in ops:
-        for op in (outer, *pir.nested_ops(outer)) if outer.num_regions() else (outer,):
-            if not op.has_attr("ring_id") or op.int_attr("ring_id") < 0:
-                continue
-            if op.name() not in _ALONE or op.int_attr("nranks") > 1:
-                raise TranspileError(
-                    f"`{op.name().removeprefix('pd_op.')}` communicates between ranks, but only "
-                    "one stage would run it, once for each micro-batch. Write the model for one "
-                    "process: gradients are summed for you, and world().reduce_mean averages a "
-                    "fetched value.",
-                    _line(op),
-                )
+    for op in pir.walk(ops):
+        if not op.has_attr("ring_id") or op.int_attr("ring_id") < 0:
+            continue
+        if op.name() not in _ALONE or op.int_attr("nranks") > 1:
+            raise TranspileError(
+                f"`{op.name().removeprefix('pd_op.')}` communicates between ranks, but only "
+                "one stage would run it, once for each micro-batch. Write the model for one "
+                "process: gradients are summed for you, and world().reduce_mean averages a "
+                "fetched value.",
+                _line(op),
+            )
 
 
 def refuse_lost_writes(block: Any) -> None:

@@ -155,10 +155,9 @@ def _aliases(value: pir.Value, last_op: int) -> Iterator[pir.Value]:
 
 
 def _written(op: pir.Operation) -> set[int]:
-    ops = [op, *pir.nested_ops(op)] if op.num_regions() else [op]
     return {
         pir.identity(each.operand_source(index))
-        for each in ops
+        for each in pir.walk([op])
         for index in pir.overwritten_operands(each).values()
     }
 
