@@ -119,7 +119,7 @@ def _sections(
         phases.analysis,
         settings.accumulate_steps,
         plan.gradient_replicas,
-        settings.loss_reduction,
+        phases.reduction,
         settings.loss_weight if program.loss else None,
         phases.fetched,
     )

@@ -1,61 +1,52 @@
-"""Puts into words where a job may differ from one process."""
+"""Puts into words what running ops on the whole batch means for a job."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 
-from passes.analysis.batch_facts import Kind
+from passes.analysis.batch_facts import INEXACT
+from passes.analysis.means import means_in
 from passes.analysis.phases import Phases
+from passes.analysis.refusals import ACCUMULATE
 from passes.ir import Op
-
-_MOST_LISTED = 3
-_WAY_OUT = "Pass whole_batch=True to run them once, on all rows."
 
 
 def doubts(phases: Phases) -> Iterator[str]:
-    """An op that only sums up the batch for the loss is refused, or the user has said how to."""
-    analysis, ops = phases.analysis, phases.ops
-    unknown = [ops[n] for n in phases.approximated if n in analysis.unknown]
-    mixing = [
-        ops[n]
-        for n in phases.approximated
-        if n not in analysis.unknown
-        and (ops[n].overwrites or any(analysis.facts[x].kind is Kind.ROWS for x in ops[n].outputs))
-    ]
-    if mixing:
+    """The settings that would have given the loss another scale than one process gives it."""
+    settings, loss = phases.settings, phases.program.loss
+    adds_up = phases.tail.moved and settings.loss_reduction == "sum"
+    if adds_up and loss and (settings.loss_weight or loss in means_in(phases)):
         yield (
-            f"Some ops mix the rows of a batch: {_listed(mixing)}. They will see one micro-batch "
-            f"at a time, as under gradient accumulation, unlike in one process. {_WAY_OUT} If an "
-            "input's rows are not on its first axis, give batch_axes."
-        )
-    if unknown:
-        yield (
-            f"Some ops have no rule, and may mix the rows of a batch: {_listed(unknown)}. They "
-            f"will see one micro-batch at a time. {_WAY_OUT} "
-            "Or declare theirs with passes.ops.rule."
-        )
-    if baked := _listed(_dividing_by_declared_rows(phases)):
-        yield (
-            f"A sum over rows is divided by the declared number of rows: {baked}. It stays a sum "
-            "over all micro-batches, divided by that constant. For a mean, take the mean, or "
-            "divide by paddle.shape(x)[0]."
-        )
-    for name, op in phases.inexact_fetches.items():
-        yield (
-            f"A fetch of `{name}` will not be the whole batch's, since {_listed([op])} has the "
-            "declared number of rows built in. Declare the inputs' rows as -1."
+            f'loss_reduction="sum" has no effect: because of {_named(_cause(phases))}, the loss is '
+            f"computed once, on all rows, as in one process. Leave it out, or {ACCUMULATE}."
         )
 
 
-def _dividing_by_declared_rows(phases: Phases) -> Iterator[Op]:
-    rows, statistics = phases.analysis.shapes.symbols.batch.declared, phases.analysis.statistics
-    if not rows or rows == 1 or phases.is_given or not phases.is_split:
-        return
-    for op in (phases.ops[index] for index in sorted(phases.objective)):
-        total = statistics.get(op.inputs[0]) if op.type == "scale" else None
-        if total and not total.mean and abs(op.attrs.get("scale", 0) * rows - 1) < 1e-6:
-            yield op
+def cost_of_whole_batch(phases: Phases) -> str | None:
+    """None if every parameter is pipelined."""
+    if not (names := phases.unpipelined()):
+        return None
+    program, cause = phases.program, _cause(phases)
+    sizes = {n: program.types[n].size for n, s in program.state.items() if s.kind == "parameter"}
+    share = math.ceil(100 * sum(sizes[name] for name in names) / max(sum(sizes.values()), 1))
+    if phases.first_mixing(phases.analysis) in phases.analysis.unknown:
+        why, way_out = "has no rule, so it may mix rows", "Declare its rule with passes.ops.rule"
+    else:
+        why, way_out = "needs all rows of the batch at once", "Keep the rows apart there"
+    return (
+        f"{_named(cause)} {why}. To learn what one process learns, it and the ops from there to "
+        f"the loss run once a step, on all rows, with {share}% of the weights "
+        "(layout().whole_batch lists them). Those ops are not pipelined, every replica runs all "
+        "of them, and each rank keeps the activations of every micro-batch. "
+        f"{way_out}, give batch_axes if an input's rows are not on its first axis, or {ACCUMULATE}."
+    )
 
 
-def _listed(ops: Iterable[Op]) -> str:
-    places = list(dict.fromkeys(f"`{op.type}` at {op.origin}" for op in ops))
-    more = len(places) - _MOST_LISTED
-    return ", ".join(places[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+def _cause(phases: Phases) -> Op:
+    if (index := phases.first_mixing(phases.analysis)) is not None:
+        return phases.ops[index]
+    fact = phases.analysis.facts[phases.program.loss or ""]
+    return fact.cause if fact.kind in INEXACT and fact.cause else phases.ops[min(phases.tail.moved)]
+
+
+def _named(op: Op) -> str:
+    return f"`{op.type}` at {op.origin}"

@@ -137,7 +137,8 @@ class Settings:
     chunks: int | None = option(None, COUNT)
     loss_reduction: str | None = option(None, _REDUCTION)
     loss_weight: str | None = option(None, _ANY)
-    whole_batch: bool = option(False, _FLAG)
+    # Unset, it is on, but leaves the loss itself to `loss_reduction` and `loss_weight`.
+    whole_batch: bool | None = option(None, _FLAG)
     batch_axes: Mapping[str, int | None] | None = option(None, _AXES)
     recompute: bool = option(False, _ANY)
     checkpoints: tuple[str, ...] = option(

@@ -20,6 +20,7 @@ from transpiler.compat.lost_marks import check_marks_were_seen
 from transpiler.devices import accelerator
 from transpiler.frontend import amp, narrow_weights, optimizers
 from transpiler.frontend.program import import_program, without_cycle_collection
+from transpiler.runtime import unpipelined
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.startup import Startup
 
@@ -80,7 +81,9 @@ class PipelineOptimizer:
             mesh = resolve_mesh(imported.graph.marks, settings, job.membership.size)
             compiled = compile_job(imported.graph, imported.settings, mesh)
         warn_of_doubts(compiled)
-        Startup.register(startup, Pipeline(main, imported, compiled))
+        pipeline = Pipeline(main, imported, compiled)
+        unpipelined.note(pipeline, compiled)
+        Startup.register(startup, pipeline)
         if imported.schedulers:
             main.lr_scheduler = next(iter(imported.schedulers.values()))
         self._is_used = True

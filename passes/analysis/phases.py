@@ -1,18 +1,19 @@
 """Decides which ops run once, on all rows, and which run for each micro-batch.
 
 An op that needs all rows can run once in four places. What needs only the feed runs before the
-pipeline starts. What leads to the loss runs between the forward and the backward tasks, if the user
-has asked for that. State that follows the batch moves after the tasks, and then come the values
-that are only fetched.
+pipeline starts. What leads to the loss runs between the forward and the backward tasks, unless the
+user has turned `whole_batch` off. State that follows the batch moves after the tasks, and then come
+the values that are only fetched.
 """
 
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from passes.analysis import refusals
 from passes.analysis.batch import BatchAnalysis, analyse_batch
 from passes.analysis.batch_facts import INEXACT, KNOWN, STATISTICS, Kind
-from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait
 from passes.ops.registry import rule_of
 from passes.sections import Section
@@ -53,7 +54,8 @@ class Phases:
             name: n for n, op in enumerate(self.ops) for name in op.outputs if name not in op.inputs
         }
         self.is_split = settings.accumulate_steps * replicas[0] > 1
-        self.is_given = bool(settings.loss_reduction or settings.loss_weight)
+        self.settings, self.reduction = settings, settings.loss_reduction
+        self.may_approximate = settings.whole_batch is False
         self.objective = self.needed([program.loss, program.loss and settings.loss_weight])
         self._differentiated = {op.forward for op in self.ops} - {None}
         self.early, self.tail = (
@@ -66,16 +68,25 @@ class Phases:
         self.late: set[int] = set()  # no micro-batch's result for these would be right
         self.dropped: set[int] = set()
         self.snapshots: set[int] = set()  # of the state as the step begins
-        self.approximated: list[int] = []  # they mix rows, but see one micro-batch at a time
-        self.inexact_fetches: dict[str, Op] = {}  # with the op that cannot run on all rows
         self.fetched: list[str] = []  # by `metrics`
         self.analysis: BatchAnalysis = analyse_batch(program, inputs, self.is_split)
         if self.is_split:
-            self._find_objective(settings.whole_batch)
+            self._find_objective()
+            self._check_divisors()
             self._find_late(fetched)
 
     def __iter__(self) -> Iterator[OncePhase]:
         return iter((self.early, self.tail, self.state, self.metrics))
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the micro-batches' losses are combined as they are, with no inference."""
+        return bool(self.reduction or self.settings.loss_weight)
+
+    def unpipelined(self) -> list[str]:
+        """The parameters that the ops on the whole batch use."""
+        state = self.program.state
+        return [n for n in state if state[n].kind == "parameter" and n in self.tail.wanted]
 
     def needed(self, names: Iterable[str | None]) -> set[int]:
         wanted, found = set(names), set()
@@ -114,32 +125,65 @@ class Phases:
             and self.analysis.has_batch_rows(name)
         )
 
-    def _find_objective(self, whole_batch: bool) -> None:
-        loss, trains = self.program.loss, bool(self.program.gradients)
-        mixing = self.objective & self.analysis.mixing
-        is_inexact = mixing or (loss and self.analysis.facts[loss].kind in INEXACT)
-        # An evaluation has no backward pass to hold up, so it can always be exact.
-        runs_whole = is_inexact and (whole_batch or not (trains or self.is_given))
+    def _find_objective(self) -> None:
+        """What has the declared number of rows built in can only run for each micro-batch."""
+        mixing, baked = self.objective & self.analysis.mixing, None
+        runs_whole = self._runs_whole()
         if runs_whole or not (mixing or self.is_given):
             self.early.moved = self.objective & self.analysis.early
             self._demand(self.early)
             if runs_whole:
                 self._grow_tail(mixing)
-            baked = self._baked(self.early) or self._baked(self.tail)
-            if not baked:
+            if not (baked := self._baked(self.early) or self._baked(self.tail)):
                 return
-            if whole_batch:
-                raise TranspileError(
-                    f"whole_batch would run `{baked.type}` on all rows, but it has the inputs' "
-                    "declared number of rows built in. Declare their rows as -1, and take sizes "
-                    "from paddle.shape.",
-                    baked.source,
-                )
             self.early, self.tail = (
                 OncePhase(p.section, p.across_replicas) for p in (self.early, self.tail)
             )
-        self.analysis = analyse_batch(self.program, self.inputs, exact=False)
-        self.approximated = sorted(self.objective & self.analysis.mixing)
+        self.analysis = self._of_micro_batches
+        if baked and not self.may_approximate and (runs_whole or self._is_inexact()):
+            raise refusals.rows_built_in(baked, self.program)
+        if not self.is_given and self._has_inexact_loss():
+            self.reduction = "mean"
+
+    def _runs_whole(self) -> bool:
+        if self.may_approximate:
+            # An evaluation has no backward pass to hold up, so it can always be exact.
+            return self._is_inexact() and not (self.program.gradients or self.is_given)
+        if self.is_given and (self.first_mixing(self._of_micro_batches) is not None):
+            return True
+        return self._is_inexact() and (bool(self.settings.whole_batch) or not self.is_given)
+
+    @functools.cached_property
+    def _of_micro_batches(self) -> BatchAnalysis:
+        return analyse_batch(self.program, self.inputs, exact=False)
+
+    def _is_inexact(self) -> bool:
+        return bool(self.objective & self.analysis.mixing) or self._has_inexact_loss()
+
+    def _has_inexact_loss(self) -> bool:
+        loss = self.program.loss
+        return loss is not None and self.analysis.facts[loss].kind in INEXACT
+
+    def first_mixing(self, analysis: BatchAnalysis) -> int | None:
+        """The first op that mixes rows other than to sum up the batch for the loss."""
+        for index in sorted(self.objective & analysis.mixing):
+            op = self.ops[index]
+            has_rows = any(analysis.facts[name].kind is Kind.ROWS for name in op.outputs)
+            if has_rows or op.overwrites or index in analysis.unknown:
+                return index
+        return None
+
+    def _check_divisors(self) -> None:
+        """In `each.sum() / N` with N declared rows, N may stand for the batch's rows, or not."""
+        rows, statistics = self.analysis.shapes.symbols.batch.declared, self.analysis.statistics
+        if not rows or rows == 1 or (self.is_given and not self.tail.moved):
+            return
+        for op in (self.ops[index] for index in sorted(self.objective)):
+            total = statistics.get(op.inputs[0]) if op.type == "scale" else None
+            if total and not total.mean and abs(op.attrs.get("scale", 0) * rows - 1) < 1e-6:
+                if not self.may_approximate:
+                    raise refusals.divided_by_rows(op, rows)
+                self.reduction = "mean"
 
     def _grow_tail(self, mixing: set[int]) -> None:
         facts, tail = self.analysis.facts, self.tail
@@ -167,10 +211,7 @@ class Phases:
         self._demand(tail)
         for name in tail.wanted.keys() & self.program.state.keys():
             if self.program.state[name].distributed and tail.across_replicas:
-                raise TranspileError(
-                    f"whole_batch would run every replica's rows through `{name}`, but each "
-                    "replica has its own. Clear its is_distributed, or use it before rows mix."
-                )
+                raise refusals.own_on_each_replica(name, self.ops[min(tail.moved)])
 
     def _backward_of_tail(self) -> set[int]:
         keys = {self.ops[index].key for index in self.tail.moved} - {None}
@@ -209,19 +250,21 @@ class Phases:
         )
         self._demand(self.state)
         local = effects - after_tail
-        if self._baked(self.state) and not after_tail & self.state.moved:
+        if baked := self._baked(self.state):
+            if not self.may_approximate or after_tail & self.state.moved:
+                raise refusals.rows_built_in(baked, self.program)
             local |= self.state.moved
-            self.approximated += sorted(self.state.moved & mixing)
             self.state = OncePhase(self.state.section, False)
         roots = self.fetched
         for name in sorted(filter(self.is_metric, fetched)):
             trial = OncePhase(Section.METRICS, False)
             self._demand(trial, [name])
-            if (baked := self._baked(trial)) and self.made_at[name] not in after_tail:
-                self.inexact_fetches[name] = baked
+            if not (baked := self._baked(trial)):
+                roots.append(name)
+            elif self.may_approximate and self.made_at[name] not in after_tail:
                 local.add(self.made_at[name])
             else:
-                roots.append(name)
+                raise refusals.rows_built_in(baked, self.program, f"The fetch of `{name}`")
         self._demand(self.metrics, roots)
         # Values of all replicas' rows go only with others of all replicas' rows.
         whole = {name for index in self.tail.moved for name in ops[index].outputs}

@@ -23,7 +23,7 @@ def whole_costs(
     graph: Program, settings: Settings, replicas: Sequence[int], timings: Timings
 ) -> WholeCosts:
     """`replicas` are the ranks of one stage. `timings` are those of one micro-batch."""
-    if not (settings.whole_batch and graph.gradients):
+    if settings.whole_batch is False or not graph.gradients:
         return WholeCosts()
     sharing = replicas[:1] if settings.localsgd else replicas
     tail = Phases(graph, likely_batch_inputs(graph), settings, (len(sharing), len(replicas))).tail

@@ -201,9 +201,9 @@ def test_a_replica_with_no_rows_reports_the_means_of_the_others(trained):
     assert results[2]["2/loss"] == results[0]["2/loss"]
 
 
-def test_an_evaluation_is_exact_without_being_asked():
+def test_an_evaluation_is_exact_under_gradient_accumulation_too():
     plain = replace(TOWERS, replicas=1, rows=(8,), optimizer=lambda: paddle.optimizer.SGD(0.0))
-    result = train(replace(plain, ranks=1, options={}, after=evaluated), rank=0)
+    result = train(replace(plain, ranks=1, options={"whole_batch": False}, after=evaluated), rank=0)
     expected = train(plain)["0/loss"]
     np.testing.assert_allclose(result["evaluated"], expected, rtol=1e-5)
-    assert not np.isclose(result["0/loss"], expected, rtol=1e-2)  # training was warned of
+    assert not np.isclose(result["0/loss"], expected, rtol=1e-2)

@@ -159,7 +159,9 @@ CASES = {
         _case("zero-bubble-v", skips, schedule="ZBV"),
         _case("tied-and-clipped", tied, 3, optimizer=m.clipped_sgd),
         _case("distributed-parameter", distributed, optimizer=m.clipped_sgd),
-        _case("recomputed-noise", noisy, strategy={"recompute": True}),
+        _case(
+            "recomputed-noise", noisy, strategy={"recompute": True}, options={"whole_batch": False}
+        ),
         _case("sums-and-counts", sums_and_counts),
         _case("count-from-the-model", count_from_the_model),
         _case("selected-rows", selected_rows),

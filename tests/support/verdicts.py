@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.support.harness import assert_matches, train
 from tests.support.registry_graphs import case_of
-from transpiler import TranspileError, TranspileWarning, world
+from transpiler import TranspileWarning, layout, world
 
 
 def assert_exact(case):
@@ -23,18 +23,17 @@ def assert_exact(case):
         near = 1e-5 + 1e-3 * np.abs(expected[key].astype("float64")).max(initial=0)
         assert found[key].shape == expected[key].shape, key
         np.testing.assert_allclose(found[key] * 1.0, expected[key] * 1.0, 0, near, err_msg=key)
+    return found
 
 
 def verdict(case):
-    """It is exact, or it names a line and `whole_batch`, with which it is."""
-    try:
-        assert_exact(case)
-    except (TranspileWarning, TranspileError) as doubt:
-        assert "whole_batch=True" in str(doubt)
-        assert ".py:" in str(doubt)
-        assert_exact(replace(case, options={**case.options, "whole_batch": True}))
-        return type(doubt).__name__
-    return "exact"
+    """It must be exact. Says whether that took weights out of the pipeline."""
+    noted = replace(case, after=lambda run: {} if run.replica is None else unpipelined(run))
+    return "whole batch" if assert_exact(noted)["unpipelined"] else "exact"
+
+
+def unpipelined(run):
+    return {"unpipelined": len(layout(run.main).whole_batch)}
 
 
 if __name__ == "__main__":

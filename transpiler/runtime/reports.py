@@ -11,6 +11,7 @@ from passes.errors import TranspileError
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import widened
 from transpiler.cluster import session
+from transpiler.runtime import unpipelined
 from transpiler.runtime.pipeline import Pipeline
 
 
@@ -34,6 +35,8 @@ class RankLayout(Report):
     replicas: int
     # By name, the shape of each that this rank holds. Unpacking leaves it out.
     parameters: dict[str, tuple[int, ...]] = field(default_factory=dict, kw_only=True, repr=False)
+    # The keys of the whole model's parameters that ops use once a step, on all rows.
+    whole_batch: list[str] = field(default_factory=list, kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ def layout(main: Any) -> RankLayout:
     names = (name for name, state in program.state.items() if state.kind == "parameter")
     held = {name: here.types[name].shape for name in names if here.holds(name)}
     stages = program.stages_on(here.at.pipeline)
-    return RankLayout(here.at.data, stages, pipeline.mesh.data, parameters=held)
+    whole = unpipelined.keys_of(pipeline)
+    return RankLayout(here.at.data, stages, pipeline.mesh.data, parameters=held, whole_batch=whole)
 
 
 def last_step(main: Any) -> StepReport:

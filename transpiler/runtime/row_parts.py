@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from passes.analysis.refusals import ACCUMULATE
 from passes.errors import TranspileError
 from passes.ir import Type
 from transpiler.bindings import tensors
@@ -64,7 +65,7 @@ class RowParts:
             raise TranspileError(
                 f"`{self.name.partition('@')[0]}` is needed for all rows at once, but its parts "
                 f"have the shapes {sorted({part.shape for part in filled})}. Pad the batches of "
-                "all replicas to one length."
+                f"all replicas to one length, or {ACCUMULATE}."
             )
         return join_rows(filled, self.axis, self.blocks)
 

@@ -13,7 +13,7 @@ from transpiler.bindings.executor import Scope
 from transpiler.cluster.all_gather import all_gather
 from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
-from transpiler.runtime import freshness, handshake
+from transpiler.runtime import freshness, handshake, unpipelined
 from transpiler.runtime.empty_replicas import borrow_means
 from transpiler.runtime.feeds import read_feed, warn_if_one_micro_batch
 from transpiler.runtime.interpreter import Backend
@@ -124,6 +124,8 @@ def _runner(pipeline: Pipeline, key: tuple[Names, Names, bool], ranks: Sequence[
     here = pipeline.here
     if key not in here.runners:
         compiled = pipeline.variant(*key)
+        if compiled is not pipeline.compiled and not compiled.program.given:
+            unpipelined.note(pipeline, compiled)  # the feed has shown other inputs to have rows
         groups, test_mode = open_rings(compiled, ranks), not key[2]
         lowering = Lowering.of(compiled.program, pipeline.imported, here.at.tensor, test_mode)
         backend = Backend(lowering, here.scope, groups, accelerator())

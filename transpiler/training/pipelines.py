@@ -15,6 +15,7 @@ from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.frontend.program import without_cycle_collection
 from transpiler.optimizer import warn_of_doubts
+from transpiler.runtime import unpipelined
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing.importing import import_trace
 from transpiler.tracing.tracer import Trace
@@ -45,6 +46,7 @@ def first(programs: LayerPrograms, trace: Trace, cuts: Sequence[str] | None) -> 
     warn_of_doubts(compiled)
     pipeline = Pipeline(trace.main, imported, compiled)
     pipeline.layer, pipeline.keys = programs.model, weights.keys
+    unpipelined.note(pipeline, compiled)
     return pipeline
 
 
@@ -59,11 +61,11 @@ def further(programs: LayerPrograms, call: TrainerCall, trace: Trace, first: Pip
     tensors = find_splits(placed, plan.tensors.parts, first.program.splits)
     plan = replace(plan, placed=placed, settings=imported.settings, tensors=tensors)
     compiled = compile_training(plan)
-    if not compiled.phases.approximated or not first.compiled.phases.approximated:
-        warn_of_doubts(compiled)
+    warn_of_doubts(compiled)
     pipeline = Pipeline(trace.main, imported, compiled)
     if trains:
         _check_same_state(pipeline, first)
+    unpipelined.note(first, compiled)
     return pipeline
 
 

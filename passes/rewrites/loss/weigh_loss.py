@@ -2,9 +2,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from passes.analysis.batch import BatchAnalysis
-from passes.analysis.batch_facts import INEXACT, BatchFact, Kind
+from passes.analysis.batch_facts import BatchFact, Kind
 from passes.analysis.dataflow import forward_ops, needed_for, producers
-from passes.errors import TranspileError
 from passes.ir import BACKWARD, REPLICA_SHARE, ROW_FACTOR, Op, Program, Scaling
 from passes.mesh import REPLICAS_RING
 from passes.rewrites.builder import Builder, at
@@ -69,26 +68,12 @@ class WeighLoss:
             elif fact.kind is Kind.QUOTIENT:
                 scaling = self._by_count(out, where, batch, fact)
             else:
-                self._refuse_inexact(program, fact)
                 scaling = self._by_rows(out, where, batch.replica[program.loss])
             out.share(STEP_LOSS, program.rank_of(where), Section.REPORT)
             aliases[program.loss] = (STEP_LOSS,)
         out.ops += later
         batch.share_totals()
         return out.finish(aliases=aliases, scaling=scaling)
-
-    def _refuse_inexact(self, program: Program, fact: BatchFact) -> None:
-        if fact.kind not in INEXACT or not program.gradients:
-            return
-        assert fact.cause is not None
-        raise TranspileError(
-            f"The loss cannot be split into micro-batches exactly: `{fact.cause.type}` makes it "
-            "something else than a weighted total of means and sums over rows.\n"
-            "Pass whole_batch=True to compute it on all rows at once. Or rewrite it as such a "
-            'total, or pass loss_reduction="mean" or "sum", or a loss_weight, to say how the '
-            f"micro-batches' losses should be combined.{_hint(program)}",
-            fact.cause.source,
-        )
 
     def _once(self, out: Builder, where: Op, loss: str) -> Scaling:
         """The loss is the whole batch's already, and so its gradient's seed is 1."""
@@ -163,15 +148,3 @@ class WeighLoss:
         weighted = out.total(where, loss, f"{STEP_LOSS}.weighted", factor)
         report = at(out.program.rank_of(where), Section.REPORT)
         out.add(report, "ratio", (weighted, total), STEP_LOSS, out.types[weighted])
-
-
-def _hint(program: Program) -> str:
-    """Old scripts declare an input without its batch axis."""
-    shapes = {name: program.types[name].shape for name in program.feeds}
-    if not shapes or any(len(shape) > 1 or -1 in shape for shape in shapes.values()):
-        return ""
-    name = max(shapes, key=shapes.__getitem__)
-    return (
-        f"\nThe input `{name}` is declared as {list(shapes[name])}, and that axis is taken for its "
-        f"rows. If it is one row, declare it as {[-1, *shapes[name]]}."
-    )

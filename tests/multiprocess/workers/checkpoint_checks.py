@@ -239,7 +239,8 @@ def norm_counts_every_replicas_own_parameter(folder):
 
 def buffers_are_broadcast_or_averaged(folder):
     mean = "batch_norm1d_0.w_1"
-    with running(laid_out(1, noisy)) as run:
+    apart = laid_out(1, noisy)
+    with running(replace(apart, options={**apart.options, "whole_batch": False})) as run:
         for reduce in (False, True):
             run.step(0)
             means = transpiler.world().all_gather(run.weights()[mean])

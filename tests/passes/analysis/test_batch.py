@@ -1,6 +1,6 @@
-"""What `minimize` says of losses and ops that micro-batches cannot reproduce."""
+"""What becomes of losses and ops that micro-batches cannot reproduce."""
 
-import warnings
+import re
 
 import paddle
 import paddle.nn.functional as F
@@ -8,16 +8,28 @@ import pytest
 from paddle import nn
 
 from tests.support import models as m
-from tests.support.scripting import batch, fresh_programs, pipelined, run, start
-from transpiler import PipelineOptimizer, TranspileError, TranspileWarning
+from tests.support.scripting import assert_trained_on, batch, fresh_programs, pipelined, run, start
+from transpiler import PipelineOptimizer, TranspileError, layout
 from transpiler.cluster import session
+
+pytestmark = pytest.mark.filterwarnings("error::transpiler.TranspileWarning")
 
 
 def minimize(loss_of, **options):
-    paddle.enable_static()
-    with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+    """Returns the parameters that are not pipelined."""
+    with fresh_programs() as (main, _):
         options = {"accumulate_steps": 4, **options}
         PipelineOptimizer(paddle.optimizer.SGD(0.1), **options).minimize(loss_of(m.trunk()))
+        return layout(main).whole_batch
+
+
+def first_loss(loss_of, **options):
+    """On 7 rows, in micro-batches of 4 and 3. Also returns the loss's operand."""
+    with fresh_programs() as (main, _):
+        loss = loss_of(h := m.trunk())
+        PipelineOptimizer(paddle.optimizer.SGD(0.1), accumulate_steps=2, **options).minimize(loss)
+        start()
+        return run(main, {"x": batch(rows=7)["x"]}, [loss, h])
 
 
 INEXACT = {
@@ -35,14 +47,46 @@ INEXACT = {
 
 
 @pytest.mark.parametrize("op", INEXACT)
-def test_an_inexact_loss_is_refused_with_its_op_and_line(op):
-    with pytest.raises(TranspileError, match=rf"test_batch.py:\d+: .*`{op}`.*\n.*loss_reduction"):
-        minimize(INEXACT[op])
+def test_a_loss_that_is_not_linear_in_sums_is_exact(op):
+    def build():
+        return INEXACT[op](m.trunk())
+
+    with fresh_programs() as (main, _):
+        PipelineOptimizer(paddle.optimizer.SGD(0.1), accumulate_steps=3).minimize(build())
+        start()
+        feed = {n: a for n, a in batch(rows=7).items() if n == "x" or op == "log"}
+        run(main, feed)
+        assert_trained_on(main, [feed], build)
 
 
-@pytest.mark.parametrize("options", [{"loss_reduction": "mean"}, {"accumulate_steps": 1}])
-def test_it_is_accepted_if_the_user_says_how_or_nothing_is_split(options):
-    minimize(INEXACT["sqrt"], **options)
+def test_nothing_is_logged_if_all_weights_stay_pipelined(caplog):
+    assert minimize(INEXACT["sqrt"]) == []
+    assert not caplog.messages
+
+
+def root_mean_square(h):
+    return (h**2).mean() ** 0.5
+
+
+@pytest.mark.parametrize("options", [{"loss_reduction": "mean"}, {"whole_batch": False}], ids=str)
+def test_on_request_it_is_the_mean_of_the_micro_batches_losses(options):
+    loss, h = first_loss(root_mean_square, **options)
+    assert loss == pytest.approx((4 * root_mean_square(h[:4]) + 3 * root_mean_square(h[4:])) / 7)
+
+
+def centred(h):
+    return ((h - h.mean(0)) ** 2).mean()
+
+
+def test_a_given_reduction_leaves_the_model_exact():
+    loss, h = first_loss(centred, loss_reduction="mean")
+    assert loss == pytest.approx(centred(h))
+
+
+def test_a_given_sum_of_means_is_said_to_have_no_effect_then():
+    with pytest.warns(UserWarning, match=r"no effect: because of `subtract` at test_batch.py"):
+        loss, h = first_loss(centred, loss_reduction="sum")
+    assert loss == pytest.approx(centred(h))
 
 
 def in_a_branch(layer, h):
@@ -64,17 +108,23 @@ MIXING = {
 
 
 @pytest.mark.parametrize("op", MIXING)
-def test_ops_that_mix_rows_get_a_warning(op):
-    with pytest.warns(TranspileWarning, match=rf"`{op}` at test_batch.py:\d+"):
-        minimize(MIXING[op])
+def test_the_cost_of_an_op_that_mixes_rows_is_logged_with_its_line(op, caplog):
+    assert minimize(lambda h: MIXING[op](h) * paddle.create_parameter([], "float32"))
+    (message,) = caplog.messages
+    assert re.match(rf"`{op}` at test_batch.py:\d+.*not pipelined.*whole_batch=False", message)
 
 
-def test_what_is_made_from_the_rows_number_fits_the_micro_batch_after_a_warning():
+def test_gradient_accumulation_is_given_without_a_word(caplog):
+    loss, h = first_loss(centred, whole_batch=False)
+    assert loss == pytest.approx((4 * centred(h[:4]) + 3 * centred(h[4:])) / 7)
+    assert not caplog.messages
+
+
+def test_what_is_made_from_the_rows_number_then_fits_the_micro_batch():
     with fresh_programs() as (main, _):
         h = m.trunk()
         loss = (paddle.matmul(h, h, transpose_y=True) * paddle.eye(paddle.shape(h)[0])).sum()
-        with pytest.warns(TranspileWarning, match="`matmul` at"):
-            pipelined(loss_reduction="sum").minimize(loss)
+        pipelined(loss_reduction="sum", whole_batch=False).minimize(loss)
         start()
         found, hidden = run(main, {"x": batch(rows=5)["x"]}, [loss, h])
     assert found == pytest.approx((hidden**2).sum())
@@ -103,11 +153,8 @@ HARMLESS = [
 
 
 @pytest.mark.parametrize("loss_of", HARMLESS)
-def test_ordinary_models_get_none(loss_of):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        minimize(loss_of)
-    assert not [each for each in caught if each.category is TranspileWarning]
+def test_ordinary_models_stay_pipelined(loss_of):
+    assert minimize(lambda h: loss_of(h) * paddle.create_parameter([], "float32")) == []
 
 
 def test_a_batch_norm_shared_by_two_ranks_is_refused():

@@ -1,6 +1,7 @@
 """What a user can tell the batch analysis, and what it says where it cannot know."""
 
 import math
+import re
 
 import numpy as np
 import paddle
@@ -11,7 +12,7 @@ from passes.ops import Dims, rule
 from passes.ops.registry import RULES
 from tests.support import models as m
 from tests.support.scripting import assert_trained_on, batch, fresh_programs, run, sgd, start
-from transpiler import PipelineOptimizer, TranspileError, TranspileWarning
+from transpiler import PipelineOptimizer, TranspileError, layout
 
 pytestmark = pytest.mark.filterwarnings("error::transpiler.TranspileWarning")
 
@@ -43,31 +44,29 @@ def with_erf():
     return m.classify(paddle.erf(m.trunk()))
 
 
-def test_an_op_without_a_rule_gets_a_warning_with_its_line_and_the_ways_out(no_rule):
-    pattern = r"no rule.*`erf` at test_declarations.py:\d+.*whole_batch=True.*passes.ops.rule"
-    with pytest.warns(TranspileWarning, match=pattern):
-        minimize(with_erf())
+def test_an_op_without_a_rule_is_exact_and_logged_with_the_ways_out(no_rule, main, caplog):
+    assert_exact(main, with_erf, batch(rows=7))
+    (message,) = caplog.messages
+    pattern = r"`erf` at test_declarations.py:\d+ has no rule.*passes.ops.rule.*whole_batch=False"
+    assert re.match(pattern, message)
 
 
-def test_whole_batch_needs_no_rule(no_rule, main):
-    assert_exact(main, with_erf, batch(rows=7), whole_batch=True)
-
-
-def test_a_declared_rule_ends_the_warning(no_rule, main):
+def test_a_declared_rule_keeps_it_pipelined(no_rule, main):
     rule("erf")(lambda op, types: Dims.parse("b d -> b d"))
     assert_exact(main, with_erf, batch(rows=7))
+    assert layout(main).whole_batch == []
 
 
-def test_a_declared_rule_can_say_that_rows_mix(no_rule):
+def test_a_declared_rule_can_say_that_rows_mix(no_rule, caplog):
     rule("erf")(lambda op, types: Dims.elementwise(op, types).whole(0))
-    with pytest.warns(TranspileWarning, match="mix the rows of a batch: `erf` at"):
-        minimize(with_erf())
+    minimize(with_erf())
+    assert re.search(r"`erf` at \S+ needs all rows", caplog.text)
 
 
-def test_a_rule_that_does_not_fit_is_not_trusted(no_rule):
+def test_a_rule_that_does_not_fit_is_not_trusted(no_rule, caplog):
     rule("erf")(lambda op, types: Dims.parse("b t d -> b t d"))
-    with pytest.warns(TranspileWarning, match="`erf` at"):
-        minimize(with_erf())
+    minimize(with_erf())
+    assert re.search(r"`erf` at \S+ has no rule", caplog.text)
 
 
 def test_no_rule_is_needed_off_the_rows_or_for_a_fetch(no_rule, main):
@@ -106,8 +105,7 @@ def test_batch_axes_count_from_the_end_too(main):
 
 
 def test_inputs_whose_rows_disagree_are_refused_with_the_way_out(main):
-    with pytest.warns(TranspileWarning, match="give batch_axes"):
-        minimize(m.classify(m.trunk() * data("gains", [-1])))
+    minimize(m.classify(m.trunk() * data("gains", [-1])))
     start()
     with pytest.raises(TranspileError, match=r"(?s)gains.*give batch_axes"):
         run(main, {**batch(rows=7), "gains": np.ones(m.WIDTH, "float32")})
@@ -121,21 +119,44 @@ def all_pairs(h):
     return paddle.matmul(h, h, transpose_y=True).reshape([4]).exp().mean()
 
 
-def test_a_sum_over_the_declared_rows_gets_a_warning():
-    with pytest.warns(TranspileWarning, match=r"divided by the declared .*test_declarations.py"):
+def test_a_sum_over_the_declared_rows_is_refused():
+    with pytest.raises(TranspileError, match=r"test_declarations.py:\d+: .* divided by 2.*mean"):
         minimize(two_rows().sum() / 2)
 
 
-def test_whole_batch_refuses_an_op_with_the_declared_rows_built_in():
+@pytest.mark.parametrize(
+    ("options", "divisor"),
+    [({"loss_reduction": "sum"}, 2), ({"loss_reduction": "mean"}, 6), ({"whole_batch": False}, 6)],
+    ids=str,
+)
+def test_the_user_may_say_what_it_stands_for(options, divisor, main):
+    h = two_rows()
+    minimize(loss := h.sum() / 2, **options)
+    start()
+    found, rows = run(main, {"x": batch(rows=6)["x"]}, [loss, h])
+    assert found == pytest.approx(rows.sum() / divisor, rel=1e-5)
+
+
+def test_an_op_with_the_declared_rows_built_in_is_refused():
     with pytest.raises(TranspileError, match=r"test_declarations.py:\d+: .*`reshape`.*as -1"):
-        minimize(all_pairs(two_rows()), whole_batch=True)
+        minimize(all_pairs(two_rows()))
 
 
-def test_such_a_fetch_gets_a_warning_when_it_is_fetched(main):
+def test_such_a_fetch_is_refused_when_it_is_fetched_and_training_goes_on(main):
     h = two_rows()
     metric, feed = all_pairs(h), {"x": batch(rows=6)["x"]}
     minimize(h.mean())
     start()
-    run(main, feed)
-    with pytest.warns(TranspileWarning, match=r"will not be the whole batch's, since `reshape`"):
+    with pytest.raises(TranspileError, match=r"py:\d+: The fetch of .*`reshape`.*as -1"):
         run(main, feed, [metric])
+    run(main, feed)
+    assert_trained_on(main, [feed], lambda: two_rows().mean())
+
+
+def test_under_gradient_accumulation_it_is_the_mean_of_the_micro_batches(main):
+    h = two_rows()
+    metric = all_pairs(h)
+    minimize(h.mean(), whole_batch=False)
+    start()
+    found, rows = run(main, {"x": batch(rows=6)["x"]}, [metric, h])
+    assert found == pytest.approx(np.mean([np.exp(a @ a.T) for a in np.split(rows, 3)]), rel=1e-5)

@@ -10,18 +10,18 @@ from passes.ops.registry import RULES, OpRule
 from tests.support import models as m
 from tests.support.harness import Case
 from tests.support.registry_graphs import PLAIN, Step, case_from, case_of, tried
-from tests.support.verdicts import verdict
+from tests.support.verdicts import assert_exact, verdict
 
 
 @pytest.mark.parametrize(
     ("count", "documented"), [(10, False), pytest.param(300, True, marks=pytest.mark.slow)]
 )
-def test_each_graph_is_exact_or_says_why_not(count, documented):
+def test_each_graph_is_exact(count, documented):
     verdicts = Counter()
     for seed in range(count):
         print(case := case_of(seed, documented))
         verdicts[verdict(case)] += 1
-    assert verdicts.keys() == {"exact", "TranspileWarning", "TranspileError"}
+    assert verdicts.keys() == {"exact", "whole batch"}
     assert verdicts["exact"] > count / 3
 
 
@@ -36,7 +36,7 @@ def test_a_wrong_rule_is_found(use, monkeypatch):
 def test_an_op_on_the_sizes_of_the_whole_batchs_rows_runs_once():
     mixes = Step(PLAIN, (0,), True, 0, (("centred", 0, 0),), "rows", "rows")
     counts = Step(PLAIN, (0,), True, 0, (("ones like", 0, 0),), "rows", "mean")
-    assert verdict(case_from([tried(mixes), tried(counts)])) != "exact"
+    assert_exact(case_from([tried(mixes), tried(counts)]))
 
 
 def test_columns_are_gathered_from_a_selection_of_no_rows():

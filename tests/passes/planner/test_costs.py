@@ -196,11 +196,11 @@ def test_all_pairs_of_rows_cost_four_times_as_much_on_two_replicas():
 
 
 def test_whole_batch_costs_nothing_where_no_rows_mix():
-    assert forecast_of(two_and_six(), whole_batch=True) == forecast_of(two_and_six())
+    assert forecast_of(two_and_six(), whole_batch=False) == forecast_of(two_and_six())
 
 
 def test_the_memory_limit_counts_what_whole_batch_keeps():
-    limit = max(forecast_of(contrastive()).peak_bytes)
-    plan_for(contrastive(), replace(JOB, memory_limit=limit))
+    limit = max(forecast_of(contrastive(), whole_batch=False).peak_bytes)
+    plan_for(contrastive(), replace(JOB, memory_limit=limit, whole_batch=False))
     with pytest.raises(TranspileError, match="Nothing fits"):
-        plan_for(contrastive(), replace(JOB, memory_limit=limit, whole_batch=True))
+        plan_for(contrastive(), replace(JOB, memory_limit=limit))

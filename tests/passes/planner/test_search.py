@@ -72,7 +72,7 @@ def test_the_cut_avoids_wide_values():
     h = net.dense(net.chain([256, 256]), 256)
     wide = net.op("tile", h, shape=(-1, 16384))
     h = net.dense(net.dense(net.op("slice", wide, shape=(-1, 256)), 256), 256)
-    assert first_layers(net.program(net.mean(h)), settings()) in ([2], [4])
+    assert first_layers(net.program(net.mean(h)), settings(whole_batch=False)) in ([2], [4])
 
 
 def tied_ends():

@@ -226,7 +226,7 @@ def test_a_branch_that_cannot_run_again_is_refused():
         return m.classify(grown)
 
     with pytest.raises(VerificationError, match="outside control flow"):
-        compile_case(Case("counting", counting, m.vectors))
+        compile_case(Case("counting", counting, m.vectors, options={"whole_batch": False}))
 
 
 def test_a_fusion_needs_its_rule(monkeypatch):

@@ -73,8 +73,8 @@ def test_it_shows_what_whole_batch_costs(plan, flags, tmp_path, monkeypatch):
     model = "(models.dense(paddle.nn.BatchNorm1D(models.WIDTH)(models.trunk()))).mean()"
     script = re.sub(r"models.language_model.*", model, SCRIPT)
     (tmp_path / "train.py").write_text(script)
-    assert "whole_batch stops the pipeline for" in plan(*flags, whole_batch=True).stdout
-    assert "whole_batch" not in plan().stdout
+    assert "whole_batch stops the pipeline for" in plan(*flags).stdout
+    assert "whole_batch" not in plan(whole_batch=False).stdout
 
 
 @pytest.mark.slow
