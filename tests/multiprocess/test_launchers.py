@@ -12,13 +12,14 @@ import time
 
 import pytest
 
-from tests.support.jobs import job_environment
-from transpiler.comm.links import free_port
+from tests.support.jobs import free_port, job_environment
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import os, pathlib, numpy as np, paddle
+import os, pathlib, socket, sys, numpy as np, paddle
+bound = set()
+sys.addaudithook(lambda event, a: event == 'socket.bind' and a[0].type == 1 and bound.add(a[1][0]))
 from transpiler.bindings.tensors import from_array, to_array
 from transpiler.cluster import session
 from transpiler.cluster.world import world
@@ -31,7 +32,11 @@ for pair in current.channels.open([(20, (here.size - 1, 0), True)]).values():
         pair.send([from_array(np.arange(3), paddle.CPUPlace())], "send")
     else:
         assert to_array(pair.recv("recv")[0]).tolist() == [0, 1, 2]
-own = (current.membership.launcher, here.rank, here.local_rank, os.getenv("GLOO_SOCKET_IFNAME"))
+files = {os.path.realpath(each).rpartition("/")[2] for each in pathlib.Path("/dev/fd").iterdir()}
+for row in map(str.split, [*open("/proc/net/tcp"), *open("/proc/net/tcp6")]):
+    if row[3] == "0A" and f"socket:[{row[9]}]" in files:
+        bound.add(socket.inet_ntoa(bytes.fromhex(row[1].partition(":")[0])[::-1]))
+own = (current.membership.launcher, here.rank, here.local_rank, *sorted(bound - {"::1"}))
 report = here.all_gather(" ".join(map(str, own)))
 if here.is_primary:
     pathlib.Path(__file__).with_name("report").write_text("\\n".join(report))
@@ -65,8 +70,8 @@ def torchrun(*options):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options]
 
 
-def on_one_host(launcher, interface="lo"):
-    return [f"{launcher} {rank} {rank} {interface}" for rank in range(2)]
+def on_one_host(launcher):
+    return [f"{launcher} {rank} {rank} 127.0.0.1" for rank in range(2)]
 
 
 @contextlib.contextmanager
@@ -89,7 +94,7 @@ def running(commands, folder, env=None):
 
 
 def report_of(prefixes, folder, env=None):
-    """Runs the script behind each prefix at once, and returns what its ranks saw."""
+    """Runs the script behind each prefix at once, and returns who and where its ranks were."""
     script = folder / "script.py"
     script.write_text(SCRIPT)
     with running([[*prefix, str(script)] for prefix in prefixes], folder, env) as processes:
@@ -195,24 +200,53 @@ def check_interactive_shell(srun, folder, env):
     assert (folder / "sizes").read_text().split() == ["1", "2", "2"]
 
 
-def across(hosts, rank, size):
+def across(hosts, rank, size, master="10.77.0.1", more=""):
     """Even ranks on the first host, and odd ones on the second."""
-    variables = f"RANK={rank} WORLD_SIZE={size} MASTER_ADDR=10.77.0.1 MASTER_PORT=29500"
+    variables = f"RANK={rank} WORLD_SIZE={size} MASTER_ADDR={master} MASTER_PORT=29500 {more}"
     return [*hosts[rank % 2], "env", *variables.split(), sys.executable]
 
 
-def test_two_hosts_find_their_interfaces_and_local_ranks(hosts, tmp_path):
-    report = report_of([across(hosts, rank, 4) for rank in range(4)], tmp_path)
-    assert report == [f"torchrun {rank} {rank // 2} wire{rank % 2}" for rank in range(4)]
+def on_two_hosts(size, addresses=("10.77.0.1", "10.77.0.2")):
+    return [f"torchrun {rank} {rank // 2} {addresses[rank % 2]}" for rank in range(size)]
 
 
-@pytest.mark.parametrize(("size", "local"), [(2, []), (4, ["LOCAL_WORLD_SIZE=2"])])
-def test_only_the_first_pod_calls_the_master_localhost(size, local, hosts, tmp_path):
-    pods = [across(hosts, rank, size) for rank in range(size)]
-    for rank, pod in enumerate(pods):
-        pod[-1:-1] = local + ["MASTER_ADDR=localhost"] * (rank % 2 == 0)
-    report = report_of(pods, tmp_path)
-    assert report == [f"torchrun {rank} {rank // 2} wire{rank % 2}" for rank in range(size)]
+def test_two_hosts_find_their_addresses_and_local_ranks(hosts, tmp_path):
+    assert report_of([across(hosts, rank, 4) for rank in range(4)], tmp_path) == on_two_hosts(4)
+
+
+def test_one_host_listens_on_loopback_whatever_its_launcher_calls_it(hosts, tmp_path):
+    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host=10.77.0.1"]
+    command = [*hosts[0], "env", "GLOO_SOCKET_IFNAME=wire0", *launcher, "--nproc_per_node=2"]
+    assert report_of([command], tmp_path) == on_one_host("paddle")
+
+
+def test_ranks_that_turn_out_to_share_a_host_move_to_loopback(hosts, tmp_path):
+    report = report_of([across(hosts[:1] * 2, rank, 2) for rank in range(2)], tmp_path)
+    assert report == ["torchrun 0 0 10.77.0.1 127.0.0.1", "torchrun 1 1 127.0.0.1"]
+
+
+@pytest.mark.parametrize(
+    ("size", "addresses"),
+    [(4, ("10.88.0.1", "10.88.0.2")), (3, ("10.77.0.9", "10.77.0.2"))],
+    ids=["a second subnet", "a second address in one subnet"],
+)
+def test_a_job_on_the_second_address_of_an_interface(size, addresses, hosts, tmp_path):
+    """The second host has no route to the other subnet."""
+    steps = [(0, "address add {0}/24 dev wire0"), (1, "address flush dev wire1")]
+    for index, step in [*steps, (1, "address add {1}/24 dev wire1")]:
+        subprocess.run([*hosts[index], "ip", *step.format(*addresses).split()], check=True)
+    ranks = [across(hosts, rank, size, addresses[0]) for rank in range(size)]
+    assert report_of(ranks, tmp_path) == on_two_hosts(size, addresses)
+
+
+@pytest.mark.parametrize(
+    ("size", "sign"), [(2, "KUBERNETES_SERVICE_HOST=api"), (4, "LOCAL_WORLD_SIZE=2")]
+)
+def test_only_the_first_pod_calls_the_master_localhost(size, sign, hosts, tmp_path):
+    masters = ["localhost", "10.77.0.1"]
+    pods = [across(hosts, r, size, masters[r % 2], sign) for r in range(size)]
+    first, *others = report_of(pods, tmp_path)
+    assert first.startswith("torchrun 0 0 0.0.0.0") and others == on_two_hosts(size)[1:]
 
 
 LOSING_A_HOST = """

@@ -1,13 +1,12 @@
 """Runs a PIR program again and again, with its inputs and outputs shared rather than copied."""
 
 import contextlib
-import ctypes
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from paddle.base import core
 
-from transpiler.bindings import pir
+from transpiler.bindings import lifetimes, pir
 from transpiler.bindings.tensors import Tensor
 
 Scope = Any
@@ -56,7 +55,8 @@ class Executable:
         job.set_skip_gc_vars({*outputs, *persistent})
         where.set_place(place)
         plan = core.Plan([job], {"default": program})
-        self._executor = core.StandaloneExecutor(where, plan, self._scope)
+        self._executor = [core.StandaloneExecutor(where, plan, self._scope)]  # `_free` empties it
+        lifetimes.free_with(self, _free, self._executor, self._scope)
         self._first_flags = first_flags or {}
         self._output_names = outputs
         self._inner: Scope = None
@@ -70,9 +70,9 @@ class Executable:
         inputs.clear()
         if self._outputs is None:
             with flags_set(self._first_flags):
-                self._executor.run([], False)
+                self._executor[0].run([], False)
         else:
-            self._executor.run([], False)
+            self._executor[0].run([], False)
         for slot in self._inputs:
             slot._clear()
         results = []
@@ -96,6 +96,13 @@ class Executable:
     def _find_outputs(self) -> list[Tensor]:
         (self._inner,) = self._scope._kids()
         # Python takes itself for the owner of the child scope, and would free it a second time.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._inner))
+        lifetimes.leak(self._inner)
         self._outputs = [self._inner.find_var(name).get_tensor() for name in self._output_names]
         return self._outputs
+
+
+def _free(executor: list[Any], scope: Scope) -> None:
+    """An executor leaves its values behind in child scopes, which must outlive it."""
+    executor.clear()
+    scope.drop_kids()
+    lifetimes.erase_variables(scope)

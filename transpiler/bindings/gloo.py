@@ -10,7 +10,7 @@ from paddle.base import core
 from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.device_collectives import REDUCE_OPS
 from transpiler.bindings.device_memory import place_of
-from transpiler.bindings.store import Store
+from transpiler.bindings.store import Store, uninterrupted
 from transpiler.bindings.tensors import DTYPE_NAMES, Tensor
 
 TIMEOUT_SECONDS = 30  # after which Gloo gives up on any wait and closes the group; not settable
@@ -53,7 +53,8 @@ class Gloo:
 
     def connect(self, store: Store, rank: int, size: int, group_id: int) -> None:
         """Joins a group, in place of any earlier one. The id must be new to this process."""
-        self._group = core.ProcessGroupGloo.create(store, rank, size, group_id)
+        with uninterrupted():
+            self._group = core.ProcessGroupGloo.create(store, rank, size, group_id)
 
     def send(self, data: np.ndarray, destination: int) -> None:
         self._group.send(self._lend(data), destination, True)

@@ -163,12 +163,12 @@ def _master(
 ) -> tuple[str, int]:
     paddle_master = _paddle_master(environ) if _PADDLE in launchers else None
     paddle_launched = _PADDLE.local_size in environ
-    if paddle_master and ((on_one_host and paddle_launched) or "MASTER_ADDR" not in environ):
-        address = paddle_master[0]  # a job within one host has no use for its cluster's master
+    if on_one_host:  # whatever the launcher calls it
+        address = LOOPBACK
+    elif paddle_master and "MASTER_ADDR" not in environ:
+        address = paddle_master[0]
     else:
-        address = environ.get("MASTER_ADDR") or (
-            LOOPBACK if on_one_host else _implied_master(launchers, environ, rank)
-        )
+        address = environ.get("MASTER_ADDR") or _implied_master(launchers, environ, rank)
     if "TRANSPILER_PORT" in environ:
         return address, _integer(environ, "TRANSPILER_PORT", 1, 65535)
     # Paddle's launcher is often told to serve on MASTER_PORT itself.

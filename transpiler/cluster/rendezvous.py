@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import resource
 import secrets
 import socket
@@ -10,15 +11,15 @@ import time
 import warnings
 
 from passes.errors import PeerError, TranspileError, TranspileWarning
-from transpiler.cluster.environment import Membership, is_loopback
+from transpiler.cluster.environment import LOOPBACK, Membership, is_loopback
 from transpiler.comm.exchange import exchange
+from transpiler.comm.links import EVERYWHERE, is_own, listener_at
 from transpiler.comm.peers import Peers
 
 _TASK = "start-up"
 _SIOCGIFADDR = 0x8915  # Linux: read an interface's IPv4 address
 _PATIENCE_WITH_NAMES = 20.0  # seconds before a name that does not resolve gets a warning
-_PATIENCE_WITH_LOCALHOST = 10.0  # seconds for a rank to come from rank 0's own host
-_EVERYWHERE = ""
+_PATIENCE_WITH_MASTER = 10.0  # seconds for ranks to come to the address that its name has here
 
 
 def join(peers: Peers, membership: Membership) -> None:
@@ -31,20 +32,26 @@ def join(peers: Peers, membership: Membership) -> None:
         ends = None
     else:
         connection = _dial_master(membership, peers.timeout)
-        ends = [connection.getsockname()[0], connection.getpeername()[0]]
+        seen = connection.getpeername()[0]
+        ends = [seen if is_own(seen) else connection.getsockname()[0], seen]
         links.adopt(0, connection)
     _, *found = exchange(peers, everyone, "join", ends, _TASK)
     links.listen(None)  # frees the port for the next job
     # A host's own name often resolves to loopback, so go by how other hosts see rank 0's.
     master = next((seen for _, seen in found if not is_loopback(seen)), found[0][0])
     hosts = [master, *(master if is_loopback(host) else host for host, _ in found)]
+    if len(set(hosts)) == 1:
+        hosts = [LOOPBACK] * peers.size
     if peers.rank == 0:
-        listener, own = None, [membership.master_port, secrets.token_hex(16)]
+        listener, port, token = None, membership.master_port, secrets.token_hex(16)
     else:
-        address = (master if is_loopback(master) else _EVERYWHERE, 0)
-        listener = socket.create_server(address, backlog=socket.SOMAXCONN)
-        own = [listener.getsockname()[1], None]
-    ports, tokens = zip(*exchange(peers, everyone, "listen", own, _TASK))
+        listener, token = listener_at(hosts[peers.rank]), None
+        port = listener.getsockname()[1]
+    has_gloo = bool(os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(hosts[peers.rank]))
+    ports, tokens, with_gloo = zip(
+        *exchange(peers, everyone, "listen", [port, token, has_gloo], _TASK)
+    )
+    peers.beyond_gloo = {rank for rank in everyone if not with_gloo[rank]}
     # Jobs may have equal ids, or none, so from here on a greeting needs a token of this one's.
     links.addresses = list(zip(hosts, ports))
     links.job, links.turned_away = tokens[0], ""
@@ -52,41 +59,66 @@ def join(peers: Peers, membership: Membership) -> None:
 
 
 def interface_of(address: str) -> str | None:
-    """The name of the interface that has this IPv4 address, if it can be found."""
+    """The interface on which Gloo takes this address. It takes an interface's first."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
                 own = socket.inet_ntoa(reply[20:24])
-                if own == address or (is_loopback(own) and is_loopback(address)):
+                if own == address and len(name) > 1:  # Paddle ignores a shorter name
                     return name
     return None
 
 
 def _listen_as_master(peers: Peers, membership: Membership) -> None:
-    """A job on one host listens on loopback alone.
+    """On the master's address alone, unless it is a name that other hosts know as another.
 
-    Some operators give only their first pod "localhost". Unless the launcher says how many ranks
-    share the host, that shows in no rank coming from it.
+    A host's own name often stands for loopback there, and some of Kubernetes' operators give
+    only their first pod "localhost".
     """
-    host, port = membership.master_address, membership.master_port
-    is_first_pod = host == "localhost" and membership.local_size < membership.size
-    peers.links.listen(
-        _server(host if is_loopback(host) and not is_first_pod else _EVERYWHERE, port)
-    )
-    if host == "localhost" and membership.local_is_guess and not is_first_pod:
-        deadline = time.monotonic() + min(_PATIENCE_WITH_LOCALHOST, peers.timeout / 2)
-        while not peers.links.sockets():
-            if time.monotonic() > deadline:
-                peers.links.listen(None)
-                peers.links.listen(_server(_EVERYWHERE, port))
-                return
-            time.sleep(0.01)
+    name, port = membership.master_address, membership.master_port
+    address, is_localhost = _resolved(name), name == "localhost"
+    # A guess counts all ranks as local if the master is localhost, and otherwise as few as can be.
+    is_told = is_localhost or not membership.local_is_guess
+    spans_hosts = is_told and membership.local_size < membership.size
+    if address != name and is_loopback(address) and spans_hosts:
+        address = EVERYWHERE
+    peers.links.listen(_server(address, port))
+    if address in (name, EVERYWHERE) or _is_reached(peers, by_any=is_localhost):
+        return
+    if is_localhost and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        message = (
+            "No rank has joined rank 0 yet. It listens on loopback alone, since its address is "
+            '"localhost". If the job has other hosts, set MASTER_ADDR to an address of this one.'
+        )
+        warnings.warn(message, TranspileWarning, stacklevel=2)
+        return
+    peers.links.listen(None)
+    peers.links.listen(_server(EVERYWHERE, port))
+
+
+def _resolved(name: str) -> str:
+    try:
+        return socket.gethostbyname(name)
+    except OSError:  # a pod's name resolves only once it runs
+        return EVERYWHERE
+
+
+def _is_reached(peers: Peers, by_any: bool) -> bool:
+    """Whether all ranks come soon, or one from another host, or with `by_any` one at all."""
+    deadline = time.monotonic() + min(_PATIENCE_WITH_MASTER, peers.timeout / 2)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):  # a rank has hung up
+            hosts = [each.getpeername()[0] for each in peers.links.sockets()]
+            if len(hosts) == peers.size - 1 or (by_any and hosts) or not all(map(is_own, hosts)):
+                return True
+        time.sleep(0.01)
+    return False
 
 
 def _server(address: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((address, port), backlog=socket.SOMAXCONN)
+        return listener_at(address, port)
     except OSError as error:
         raise TranspileError(
             f"Rank 0 cannot listen on port {port}: {error.strerror}. "

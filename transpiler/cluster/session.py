@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from passes.errors import TranspileError
+from transpiler.bindings import call_stacks, lifetimes
 from transpiler.bindings.ranks import reread_rank
 from transpiler.cluster import exits
-from transpiler.cluster.environment import EXPORTED, Membership, detect
+from transpiler.cluster.environment import EXPORTED, LOOPBACK, Membership, detect
 from transpiler.cluster.rendezvous import interface_of, join
 from transpiler.comm.channels import Channels
 from transpiler.comm.peers import DEFAULT_TIMEOUT, Peers
@@ -28,19 +29,21 @@ class Session:
         self._channels: Channels | None = None
         self._peers: Peers | None = None
         self._replaced: dict[str, str | None] = {}
-        self._pid = os.getpid()
+        self._pid: int | None = None  # of the process that connected
 
     @property
     def channels(self) -> Channels:
         return self._channels or self.connect()
 
     @property
-    def is_forked_rank(self) -> bool:
-        """Whether this process is a child, such as a DataLoader's worker, of a connected rank."""
-        return self._peers is not None and self._pid != os.getpid()
+    def is_inherited(self) -> bool:
+        """Whether this process is a child, such as a DataLoader's worker, of one that connected."""
+        return self._pid not in (None, os.getpid())
 
     def connect(self) -> Channels:
         if self._channels is None:
+            self._pid = os.getpid()
+            call_stacks.share_equal_stacks()
             try:
                 self._channels = self._open_channels()
             except BaseException as error:
@@ -51,7 +54,9 @@ class Session:
     def close(self, error: BaseException | None = None) -> bool:
         """Leaves the job, which `error` ends for all. Returns whether Python can exit safely."""
         is_safe = True
-        if self._peers is not None and not self.is_forked_rank:
+        if self.is_inherited:
+            lifetimes.leak(self._channels)
+        elif self._peers is not None:
             if error is not None:
                 exits.announce(self._peers, error)
             self._peers.fault_was_raised = True  # calls off the countdown to a forced exit
@@ -99,7 +104,11 @@ class Session:
             self.membership = dataclasses.replace(
                 member, local_rank=local_rank, local_size=local_size, local_is_guess=False
             )
-        if interface := interface_of(own):
+        interface = interface_of(own)
+        if interface and own == LOOPBACK:  # a cluster's own settings are for jobs across hosts
+            for library in ("GLOO", "NCCL", "BKCL"):
+                self._set(f"{library}_SOCKET_IFNAME", interface)
+        elif interface:
             self._set_default("GLOO_SOCKET_IFNAME", interface)
 
     def _export_rank(self) -> None:
@@ -174,8 +183,9 @@ def _stop_at_exit() -> None:
     error = exits.uncaught_error()
     while _sessions:
         session = _sessions.pop()
-        if session.is_forked_rank:  # Gloo's destructors would take the parent's groups apart
-            exits.exit_now(failed=error is not None)
+        if session.is_inherited:
+            lifetimes.exit_without_destructors()
+            return
         if not session.close(error):  # a transfer still waits for a lost peer
             exits.exit_now(failed=True)
 

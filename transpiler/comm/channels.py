@@ -14,7 +14,6 @@ import numpy as np
 from passes.errors import TranspileError
 from transpiler.bindings import gloo
 from transpiler.bindings.device_collectives import Collectives
-from transpiler.bindings.store import disconnect_clients
 from transpiler.comm.device_group import DeviceGroup
 from transpiler.comm.exchange import exchange
 from transpiler.comm.gloo_pair import PairEnd, Receiver, Sender
@@ -142,7 +141,6 @@ class Channels:
             for group in self._on_device:
                 group.forget_finished()
             time.sleep(0.001)
-        disconnect_clients()
         return not (self._peers.is_transferring() or any(end.thread.is_alive() for end in ends))
 
     def _connect(self, ranks: tuple[int, ...], is_pair: bool) -> Group:

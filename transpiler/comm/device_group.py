@@ -22,6 +22,7 @@ from transpiler.comm.peers import Fault, Peers
 from transpiler.devices import Accelerator
 from transpiler.devices.base import orders_transfers
 
+_MOST_LAYOUTS = 4096  # each program and shape of a batch adds some
 _RUN_AHEAD = 4  # unfinished messages on a ring, each of which holds its memory
 _SPIN_SECONDS = 2e-4
 _POLL_SECONDS = 5e-5
@@ -174,6 +175,8 @@ class DeviceGroup(Group):
         layout = MessageLayout(self._meet(task, own)[_SENDER], self._place)
         if kind is not None:
             self._layouts[kind] = layout
+            if len(self._layouts) > _MOST_LAYOUTS:  # both ends forget the same one
+                del self._layouts[next(iter(self._layouts))]
         return layout, True
 
     def _meet_if_new(self, task: str) -> bool:

@@ -14,7 +14,7 @@ from transpiler.comm.exchange import exchange
 from transpiler.comm.group import Group, Tensor
 from transpiler.comm.peers import Peers
 from transpiler.comm.shared_memory import Meet, SharedSlots
-from transpiler.comm.stores import connect_gloo
+from transpiler.comm.stores import End, connect_end
 
 _NATIVE = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
 _CHUNK_BYTES = 16 << 20  # bounds scratch memory, and keeps each call far from Gloo's deadline
@@ -30,7 +30,7 @@ class GlooRing(Group):
 
     def __init__(self, peers: Peers, ranks: tuple[int, ...]) -> None:
         self._peers, self._ranks = peers, ranks
-        self._gloo: gloo.Gloo | None = None  # connected on first use
+        self._gloo: End | None = None  # connected on first use
         self._slots: SharedSlots | None = None
         self._may_share = len(ranks) <= _SHARED_UP_TO  # until a first try has failed
 
@@ -89,13 +89,11 @@ class GlooRing(Group):
         """Nothing to wait for: every call has finished when it returns."""
 
     @contextlib.contextmanager
-    def _meet(self, tag: str, task: str) -> Iterator[gloo.Gloo]:
+    def _meet(self, tag: str, task: str) -> Iterator[End]:
         """The tag holds all that must agree: given other sizes, Gloo aborts or corrupts."""
         exchange(self._peers, self._ranks, tag, None, task)
         if self._gloo is None:
-            end = gloo.Gloo()
-            connect_gloo(end, self._peers, self._ranks, task)
-            self._gloo = end
+            self._gloo = connect_end(gloo.Gloo(), self._peers, self._ranks, task)
         try:
             yield self._gloo
         except gloo.ERRORS as error:
@@ -108,7 +106,7 @@ class GlooRing(Group):
         return self._slots
 
     def _reduce_converted(
-        self, end: gloo.Gloo, values: np.ndarray, op: str, wire_dtype: str | None
+        self, end: End, values: np.ndarray, op: str, wire_dtype: str | None
     ) -> np.ndarray:
         """Reduces a type that Gloo cannot, in a wider one."""
         if values.dtype.kind != "f" and values.dtype != np.uint16:

@@ -7,7 +7,7 @@ import numpy as np
 from transpiler.bindings import gloo
 from transpiler.comm.exchange import exchange
 from transpiler.comm.peers import Peers
-from transpiler.comm.stores import connect_gloo
+from transpiler.comm.stores import connect_end
 
 
 class Wire:
@@ -24,14 +24,14 @@ class Wire:
         self._frames = 0  # sent or received so far
         # A send ends only once its receive is posted, so all but the last two have arrived.
         self._recent: deque[np.ndarray] = deque(maxlen=2)
-        connect_gloo(self._gloo, peers, ranks, task)
+        self._end = connect_end(self._gloo, peers, ranks, task)
 
     def send(self, frame: np.ndarray, task: str | None = None) -> None:
         self._recent.append(frame)
         goal = self._frames + 1
         while self._frames < goal:
             try:
-                self._gloo.send(self._recent[self._frames - goal], 1)
+                self._end.send(self._recent[self._frames - goal], 1)
                 self._frames += 1
             except gloo.ERRORS:
                 self._frames = self._reconnect(task)
@@ -39,7 +39,7 @@ class Wire:
     def recv(self, buffer: np.ndarray) -> None:
         while True:
             try:
-                self._gloo.recv(buffer, 0)
+                self._end.recv(buffer, 0)
                 self._frames += 1
                 return
             except gloo.ERRORS:
@@ -48,5 +48,5 @@ class Wire:
     def _reconnect(self, task: str | None) -> int:
         """Returns how many frames have arrived. Raises a PeerError if the peer has gone."""
         counts = exchange(self._peers, self._ranks, "reconnect", self._frames, task, self.topic)
-        connect_gloo(self._gloo, self._peers, self._ranks, task, self.topic)
+        self._end = connect_end(self._gloo, self._peers, self._ranks, task, self.topic)
         return int(counts[1])

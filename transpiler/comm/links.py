@@ -16,6 +16,7 @@ from typing import Any
 
 Address = tuple[str, int]
 
+EVERYWHERE = "0.0.0.0"
 _ADVICE = "Check the launcher's variables, and give each job its own port."
 _HELLO_LIMIT = 4096  # bytes that a stranger may send before it is dropped
 # The kernel answers these probes, so they find a lost host (in 30 s) and never a slow rank.
@@ -48,10 +49,19 @@ class _Link:
                 self.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
+def is_own(host: str) -> bool:
+    """Whether this host has that address. Nothing is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        probe.bind((host, 0))
+        probe.connect(probe.getsockname())  # some hosts let a socket bind any address
+        return True
+    return False
+
+
+def listener_at(host: str, port: int = 0) -> socket.socket:
+    """On that address alone, unless it is a router's or a proxy's, which forwards to any."""
+    address = host if is_own(host) else EVERYWHERE
+    return socket.create_server((address, port), backlog=socket.SOMAXCONN)
 
 
 def encode(topic: str, body: Any) -> bytes:

@@ -46,6 +46,7 @@ class Peers:
         self.rank, self.size = rank, size
         self.timeout = DEFAULT_TIMEOUT
         self.labels: dict[int, str] = {}
+        self.beyond_gloo: set[int] = set()  # ranks on whose address Gloo cannot listen
         self.fault: Fault | None = None
         self.fault_was_raised = False
         self.on_fatal: Callable[[], None] = lambda: None

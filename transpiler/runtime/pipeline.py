@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import re
 import warnings
@@ -18,6 +19,7 @@ from transpiler.frontend.program import ImportedProgram
 from transpiler.runtime.state import RankState
 
 _ATTRIBUTE = "_transpiler_pipeline"  # on the user's main program
+_WORTH_COLLECTING = 64 << 20  # bytes of state
 Names = frozenset[str]
 
 
@@ -27,6 +29,9 @@ class Pipeline:
     alive: ClassVar[weakref.WeakSet[Pipeline]] = weakref.WeakSet()
 
     def __init__(self, main: pir.Program, imported: ImportedProgram, compiled: Compiled) -> None:
+        # A pipeline and its program refer to each other, so a dropped one waits for the collector.
+        if sum(each._state_bytes for each in Pipeline.alive) > _WORTH_COLLECTING:
+            gc.collect()
         self.main, self.imported, self.compiled = main, imported, compiled
         self.program, self.settings = compiled.program, compiled.plan.settings
         self.mesh, self.op_count = compiled.plan.layout.mesh, main.global_block().num_ops()
@@ -76,6 +81,11 @@ class Pipeline:
         # Paddle gives every zero attribute the sign of the first that this process made.
         text = re.sub(r"-0\.0\b", "0.0", repr(what))
         return hashlib.blake2s(text.encode(), digest_size=8).hexdigest()
+
+    @functools.cached_property
+    def _state_bytes(self) -> int:
+        types = (self.program.types[name] for name in self.program.state)
+        return sum(type.size * type.item_bytes for type in types)
 
     def variant(self, batch_inputs: Names, fetched: Names, trains: bool) -> Compiled:
         """The job for these inputs having rows. For training, `fetched` need only have metrics."""

@@ -1,14 +1,14 @@
 """What the channel layer assumes of Paddle's tensors. Groups are tested on real processes."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from transpiler.bindings import gloo
-from transpiler.bindings.store import disconnect_clients, open_store
+from transpiler.bindings.store import open_store, serve_store
 from transpiler.bindings.tensors import from_array, to_array
-from transpiler.comm.links import free_port
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int16", "uint16", "float16", "float64", "complex64"])
@@ -26,20 +26,25 @@ def test_overwriting_a_slice_reaches_its_buffer():
     assert to_array(tensor).tolist() == [0, 5, 6, 0]
 
 
-def test_a_store_opens_quietly_before_its_other_users_come(capfd):
-    port = free_port()
-    host = open_store("127.0.0.1", port, is_host=True)
-    host.set("key", "value")
-    assert open_store("127.0.0.1", port, is_host=False).get("key") == b"value"
+@pytest.fixture
+def store_address():
+    listener = socket.create_server(("127.0.0.1", 0))
+    serve_store(listener)
+    return listener.getsockname()
+
+
+def test_paddles_clients_share_a_store_quietly(store_address, capfd):
+    first, second = open_store(*store_address), open_store(*store_address)
+    with ThreadPoolExecutor() as pool:
+        awaited = pool.submit(first.get, "key")
+        second.set("key", "value" * 100_000)
+        assert awaited.result(30) == b"value" * 100_000
+    assert (first.add("count", 3), second.add("count", -5), first.get("count")) == (3, -2, b"-2")
     assert capfd.readouterr().err == ""
 
 
-def test_a_store_can_be_made_to_hang_up_on_its_clients():
-    port = free_port()
-    host = open_store("127.0.0.1", port, is_host=True)
-    with socket.create_connection(("127.0.0.1", port), timeout=10) as client:
-        # A later client's answer shows that the store has accepted this one.
-        open_store("127.0.0.1", port, is_host=False).add("count", 1)
-        assert host.add("count", 1) == 2
-        disconnect_clients()
+def test_a_store_hangs_up_on_another_protocol_and_goes_on(store_address):
+    with socket.create_connection(store_address, timeout=30) as client:
+        client.sendall(b"GET ")
         assert client.recv(1) == b""
+    assert open_store(*store_address).add("count", 1) == 1

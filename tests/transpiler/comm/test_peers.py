@@ -5,16 +5,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from passes.errors import PeerError, TranspileError, TranspileWarning
+from tests.support.jobs import free_port
 from transpiler.cluster import rendezvous
 from transpiler.cluster.environment import Membership
 from transpiler.cluster.rendezvous import interface_of, join
 from transpiler.comm import links
 from transpiler.comm.exchange import exchange
-from transpiler.comm.links import free_port
 from transpiler.comm.peers import Fault, Peers
+from transpiler.comm.socket_ring import SocketRing
 
 
 def on_ranks(positions, work, timeout=20, port=None):
@@ -148,7 +150,46 @@ def test_a_job_on_one_host_listens_on_loopback_alone(monkeypatch):
     for is_guess in (False, True):
         members = [Membership(r, 2, r, 2, "localhost", local_is_guess=is_guess) for r in range(2)]
         assert on_ranks(members, lambda peers: peers.rank) == [0, 1]
-    assert bound == ["127.0.0.1"] * 4
+    assert set(bound) == {"127.0.0.1"}
+
+
+def test_rank_0_stays_on_loopback_while_a_rank_is_late(monkeypatch):
+    def work(peers):
+        return peers.links.addresses[0][0]
+
+    def start(rank):
+        member = Membership(rank, 2, rank, 2, "localhost", local_is_guess=True)
+        return on_ranks([member], work, port=port)
+
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setattr(rendezvous, "_PATIENCE_WITH_MASTER", 0)
+    port = free_port()
+    with ThreadPoolExecutor() as pool, pytest.warns(TranspileWarning, match="loopback") as warned:
+        first = pool.submit(start, 0)
+        while not warned and not first.done():
+            time.sleep(0.01)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.2", port))
+        assert start(1) == first.result() == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_plain_sockets_stand_in_for_gloo(size):
+    def work(peers):
+        ring = SocketRing(peers, range(size), "t", None)
+        total, most, copy = (rows[peers.rank].copy() for _ in range(3))
+        ring.all_reduce(total, "sum")
+        ring.all_reduce(most, "max")
+        ring.broadcast(copy, 1)
+        ring.all_gather(gathered := np.empty(rows.size), rows[peers.rank])
+        ring.send(rows[peers.rank, :3], (peers.rank + 1) % size)
+        ring.recv(received := np.zeros(4), peers.rank - 1)
+        return total, most, copy, gathered, received
+
+    rows = np.random.default_rng(0).normal(size=(size, 500_001))
+    for rank, found in enumerate(on_ranks(world_of(size), work)):
+        wanted = rows.sum(0), rows.max(0), rows[1], rows.ravel(), [*rows[rank - 1, :3], 0]
+        np.testing.assert_equal(found, wanted)
 
 
 def test_a_name_may_take_until_the_timeout_to_resolve(monkeypatch):
@@ -179,8 +220,8 @@ def test_a_peer_that_reads_nothing_for_a_while_is_not_lost(monkeypatch):
             own.abandon()
 
 
-def test_loopback_addresses_are_on_the_loopback_interface():
-    assert interface_of("127.0.0.1") == interface_of("127.0.1.1") == "lo"
+def test_gloo_can_take_only_the_first_address_of_an_interface():
+    assert (interface_of("127.0.0.1"), interface_of("127.0.1.1")) == ("lo", None)
 
 
 def test_a_failure_is_the_reason_even_if_a_pair_rings_end_comes_first():
