@@ -7,7 +7,6 @@ transpiler run -n 2 examples/finetune_llama.py -- --text my.txt --output tuned
 import argparse
 import json
 import math
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -56,14 +55,28 @@ def as_batch(rows):
     return {"input_ids": rows[:, :-1], "labels": rows[:, 1:]}
 
 
-def copy_settings(source, target):
-    """All that transformers needs beside the weights, which are now float32."""
+def settings_to_copy(source, target):
+    """What transformers needs beside the weights, which become float32. It replaces no file."""
+    if target.exists() and source.samefile(target):
+        return {}
     config = json.loads((source / "config.json").read_bytes())
     config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
-    (target / "config.json").write_text(json.dumps(config, indent=2))
-    if not source.samefile(target):
-        for file in (file for pattern in BESIDE_THE_WEIGHTS for file in source.glob(pattern)):
-            shutil.copyfile(file, target / file.name)
+    files = (file for pattern in BESIDE_THE_WEIGHTS for file in source.glob(pattern))
+    contents = {file.name: file.read_bytes() for file in files}
+    contents["config.json"] = json.dumps(config, indent=2).encode()
+    for name, content in contents.items():
+        # A copy that was cut short is finished.
+        if (target / name).exists() and not content.startswith((target / name).read_bytes()):
+            raise ValueError(f"{target / name} is not this model's. Give another --output.")
+    return contents
+
+
+def copy_settings(contents, source, target):
+    for name, content in contents.items():
+        if not (target / name).exists():
+            (target / name).touch((source / name).stat().st_mode & 0o666 | 0o600)
+        if (target / name).read_bytes() != content:
+            (target / name).write_bytes(content)
 
 
 def main():
@@ -71,7 +84,7 @@ def main():
     say = print if world.is_primary else lambda message: None
     try:
         folder = find_model(options.model)
-        config = Config.read(folder)
+        config, settings = Config.read(folder), settings_to_copy(folder, options.output)
         training, held_out = read_rows(options, Tokenizer.from_file(str(folder / "tokenizer.json")))
     except (OSError, ValueError) as error:
         parser().exit(2, f"error: {error}\n")
@@ -112,7 +125,7 @@ def main():
 
     transpiler.save_weights(trainer, options.output, format="torch")
     if world.is_primary:
-        copy_settings(folder, options.output)
+        copy_settings(settings, folder, options.output)
     say(f"saved: AutoModelForCausalLM.from_pretrained({str(options.output)!r})")
 
 

@@ -9,7 +9,6 @@ has them, keep `tidy` away from saves and loads that are still running.
 """
 
 import contextlib
-import errno
 import fcntl
 import hashlib
 import os
@@ -32,11 +31,11 @@ from transpiler.checkpoint.manifest import (
     file_name,
     read_manifest,
 )
+from transpiler.files import check_replaceable, copy_permissions, flush, lock
 
 _UNFINISHED = re.compile(r"\.tmp[0-9A-Za-z]{6}")  # safetensors writes this, and then renames it
 _CANCELLED = "cancelled"
 _LOCKED_BY_LOADS = file_name(0, 0)
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
 def as_path(directory: object) -> Path:
@@ -52,10 +51,14 @@ def new_save(directory: Path) -> Iterator[str]:
     created = [path for path in (directory, *directory.parents) if not path.exists()]
     directory.mkdir(parents=True, exist_ok=True)
     tidy(directory)
+    old = finished_saves(directory)
+    for path in (directory / NAME, *old, *(save / _LOCKED_BY_LOADS for save in old)):
+        check_replaceable(path)
     with contextlib.ExitStack() as held:
         while True:  # a rival's `tidy` can take the subfolder until it is locked
             pending = directory / f"save-{secrets.token_hex(8)}" / NAME
-            pending.parent.mkdir()
+            # Until `commit` gives it the permissions of the save that it replaces, it is private.
+            pending.parent.mkdir(0o700 if old else 0o777)
             with contextlib.suppress(FileNotFoundError):
                 held.enter_context(_locked(pending, "x+b", fcntl.LOCK_SH))
             if pending.exists():
@@ -108,6 +111,7 @@ def commit(directory: Path, manifest: Manifest) -> None:
             )
     with (folder / NAME).open("r+", encoding="ascii") as pending:  # gone if it was cancelled
         pending.write(manifest.text())
+    _keep_permissions(folder, manifest)
     flush(folder / NAME)
     flush(folder)
     os.replace(folder / NAME, directory / NAME)
@@ -130,16 +134,16 @@ def finished_saves(directory: Path) -> list[Path]:
     return [folder for folder in _saves(directory) if _is_finished(folder)]
 
 
-def flush(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # the file system has no such call
-            raise
-    finally:
-        os.close(descriptor)
+def _keep_permissions(folder: Path, manifest: Manifest) -> None:
+    with contextlib.suppress(FileNotFoundError):  # a rival's save has just replaced the old one
+        old = [save for save in finished_saves(folder.parent) if save != folder]
+        if tensors := [file for save in old for file in save.glob("rank-*.safetensors")]:
+            first, *others = (folder / name for name in manifest.files)
+            copy_permissions(tensors, first)
+            for file in others:
+                copy_permissions([first], file)
+        copy_permissions([folder.parent / NAME], folder / NAME)
+        copy_permissions(old, folder)
 
 
 def _saves(directory: Path) -> list[Path]:
@@ -180,11 +184,7 @@ def _delete_unless_needed(folder: Path) -> None:
 @contextlib.contextmanager
 def _locked(path: Path, mode: str, operation: int) -> Iterator[None]:
     with path.open(mode) as file:
-        try:
-            fcntl.flock(file, operation)
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
+        lock(file.fileno(), operation)
         yield
 
 

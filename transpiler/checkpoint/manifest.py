@@ -19,6 +19,10 @@ SAVE_FOLDER = re.compile(r"save-[0-9a-f]{16}")
 TENSOR_FILE = re.compile(r"rank-\d+-\d+\.safetensors")
 
 
+class UnreadableError(CheckpointError):
+    """The checkpoint may be whole, but this process cannot read it."""
+
+
 def file_name(rank: int, number: int) -> str:
     return f"rank-{rank}-{number}.safetensors"
 
@@ -96,7 +100,7 @@ def read_manifest(directory: Path) -> Manifest | None:
             f"{directory} is not a folder. Give the folder that save_checkpoint wrote."
         ) from None
     except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+        raise UnreadableError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not whole JSON ({error})") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
@@ -106,7 +110,7 @@ def read_manifest(directory: Path) -> Manifest | None:
         )
     version = content.get("version")
     if isinstance(version, int) and version > VERSION:
-        raise CheckpointError(
+        raise UnreadableError(
             f"{path} has format version {version}, which is newer than the version {VERSION} that "
             "this release reads. Upgrade paddle-pipeline-transpiler."
         )

@@ -1,18 +1,18 @@
 """Reads tensors out of a checkpoint, in whichever pieces they were saved."""
 
-import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint.folder import describe
 from transpiler.checkpoint.manifest import NAME, Manifest, Piece, damaged, file_name
 from transpiler.checkpoint.regions import Region, Slices
+from transpiler.checkpoint.weight_files import StoredTensor, tensors_in
 
 RANK_STATE = "rank_state"  # in the metadata of each rank's first file
 _ALL = Region()
@@ -23,10 +23,10 @@ class Reader:
 
     def __init__(self, directory: Path, manifest: Manifest) -> None:
         self._directory, self._manifest = directory, manifest
-        self._checked: set[str] = set()
+        self._checked: dict[str, dict[str, StoredTensor]] = {}  # the tensors of each file
 
     def check(self, names: Iterable[str]) -> None:
-        for name in sorted(set(names) - self._checked):
+        for name in sorted({name for name in names if name not in self._checked}):
             path, expected = self._path(name), self._manifest.files.get(name)
             if expected is None or not path.is_file():
                 raise damaged(self._directory, f"{path.parent.name}/{name} is missing")
@@ -35,7 +35,7 @@ class Reader:
                 raise damaged(path, f"it has {found.bytes} bytes, not the {expected.bytes} saved")
             if found != expected:
                 raise damaged(path, "its checksum does not match, so it was altered after the save")
-            self._checked.add(name)
+            self._checked[name] = tensors_in(path)
 
     def tensor(self, key: str, replica: int = 0, region: Region = _ALL) -> np.ndarray:
         """A region of a replica's tensor. Only that is taken into memory."""
@@ -59,21 +59,16 @@ class Reader:
 
     def rank_state(self, rank: int) -> Any:
         """A rank's scheduler and random state."""
-        with self._opened(file_name(rank, 0)) as file:
+        self.check([name := file_name(rank, 0)])
+        with safe_open(self._path(name), "numpy") as file:
             return json.loads(file.metadata()[RANK_STATE])
 
     def _read(self, key: str, piece: Piece, block: Slices | None) -> np.ndarray:
-        with self._opened(piece.file) as file:
-            return np.asarray(file.get_slice(key)[block] if block else file.get_tensor(key))
-
-    @contextlib.contextmanager
-    def _opened(self, name: str) -> Iterator[Any]:
-        self.check([name])
-        try:
-            with safe_open(self._path(name), "numpy") as file:
-                yield file
-        except SafetensorError as error:
-            raise damaged(self._path(name), str(error)) from None
+        self.check([piece.file])
+        if (stored := self._checked[piece.file].get(key)) is None:
+            raise damaged(self._path(piece.file), f"it lacks `{key}`")
+        array = np.array(stored.mapped()[block or ...])
+        return array.view(np.uint16) if stored.dtype == "U16" else array
 
     def _path(self, name: str) -> Path:
         return self._directory / self._manifest.folder / name

@@ -1,10 +1,15 @@
 """How checkpoints refuse."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from passes.errors import CheckpointError, PeerError, TranspileError
-from transpiler.cluster.all_gather import Gathered, all_gather
+
+if TYPE_CHECKING:
+    from transpiler.cluster.all_gather import Gathered
 
 
 @contextmanager
@@ -12,6 +17,8 @@ def collective(
     call: str, ranks: Sequence[int] | None = None, advice: str = ""
 ) -> Iterator[Gathered]:
     """An `all_gather` that raises only CheckpointErrors. `advice` follows a foreign error."""
+    from transpiler.cluster.all_gather import all_gather  # and so Paddle, which export avoids
+
     with all_gather(call, ranks, blame="On rank {}: ") as gathered:
         try:
             yield gathered

@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,22 @@ from typing import Any
 from passes.errors import CheckpointError, TranspileWarning
 from passes.mesh import Mesh
 from transpiler.checkpoint import folder, rank_state
-from transpiler.checkpoint.holdings import Holdings, LocalTensor, StatePlacement
+from transpiler.checkpoint.holdings import Holdings, LocalTensor, StatePlacement, holdings
 from transpiler.checkpoint.keys import checkpoint_state
-from transpiler.checkpoint.manifest import NAME, Entry, File, Manifest, Piece, file_name
-from transpiler.checkpoint.non_finite import spoilt
+from transpiler.checkpoint.manifest import (
+    NAME,
+    Entry,
+    File,
+    Manifest,
+    Piece,
+    UnreadableError,
+    file_name,
+)
+from transpiler.checkpoint.non_finite import Spoilage
+from transpiler.checkpoint.other_checkpoints import refuse_other_checkpoint
 from transpiler.checkpoint.reader import RANK_STATE
 from transpiler.checkpoint.refusals import collective, some
+from transpiler.files import flush
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.state import RankState
 from transpiler.runtime.whole_steps import USE_STOP_REQUESTED, between_steps
@@ -53,6 +64,10 @@ def save_checkpoint(
             ranks.own = pipeline.id, f"step {here.steps}" + "".join(map(_epoch_of, schedulers))
         _check_ranks_agree(ranks.all)
         with collective(_CALL, advice=_ADVICE) as begun:
+            if here.rank == 0:
+                with _replaced(path) as old:
+                    if old:
+                        refuse_other_checkpoint(path, old, state, holdings(pipeline))
             begun.own = held.enter_context(folder.new_save(path)) if here.rank == 0 else None
         try:
             diverged = _save(path / begun.all[0], pipeline, state, own_state, extra)
@@ -72,9 +87,10 @@ def _save(
 ) -> list[str]:
     """Returns the keys of the NaN tensors that it saved, having no checkpoint to protect."""
     here, path = pipeline.here, target.parent
-    with collective(_CALL, advice=_ADVICE) as written:
+    with collective(_CALL, advice=_ADVICE) as written, _replaced(path) as old:
         entries, shares = _divide(state, pipeline)
-        written.own = _write(target, pipeline, state, shares[here.rank], own_state)
+        spoilage = Spoilage(state, pipeline, path, old)
+        written.own = _write(target, here, spoilage, shares[here.rank], own_state)
     bad = [pair for _, pairs in written.all for pair in pairs]
     with collective(_CALL, advice=_ADVICE) as first:
         first.own = bool(bad) and (path / NAME).exists()
@@ -98,6 +114,19 @@ def _save(
             "not replaced. Resume from it, or save to a new folder to examine this state."
         )
     return sorted({key for key, has_nan in bad if has_nan})
+
+
+@contextlib.contextmanager
+def _replaced(path: Path) -> Iterator[Manifest | None]:
+    """The folder's checkpoint, unless it is so damaged that nothing could load it."""
+    with contextlib.ExitStack() as held:
+        try:
+            old = held.enter_context(folder.pinned(path))
+        except CheckpointError as error:
+            if isinstance(error, UnreadableError):
+                raise
+            old = None
+        yield old
 
 
 def _refuse_torn(here: RankState) -> None:
@@ -182,23 +211,23 @@ def _copies(holding: StatePlacement, part: LocalTensor, mesh: Mesh) -> dict[int 
 
 
 def _write(
-    target: Path, pipeline: Pipeline, state: Holdings, files: Files, own_state: str
+    target: Path, here: RankState, spoilage: Spoilage, files: Files, own_state: str
 ) -> tuple[dict[str, Any], list[tuple[str, bool]]]:
-    """Returns the files' sizes and checksums, and the tensors that are `spoilt`."""
+    """Returns the files' sizes and checksums, and the tensors that are spoilt."""
     if not target.is_dir():
         raise CheckpointError(
             f"{target.parent} is not the folder that the first rank saves to. Give every rank the "
             "same folder, on a file system that they share."
         )
-    here, written = pipeline.here, {}
+    written = {}
     bad: list[tuple[str, bool]] = []
     for number, names in enumerate(files):
         path = target / file_name(here.rank, number)
         metadata = None if number else {RANK_STATE: own_state}
         arrays = {key: here.read(name) for key, name in names.items()}
-        bad.extend(spoilt(arrays, state, pipeline, target.parent))
+        bad.extend(spoilage.among(arrays))
         folder.write_tensors(path, arrays, metadata)
         del arrays  # before the next file's are read
         written[path.name] = astuple(folder.describe(path))
-    folder.flush(target)
+    flush(target)
     return written, bad

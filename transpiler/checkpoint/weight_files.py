@@ -6,12 +6,11 @@ The library checks each file. It is not used for the data, since it maps or hold
 import contextlib
 import json
 import math
-import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +20,7 @@ from passes.errors import CheckpointError
 from transpiler.checkpoint.regions import Part, Region
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+MARKS = {"paddle": "np", "torch": "pt"}  # the `format` in the metadata, for each layout
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
@@ -44,9 +44,17 @@ class StoredTensor:
     dtype: str  # the format's name for it
     shape: tuple[int, ...]
     start: int
+    mark: str | None  # the `format` in its file's metadata
 
     def __str__(self) -> str:
         return f"`{self.key}` in {self.file}"
+
+    def mapped(self) -> np.ndarray:
+        """Only what is looked at is read, and it stays in memory no longer than the array."""
+        if not all(self.shape):
+            return np.empty(self.shape, DTYPES[self.dtype])
+        flat = np.memmap(self.file, DTYPES[self.dtype], "r", self.start, (math.prod(self.shape),))
+        return np.asarray(flat).reshape(self.shape)
 
     def read_into(self, array: np.ndarray, part: Part = None) -> None:
         """With a part on the first axis, it reads no other rows."""
@@ -56,7 +64,7 @@ class StoredTensor:
         with self.file.open("rb") as file:
             for start, stop in ranges if part and not axis else [(0, len(rows))]:
                 file.seek(self.start + start * math.prod(row) * dtype.itemsize)
-                for piece in _pieces(rows[at : at + stop - start]):
+                for piece in pieces(rows[at : at + stop - start]):
                     read = np.fromfile(file, dtype, len(piece) * math.prod(row))
                     piece[...] = Region(part=part if axis else None).of(read.reshape(-1, *row))
                 at += stop - start
@@ -70,6 +78,16 @@ class StoredTensor:
                 piece = np.fromfile(file, DTYPES[self.dtype], min(_PIECE, size - start))
                 total = zlib.crc32(piece.astype(dtype).tobytes(), total)
         return total
+
+
+def differ(tensors: Mapping[str, StoredTensor], turned: Collection[str], dtype: str) -> bool:
+    """Whether the keys of a tied weight have different values, in the model's dtype."""
+    if len(tensors) < 2:
+        return False
+    if len({key in turned for key in tensors}) == 1:
+        return len({each.checksum(np.dtype(dtype)) for each in tensors.values()}) > 1
+    arrays = (each.mapped().T if key in turned else each.mapped() for key, each in tensors.items())
+    return len({zlib.crc32(array.astype(dtype).tobytes()) for array in arrays}) > 1
 
 
 def find_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -86,7 +104,7 @@ def find_tensors(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         raise CheckpointError(f"There is no file or folder {path}. Check the path.")
     if path.suffix != ".json":
-        return _tensors_in(path)
+        return tensors_in(path)
     found, headers = {}, {}
     for key, name in read_index(path).items():
         if not (file := path.parent / name).is_file():
@@ -94,7 +112,7 @@ def find_tensors(path: Path) -> dict[str, StoredTensor]:
                 f"{file} is missing, and {path.name} puts `{key}` in it. {_AGAIN}"
             )
         if name not in headers:
-            headers[name] = _tensors_in(file, key)
+            headers[name] = tensors_in(file, key)
         if key not in headers[name]:
             raise CheckpointError(f"{file} lacks `{key}`, which {path.name} puts in it. {_AGAIN}")
         found[key] = headers[name][key]
@@ -121,14 +139,14 @@ def in_file_order(layout: Mapping[str, tuple[np.dtype, tuple[int, ...]]]) -> lis
 
 
 def write_tensors(
-    path: Path,
+    file: BinaryIO,
     layout: Mapping[str, tuple[np.dtype, tuple[int, ...]]],
     read: Callable[[str], np.ndarray],
-    metadata: Mapping[str, str],
+    format: str,
 ) -> int:
     """`read` gives one array at a time, in any float type. Returns the bytes of data."""
     keys = in_file_order(layout)
-    header: dict[str, Any] = {"__metadata__": metadata}
+    header: dict[str, Any] = {"__metadata__": {"format": MARKS[format]}}
     end = 0
     for key in keys:
         dtype, shape = layout[key]
@@ -137,12 +155,9 @@ def write_tensors(
         header[key] = {"dtype": name, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for key in keys:
-            file.writelines(_narrowed(key, p, layout[key][0]).tobytes() for p in _pieces(read(key)))
-        file.flush()
-        os.fsync(file.fileno())
+    file.write(len(text).to_bytes(8, "little") + text)
+    for key in keys:
+        file.writelines(_narrowed(key, p, layout[key][0]).tobytes() for p in pieces(read(key)))
     return end
 
 
@@ -154,20 +169,20 @@ def _narrowed(key: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return narrow
 
 
-def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+def pieces(array: np.ndarray) -> Iterator[np.ndarray]:
     """Views of consecutive rows."""
     rows = np.atleast_1d(array)
     step = max(_PIECE * len(rows) // max(rows.size, 1), 1)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
-def _tensors_in(file: Path, expected: str | None = None) -> dict[str, StoredTensor]:
+def tensors_in(file: Path, expected: str | None = None) -> dict[str, StoredTensor]:
     try:
         with safe_open(file, "numpy"):
-            start, header = _header(file)
+            start, header, metadata = _header(file)
     except SafetensorError as error:
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-            start, header = _header(file)
+            start, header, _ = _header(file)
             left = file.stat().st_size - start
             ends = sorted((entry["data_offsets"][1], key) for key, entry in header.items())
             if cut := next((key for end, key in ends if end > left), None):
@@ -176,16 +191,19 @@ def _tensors_in(file: Path, expected: str | None = None) -> dict[str, StoredTens
         raise CheckpointError(
             f"{file}{holding} is damaged, or is no safetensors file ({error}). {_AGAIN}"
         ) from None
+    mark = metadata.get("format")
     return {
-        key: StoredTensor(file, key, it["dtype"], tuple(it["shape"]), start + it["data_offsets"][0])
+        key: StoredTensor(
+            file, key, it["dtype"], tuple(it["shape"]), start + it["data_offsets"][0], mark
+        )
         for key, it in header.items()
     }
 
 
-def _header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data start, and the entry of each tensor."""
+def _header(path: Path) -> tuple[int, dict[str, Any], dict[str, str]]:
+    """Where the data start, the entry of each tensor, and the metadata."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(length, _LONGEST_HEADER)))
-    header.pop("__metadata__", None)
-    return 8 + length, header
+    metadata = header.pop("__metadata__", None) or {}
+    return 8 + length, header, metadata

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from passes.planner.choose import Choice, Planner
 from passes.planner.forecast import Forecast, forecast
 from passes.planner.plan import fitting_choice, plan_of
 from passes.planner.saved import FORMAT
+from transpiler import files
 from transpiler.cli import script
 from transpiler.cli.plan_notes import notes_on
 from transpiler.cli.search import show_layouts
@@ -26,6 +28,7 @@ from transpiler.cluster.resources import thread_settings
 from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
 
 _DEFAULT_FILE = "plan.json"
+_START = re.compile(rf'(?s).{{0,20}}"format":\s*"{FORMAT}"'.encode())
 
 
 @click.command()
@@ -67,9 +70,9 @@ def plan(
             "its options into the script, and plan that."
         )
     if profile and save is None:
-        save = _default_file()
-    if save and not save.parent.is_dir():
-        raise TranspileError(f"There is no folder {save.parent} to save the plan in.")
+        save = Path(_DEFAULT_FILE)
+    if save:
+        _check_place(save)
     if profile and world_size > 0:  # as `run` would set them, and before Paddle is imported
         os.environ.update(thread_settings(world_size))
     imported = script.import_script(world_size, **source)
@@ -93,16 +96,17 @@ def plan(
         _save(planner, choice, save)
 
 
-def _default_file() -> Path:
-    path = Path(_DEFAULT_FILE)
-    if path.is_dir() or (path.exists() and FORMAT.encode() not in path.read_bytes()[:100]):
-        raise TranspileError(f"{path} exists and is not a saved plan. Name a file with --save.")
-    return path
+def _check_place(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise TranspileError(f"There is no folder {path.parent} to save the plan in.")
+    if path.is_dir() or files.holds_other_than(path, _START):
+        raise TranspileError(f"{path} exists and is not a saved plan. Name another with --save.")
 
 
 def _save(planner: Planner, choice: Choice, path: Path) -> None:
     try:
-        path.write_text(planner.to_save(choice).to_json())
+        _check_place(path)  # again, since the script may have written there
+        files.write_text(path, planner.to_save(choice).to_json())
     except OSError as error:
         raise TranspileError(f"The plan cannot be saved as {path}: {error.strerror}.") from error
     click.echo(

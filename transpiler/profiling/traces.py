@@ -1,6 +1,7 @@
 """The timeline of a real step, with all ranks on one clock."""
 
 import os
+import re
 import time
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from passes.errors import TranspileError
 from passes.planner.sublayers import by_stage
+from transpiler import files
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.pictures import Span, chrome_trace, draw_svg
@@ -15,6 +17,10 @@ from transpiler.runtime.pipeline import Pipeline
 
 _CALL = "save_trace"
 _CLOCK_READINGS = 16
+_STARTS = re.compile(  # of a trace and of a picture, as they are drawn here
+    rb'{"traceEvents": \[{"name": "process_name", "ph": "M", "pid": \d+, "tid": 0,'
+    rb'|<svg [^>]*fill="#1f2328">'
+)
 
 
 def save_trace(main: Any, path: str | os.PathLike[str]) -> None:
@@ -39,7 +45,11 @@ def save_trace(main: Any, path: str | os.PathLike[str]) -> None:
             draw = partial(draw_svg, title=title) if suffix == ".svg" else partial(chrome_trace)
             text = draw(spans, sublayers=by_stage(pipeline.compiled.plan.placed))
             try:
-                Path(path).write_text(text, encoding="utf-8")
+                if files.holds_other_than(Path(path), _STARTS):
+                    raise TranspileError(
+                        f"{path} exists, and {_CALL} did not write it. Give another path."
+                    )
+                files.write_text(Path(path), text)
             except OSError as error:
                 raise TranspileError(
                     f"{_CALL} cannot write {path}: {error.strerror}. Give another path."

@@ -65,12 +65,15 @@ def with_expert():
         return models.classify(expert(h))
 
 
-def same_layout_is_bit_identical(folder):
-    for same in [
-        laid_out(2, noisy, seed_by_rank=True, strategy=SHARDING | AMP | MERGE),
-        laid_out(1, noisy, strategy=LOCAL_SGD),
-        laid_out(1, with_expert, seed_by_rank=True),
-    ]:
+def same_layout_is_bit_identical(parent):
+    for number, same in enumerate(
+        [
+            laid_out(2, noisy, seed_by_rank=True, strategy=SHARDING | AMP | MERGE),
+            laid_out(1, noisy, strategy=LOCAL_SGD),
+            laid_out(1, with_expert, seed_by_rank=True),
+        ]
+    ):
+        folder = parent / str(number)
         with running(same, 3) as run:
             save_checkpoint(folder, run.main)
             run.step(3), run.step(4)
@@ -135,11 +138,14 @@ def refusals_reach_all_ranks(folder):
         if fleet.is_first_worker():
             saved[-1].write_bytes(saved[-1].read_bytes()[:-4] + b"\0\0\0\1")
         refused("altered", load_checkpoint, folder, run.main)
+    with running(laid_out(2, noisy)) as run:
+        before = scope_of()
+        refused("another model|this model does not have", save_checkpoint, folder, run.main)
     with running(laid_out(1, with_expert), 1) as run:
-        save_checkpoint(folder, run.main)
+        save_checkpoint(folder / "expert", run.main)
     with running(laid_out(2, with_expert)) as run:
         before = scope_of()
-        refused("is_distributed", load_checkpoint, folder, run.main)
+        refused("is_distributed", load_checkpoint, folder / "expert", run.main)
 
 
 def a_stop_request_on_one_rank_reaches_all(folder):

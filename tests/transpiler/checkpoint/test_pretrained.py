@@ -62,6 +62,7 @@ def test_weights_come_back_in_any_float_type(trainer, weights, tmp_path, dtype, 
     for key, array in weights.items():
         assert np.array_equal(own[key], array.T.astype("float32"))
     assert np.array_equal(own["twin.weight"], own["b.weight"])
+    (tmp_path / "part-e.safetensors").unlink()  # which has `extra`
     for _ in range(2):  # each replaces what is there
         transpiler.save_weights(trainer, tmp_path, format="torch", dtype=dtype)
     again = saved_in(tmp_path)

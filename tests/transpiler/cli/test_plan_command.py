@@ -109,6 +109,8 @@ def test_refusals(plan, tmp_path):
     assert "no folder" in plan("--save", "nowhere/plan.json", code=2).stderr
     (tmp_path / "plan.json").write_text("someone's notes")
     assert "is not a saved plan" in plan("--profile", code=2).stderr
+    assert "is not a saved plan" in plan("--save", "plan.json", code=2).stderr
+    assert (tmp_path / "plan.json").read_text() == "someone's notes"
 
 
 def test_other_hardware(plan, tmp_path):
