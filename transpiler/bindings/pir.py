@@ -130,6 +130,22 @@ def inserting_before(op: Operation) -> Iterator[None]:
                 new.callstack = op.callstack
 
 
+def leave_state_alone(block: Any) -> None:
+    """Makes the ops that would overwrite state, and those after them, use a copy of it."""
+    copies: dict[int, Value] = {}
+    for op in block.ops:
+        nested = list(walk([op]))
+        for each in nested:
+            for index in overwritten_operands(each).values():
+                state = each.operand_source(index)
+                if state.initialized() and state.persistable and identity(state) not in copies:
+                    with inserting_before(op):
+                        copies[identity(state)] = ops.assign(state)
+        for operand in (operand for each in nested if copies for operand in each.operands()):
+            if (copy := copies.get(identity(operand.source()))) is not None:
+                operand.set_source(copy)
+
+
 def read_through_copy(value: Value, readers: Sequence[Operation], before: Operation) -> None:
     """Makes `readers` take a copy of the value, made in the current program just before an op."""
     pir.set_insertion_point(before)
@@ -221,6 +237,30 @@ def enter_test_mode(program: Program) -> None:
             op.set_bool_attr("is_test", True)
         if op.name() == "cf.tuple_push":
             op.erase()
+
+
+def protect_written(program: Program) -> None:
+    """Keeps Paddle's in-place pass from computing in the memory of an input or of state.
+
+    That pass spares what is declared or persistable, but takes the result of a write to it for a
+    temporary, which its last reader may overwrite.
+    """
+    kept: set[int] = set()
+    for op in walk(program.global_block().ops):
+        name, results = op.name(), []
+        if name == "pd_op.data":
+            kept.add(identity(op.result(0)))
+        elif name == "builtin.combine" and any(each.persistable for each in op.operands_source()):
+            kept.add(identity(op.result(0)))
+        elif name == "builtin.split" and identity(op.operand_source(0)) in kept:
+            results = op.results()
+        elif name.endswith("_"):
+            written = overwritten_operands(op).items()
+            results = [op.result(n) for n, old in written if identity(op.operand_source(old)) in kept]
+        for result in results:
+            kept.add(identity(result))
+            if result.initialized() and not is_list(result) and not result.use_empty():
+                result.persistable = True
 
 
 def set_shape(value: Value, shape: Sequence[int]) -> None:

@@ -1,11 +1,11 @@
-"""Imports a program that only computes: it has no gradients and no optimizer."""
+"""Imports a program that only computes: it has no optimizer, and changes no state."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import paddle
 
-from passes.ir import FORWARD, Program, row_types
+from passes.ir import FORWARD, Op, Program, row_types
 from passes.settings import Settings
 from transpiler.bindings import guards, pir
 from transpiler.bindings.autodiff import AutodiffTrace
@@ -26,6 +26,7 @@ def import_forward(
     main, mapping = pir.clone_program(user_main)
     refuse_collectives(main.global_block().ops)
     with guards.unmarked(), paddle.static.program_guard(main, startup):
+        pir.leave_state_alone(main.global_block())
         amp = (
             cast_forward(settings.amp_configs, user_main, main, mapping)
             if settings.amp
@@ -40,13 +41,13 @@ def import_forward(
             importer.name_of(mapping.look_up(value))
     loss_name = None if loss is None else importer.name_of(mapping.look_up(loss))
     graph = Program(
-        tuple(importer.ops),
+        tuple(map(_in_own_mode, importer.ops)),
         importer.types | row_types(importer.types[loss_name] if loss_name else None),
         tuple(importer.feeds),
         importer.state,
         initialisers,
         loss=loss_name,
-        inner=tuple(importer.inner),
+        inner=tuple(map(_in_own_mode, importer.inner)),
     )
     # A batch for prediction may lack inputs that training has, such as the labels.
     axes = {n: axis for n, axis in (settings.batch_axes or {}).items() if n in graph.feeds}
@@ -64,3 +65,14 @@ def import_forward(
         [],
         [],
     )
+
+
+def _in_own_mode(op: Op) -> Op:
+    """Says that an op trains in a way that outlasts an evaluation's setting of `is_test`."""
+    if op.attrs.get("is_test", True):
+        return op
+    if op.random:
+        return replace(op, attrs={k: v for k, v in op.attrs.items() if k != "is_test"})
+    if "trainable_statistics" in op.attrs:
+        return replace(op, attrs={**op.attrs, "trainable_statistics": True})
+    return op

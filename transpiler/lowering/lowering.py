@@ -44,7 +44,8 @@ class Lowering:
     ) -> "Lowering":
         part = TensorRank(program, tensor_rank) if program.splits else None
         types = program.types_on(tensor_rank)
-        return Lowering(imported.originals, types, test_mode, part)
+        # A program with no optimizer was built in the mode that it is to run in.
+        return Lowering(imported.originals, types, test_mode and bool(imported.params_grads), part)
 
     def lower(self, block: Block, on_host: Collection[str] = ()) -> pir.Program:
         """The inputs `on_host` stay there. Paddle moves all others to the executor's device."""
@@ -70,6 +71,7 @@ class Lowering:
                 pir.publish(values[name], published(name))
         pir.share_constants(program)
         pir.drop_unpopped_pushes(program)
+        pir.protect_written(program)
         if self.test_mode:
             pir.enter_test_mode(program)
         return program

@@ -1,6 +1,7 @@
 """Makes Paddle's values act as eager tensors do while a Layer is traced, or refuse."""
 
 import contextlib
+import dis
 import functools
 import math
 import sys
@@ -11,7 +12,7 @@ import paddle
 
 from transpiler.bindings import pir
 from transpiler.bindings.patching import Patch, Patches, Plain
-from transpiler.tracing import py_layers
+from transpiler.tracing import nests, py_layers, scalars
 from transpiler.tracing.callers import is_users
 from transpiler.tracing.recording import Recording
 from transpiler.tracing.sizes import ON_DATA, Number
@@ -22,6 +23,7 @@ _COMPUTE_WITH_SIZES = ("kl_div", "rnnt_loss")
 _AS_PYTHON = frozenset(
     "numpy tolist item __bool__ __int__ __float__ __index__ __array__ __complex__".split()
 )
+_LONGEST_LOOP = 1000  # of subscripts that may be waiting for an IndexError
 _MAKE_TENSORS = ("detach", "clone", "contiguous")  # these crash in static mode
 _FLAGS = {"stop_gradient": True, "trainable": False, "requires_grad": False}  # and what stops
 # The in-place ops that are not their namesake followed by an assignment.
@@ -175,15 +177,26 @@ def eager_only(run: Recording, plain: Plain, value: pir.Value, name: str) -> Any
 
 
 def assign(run: Recording, plain: Plain, x: Any, output: Any = None) -> Any:
-    if output is None or not _for_user():
+    if output is None:
+        return scalars.constant(plain, x)
+    if not _for_user():
         return plain(x, output)
     return run.overwrite(run.value_of(output), plain(x))
 
 
-def to_tensor(run: Recording, plain: Plain, data: Any, *args: Any) -> Any:
-    """Paddle would return the value itself, and set its `stop_gradient`."""
-    data = run.value_of(data)
-    return plain(paddle.assign(data.detach()) if pir.is_value(data) else data, *args)
+def to_tensor(run: Recording, plain: Plain, data: Any, dtype: Any = None, *args: Any) -> Any:
+    """Paddle would return a value itself, and set its `stop_gradient`."""
+    if isinstance(data, Number) and data.python_type is float:
+        dtype = dtype or paddle.get_default_dtype()
+    if pir.is_value(data := run.value_of(data)):
+        return plain(paddle.assign(data.detach()), dtype, *args)
+    if all(isinstance(each, int | float | np.generic) for each in nests.leaves(data).values()):
+        array = np.array(data)
+        if dtype or array.dtype == np.int64:  # Paddle would go through the default dtype
+            data = array
+    if dtype and "float" in str(dtype):
+        return plain(data, dtype, *args)
+    return scalars.constant(lambda each: plain(each, dtype, *args), data)
 
 
 def view(run: Recording, plain: Plain, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -218,15 +231,22 @@ def initialise(run: Recording, plain: Plain, initialiser: Any, target: Any, *arg
 
 
 def get_item(run: Recording, plain: Plain, value: pir.Value, index: Any) -> Any:
-    if _for_user():
-        run.indexings += 1
-        if run.most_indexings is not None and run.indexings > run.most_indexings:
-            run.refuse("This loops over an axis whose size is free. Use ops on the whole tensor.")
+    """Python iterates by asking for items 0, 1, ... until one fails, which here none would."""
+    if type(index) is int and value.is_dense_tensor_type() and value.shape[:1] == [-1]:
+        caller = sys._getframe(2)
+        is_subscript = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("BINARY_")
+        place = pir.identity(value), caller.f_code, caller.f_lasti
+        if run.indexed == (*place, index - 1) and (not is_subscript or index > _LONGEST_LOOP):
+            run.refuse(
+                "This loops over an axis whose size is free, or depends on the data. Use ops on "
+                "the whole tensor, or loop over a fixed range and mask."
+            )
+        run.indexed = (*place, index)
     return plain(value, index)
 
 
 def set_item(run: Recording, plain: Plain, value: pir.Value, index: Any, new: Any) -> None:
-    if isinstance(new, int | float):  # the gradient of the op for numbers ignores the assignment
+    if isinstance(new, int | float | np.number):  # the op for numbers has a wrong gradient
         new = paddle.full([], new, value.dtype)
     elif isinstance(new, Number):
         new = _Value(new).astype(value.dtype)
@@ -260,6 +280,13 @@ def tensor_operator(
 
 
 def value_operator(run: Recording, name: str, plain: Plain, value: pir.Value, other: Any) -> Any:
+    if isinstance(other, np.integer | np.floating):
+        other = other.item()
+    if isinstance(other, int | float):
+        return scalars.operate(run, name, plain, value, other)
+    if isinstance(other, complex):
+        is_double = value.dtype in (paddle.float64, paddle.complex128)
+        other = np.array(other, "complex128" if is_double else "complex64")
     if isinstance(other, np.ndarray):
         other = paddle.assign(other)
     elif isinstance(other, str | list | tuple | dict):  # Paddle would crash
@@ -349,12 +376,13 @@ PATCHES = (
     Patch("paddle.static", "gradients", gradients, "Heeds `create_graph`."),
     Patch("paddle.amp.auto_cast:", "amp_guard", auto_cast, "Has no effect on the CPU."),
     Patch("paddle.nn.initializer.Initializer", "__call__", initialise, "Refuses, with the line."),
-    Patch(_VALUE, "__getitem__", get_item, "Ends a loop over a free axis."),
+    Patch(_VALUE, "__getitem__", get_item, "Refuses a loop over an axis of unknown size."),
     Patch(_VALUE, "__setitem__", set_item, "Works in place."),
     Patch("paddle.pir.core", "_convert_into_value", as_value, "Names weights by their keys."),
     Patch(_TENSOR, "__getattribute__", tensor_attribute, "Traces an eager tensor's methods."),
     Patches(_TENSOR, f"{_BINARY}|{_OTHERS}", tensor_operator, "Traces its operators."),
     Patches(_VALUE, _BINARY, value_operator, "Takes an eager tensor or an array."),
+    *scalars.PATCHES,
     Patch(_LAYER, "__setattr__", set_attribute, "Replaces a buffer as eager code does."),
     Patch(_LAYER, "register_buffer", register_buffer, "Does the same."),
     Patch(_LAYER, "_dygraph_call_func", call_layer, "Notes each op's sublayer."),

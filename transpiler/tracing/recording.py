@@ -32,7 +32,7 @@ class Overwrite(NamedTuple):
 
 
 class Recording:
-    """Ops go to the current program. With `sizes`, the inputs have free sizes, like theirs."""
+    """Ops go to the current program. If `is_free`, the inputs have free sizes, like `sizes`."""
 
     def __init__(
         self,
@@ -41,29 +41,40 @@ class Recording:
         paths: Mapping[int, str],
         sizes: Sizes,
         training: bool,
+        is_free: bool,
     ) -> None:
-        self.weights, self.sizes, self.training = weights, sizes, training
+        self.weights, self.sizes, self.training, self.is_free = weights, sizes, training, is_free
         self.trained, self.paths = trained, paths  # by the ids of tensors, and of Layers
         self.main, self.startup = paddle.static.Program(), paddle.static.Program()
         self.block = self.main.global_block()
         self.state: dict[str, pir.Value] = {}
         self.inputs: dict[int, str] = {}  # by identity, as are the next
         self.state_names: dict[int, str] = {}
-        self.most_indexings: int | None = None  # None unless the inputs have free sizes
+        self.is_double = any(each.dtype == paddle.float64 for each in weights.tensors.values())
+        self.quotients: list[tuple[pir.Value, float]] = []  # that are products, and their divisors
         self.read_by_python: set[str] = set()  # the tensors whose contents went into the trace
         self.outside_the_call: Callable[[Callable[[], Any]], Any] = lambda function: function()
         self.refusal: TranspileError | None = None  # in case the model catches it
-        self.start_call()
-
-    def start_call(self) -> None:
         self.guards: list[Guard] = []
         self.reads: list[Shape] = []
-        self.indexings = 0
+        self.calls = 0
+        self.reads_earlier_number = False  # one that an earlier call left in Python's state
+        self._at_start: dict[str, pir.Value] = {}
+        self.start_call()
+
+    def keep_changes(self) -> None:
+        """Each later call starts from the weights as they are now, such as after `eval()`."""
+        self._at_start = {name: _Value(handle) for name, handle in self._handles.items()}
+
+    def start_call(self) -> None:
+        self.calls += 1
+        self.guards, self.reads = [], []
+        self.indexed: tuple[Any, ...] = ()  # the latest index into an axis of unknown size
         self.overwrites: list[Overwrite] = []
         self.results: dict[str, Any] = {}  # of each sublayer
         self.recomputed: list[Any] = []  # what went into and came out of fleet's recompute
         self.replaced: dict[tuple[int, str], tuple[Any, Any]] = {}  # a Layer, and its own buffer
-        self._handles: dict[str, pir.Value] = {}
+        self._handles = {name: _Value(value) for name, value in self._at_start.items()}
         self._frozen: set[str] = set()  # the weights that this call has frozen
         self._entries: list[tuple[int, str]] = [(-1, "")]  # from which op on, which sublayer
 
@@ -101,7 +112,7 @@ class Recording:
 
     def shape_of(self, value: pir.Value, shape: Any) -> Any:
         """As eager code sees it, with a Number for each free size."""
-        index, is_free = len(self.reads), self.most_indexings is not None
+        index = len(self.reads)
         self.reads.append(tuple(shape))
         if -1 not in shape:
             return shape
@@ -114,7 +125,7 @@ class Recording:
                     raise UnknownSize
                 return size
 
-            return Number(whole[axis], self, formula if is_free else None)
+            return Number(whole[axis], self, formula if self.is_free else None)
 
         return [number(axis) if size == -1 else size for axis, size in enumerate(shape)]
 
@@ -124,6 +135,8 @@ class Recording:
 
     def state_behind(self, value: pir.Value) -> pir.Value | None:
         """The parameter or buffer that a value is, or that it was detached from."""
+        if name := self._name_of_handle(value):
+            return self.state[name]
         while (op := value.get_defining_op()) and op.name() == "pd_op.share_data_":
             value = op.operand_source(0)
         name = self.state_names.get(pir.identity(value))
@@ -151,8 +164,7 @@ class Recording:
 
     def stop_gradient(self, value: pir.Value, stops: bool) -> None:
         """For later uses. In a graph, the flag would also stop the gradients of earlier ones."""
-        name = next((name for name, handle in self._handles.items() if handle is value), None)
-        if name is None:
+        if (name := self._name_of_handle(value)) is None:
             if stops and not value.stop_gradient:
                 value.value_assign(value.detach())
             value.stop_gradient = stops
@@ -168,12 +180,17 @@ class Recording:
                     value.value_assign(self.state[name])
             object.__setattr__(tensor, "stop_gradient", stops)
 
+    def _name_of_handle(self, value: pir.Value) -> str | None:
+        return next((name for name, handle in self._handles.items() if handle is value), None)
+
     def replace_buffer(self, layer: Any, name: str, new: pir.Value) -> None:
         """A buffer that the next call could read is state. Any other is a local variable."""
         buffers = vars(layer)["_buffers"]
         own = self.replaced.get((id(layer), name), (None, buffers[name]))[1]
         if isinstance(own, paddle.Tensor):
             known = self.weights.name_of(own)
+            if self.weights.has_key(own) or known in self._handles:
+                new = self._shaped_like(self.declared(known), new)
             fits = new.stop_gradient and pir.type_of(new) == self.weights.type_of(known)
             if fits or self.weights.has_key(own) or known in self._handles:
                 state = self.declared(known)
@@ -185,7 +202,7 @@ class Recording:
 
     def write_state(self, state: pir.Value, new: pir.Value) -> pir.Value:
         """Returns what later ops are to read. Outside training, the change lasts for one call."""
-        name = self.state_names[pir.identity(state)]
+        name, new = self.state_names[pir.identity(state)], self._shaped_like(state, new)
         if pir.type_of(new) != pir.type_of(state):
             self.refuse(
                 f"This makes `{name}` {pir.type_of(new)}, but it is {pir.type_of(state)}, and "
@@ -202,6 +219,14 @@ class Recording:
         pir.ops.assign_out_(new, state)
         state.stop_gradient = not learns
         return state
+
+    def _shaped_like(self, state: pir.Value, new: pir.Value) -> pir.Value:
+        """Paddle cannot infer every size, such as that of a queue that is cut to its length."""
+        own, wanted = pir.type_of(new).shape, pir.type_of(state).shape
+        sizes = self.shape_of(new, own)
+        if -1 in own and len(own) == len(wanted) and all(a == b for a, b in zip(sizes, wanted)):
+            return new.reshape(wanted)
+        return new
 
     def enter(self, path: str) -> str:
         """Returns the path of the sublayer that was running."""

@@ -62,6 +62,9 @@ class Guard(NamedTuple):
 class Guarding(Protocol):
     guards: list[Guard]
     sizes: Sizes
+    is_double: bool  # the model has float64 weights
+    calls: int
+    reads_earlier_number: bool
 
     def refuse(self, message: str) -> NoReturn: ...
 
@@ -74,7 +77,12 @@ class Number(_Value):  # type: ignore[misc, valid-type]
 
     def __init__(self, value: pir.Value, run: Guarding, formula: Formula | None = None) -> None:
         super().__init__(value)
-        self.run, self.formula = run, formula
+        self.run, self._formula, self._call = run, formula, run.calls
+
+    @property
+    def formula(self) -> Formula | None:
+        self.run.reads_earlier_number |= self._call != self.run.calls
+        return self._formula
 
     def __hash__(self) -> int:
         if self.formula and is_users(sys._getframe(1)):
@@ -162,7 +170,7 @@ def _method(name: str, is_reflected: bool, is_comparison: bool) -> Callable[[Num
         dtype = "int64"
         if name == "truediv" or is_negative_power or any(map(_is_float, operands)):
             is_double = any(getattr(each, "dtype", None) == paddle.float64 for each in operands)
-            dtype = "float64" if is_double else "float32"
+            dtype = "float64" if is_double or self.run.is_double else "float32"
         values = (_Value(n).astype(dtype) if isinstance(n, Number) else n for n in operands)
         return Number(function(*values), self.run, formula)
 

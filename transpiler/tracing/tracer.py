@@ -19,7 +19,7 @@ from passes.errors import TranspileError
 from passes.ir import Type
 from transpiler.bindings import eager, guards, pir
 from transpiler.bindings.patching import applied
-from transpiler.tracing import comparing, eager_ops, nests
+from transpiler.tracing import comparing, eager_ops, nests, scalars
 from transpiler.tracing.batches import ModelBatch
 from transpiler.tracing.callers import users_line
 from transpiler.tracing.python_state import PythonState, Slots, line_that_changes
@@ -86,22 +86,22 @@ class Tracer:
         python = PythonState(self.roots)
         with python.discovering():
             fixed = self._fixed(batch, shapes, python)
-        run = self._recording(Sizes(shapes, lambda: fixed.reads))
-        run.most_indexings = fixed.indexings
+        run = self._recording(Sizes(shapes, lambda: fixed.reads), is_free=True)
         with self._building(run, python):
+            before = comparing.described(run.block.ops)
             call = self._caller(run, batch, declared)
             result = call()
             trace, digests, ops = self._first_call(run, result, declared, python)
-            self._check_second_call(run, call, trace, digests, python)
+            self._check_second_call(run, call, trace, digests, python, before)
             comparing.check_free_sizes(ops, comparing.described(fixed.block.ops))
         run.outside_the_call = lambda function: self._call_later(run, python, function)
         self._check_counts(trace, batch, shapes)
         return trace
 
-    def _recording(self, sizes: Sizes) -> Recording:
+    def _recording(self, sizes: Sizes, is_free: bool = False) -> Recording:
         paths = {id(layer): path for path, layer in self.model.named_sublayers()}
         with eager.static_mode():
-            return Recording(self.weights, self.trained, paths, sizes, self.training)
+            return Recording(self.weights, self.trained, paths, sizes, self.training, is_free)
 
     def _fixed(self, batch: ModelBatch, shapes: Shapes, python: PythonState) -> Recording:
         run = self._recording(Sizes(shapes, list))
@@ -122,9 +122,8 @@ class Tracer:
         ):
             try:
                 if not self.training:
-                    self.model.eval()
-                elif not self.model.training:  # otherwise, sublayers keep the modes they were given
-                    self.model.train()
+                    _as_eager(run, self.model.eval)  # it may be the user's, and change weights
+                    run.keep_changes()
                 yield
             finally:
                 python.restore()
@@ -158,6 +157,9 @@ class Tracer:
         ops, results = comparing.described(run.block.ops), nests.leaves(result).values()
         comparing.check_overwrites(run, ops, results)
         main, mapping = pir.clone_program(run.main)
+        divisors = {pir.identity(mapping.look_up(each)): by for each, by in run.quotients}
+        with paddle.static.program_guard(main, run.startup):
+            scalars.divide_exactly(main.global_block(), divisors)
 
         def cloned(nest: Any) -> list[pir.Value]:
             return [mapping.look_up(value) for value in nests.values_in(nest) if mapping.has(value)]
@@ -186,6 +188,7 @@ class Tracer:
         trace: Trace,
         digests: comparing.Digests,
         python: PythonState,
+        before: comparing.Described,
     ) -> None:
         after_first, last_op, known = (
             PythonState(self.roots, python),
@@ -196,7 +199,7 @@ class Tracer:
         if change := after_first.first_change():
             _refuse_change(*change, call)
         ops = comparing.described(op for op in run.block.ops if op.id() > last_op)
-        if digests.of_call(ops, results) != trace.digest:
+        if digests.of_call([*before, *ops], results) != trace.digest:
             lines = (line for digest, line in digests.sources.items() if digest not in known)
             raise TranspileError(
                 "A second call of the model computes something else here, so it depends on a "
@@ -226,7 +229,7 @@ class Tracer:
 
     def _call_later(self, run: Recording, python: PythonState, function: Callable[[], Any]) -> Any:
         """For a PyLayer's backward, which autodiff calls. No batch gives it sizes to branch on."""
-        run.most_indexings, before = None, PythonState(self.roots, python)
+        run.is_free, before = False, PythonState(self.roots, python)
         try:
             with before.discovering():
                 result = _as_eager(run, function)
@@ -251,7 +254,7 @@ def _as_eager(run: Recording, function: Callable[[], Any]) -> Any:
     except Exception as error:
         if isinstance(error, TranspileError) or run.refusal:
             raise run.refusal or error from None
-        free = ", with its inputs' sizes free" * (run.most_indexings is not None)
+        free = ", with its inputs' sizes free" if run.is_free else ""
         raise TranspileError(
             f"The model fails here when it is traced{free}. If it runs in eager mode on this "
             f"batch, write this line with other ops.\n{type(error).__name__}: {error}",
