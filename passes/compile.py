@@ -98,7 +98,7 @@ def compile_training(
         return _compile_inference(plan, batch_inputs, observe)
     inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
     program, phases = _sections(plan, inputs, fetched, observe)
-    program = _apply(_training_passes(plan), program, observe)
+    program = _apply(_training_passes(plan, phases.analysis), program, observe)
     program = _apply(plan.settings.passes, program, observe, run_users_pass)
     return Compiled(program, plan, phases, inputs, verify(program, plan, inputs, fetched))
 
@@ -128,19 +128,21 @@ def _sections(
     ), phases
 
 
-def _training_passes(plan: Plan) -> Iterator[Pass]:
+def _training_passes(plan: Plan, analysis: BatchAnalysis) -> Iterator[Pass]:
     settings, replicas = plan.settings, plan.layout.mesh.data
     yield ScaleLoss(settings.accumulate_steps, plan.gradient_replicas)
     yield Accumulate()
     if settings.cpu_speedups:
         yield BiasGradients()
-    yield Recompute(settings.recompute, frozenset(settings.checkpoints))
+    yield Recompute(
+        settings.recompute, frozenset(settings.checkpoints), plan.layout.mesh.tensor > 1
+    )
     if any(task.kind == Section.W for task in plan.schedule.ranks[0]):
         yield SplitBackward()
     yield HoldState()
     yield PlaceUpdates(plan.gradient_replicas)
     yield PlaceStartup()
-    yield from _strategy_passes(settings, plan.layout.mesh)
+    yield from _strategy_passes(settings, plan.layout.mesh, analysis)
     yield from _tensor_passes(plan)
     if settings.cpu_speedups:
         yield from (FuseLinear(), FasterKernels(), FastForms())
@@ -161,13 +163,13 @@ def _tensor_passes(plan: Plan) -> list[Pass]:
     return [*passes, NarrowWeights(amp.dtype)] if amp.use_pure_fp16 else passes
 
 
-def _strategy_passes(settings: Settings, mesh: Mesh) -> Iterator[Pass]:
+def _strategy_passes(settings: Settings, mesh: Mesh, analysis: BatchAnalysis) -> Iterator[Pass]:
     """Each wraps the update section as the ones before it left it."""
     merge, local = settings.gradient_merge_configs, settings.localsgd_configs
     if settings.sharding:
         yield ShardUpdates(mesh.data, settings.bucket_bytes, mesh.tensor)
     if settings.amp:
-        yield DynamicLossScale(settings.amp_configs)
+        yield DynamicLossScale(settings.amp_configs, analysis.nonlinear)
     if merge.k_steps > 1:
         yield MergeGradients(merge.k_steps, merge.avg)
     if settings.localsgd:  # it counts updates, which gradient merge makes rarer

@@ -28,8 +28,12 @@ def cost_of_whole_batch(phases: Phases) -> str | None:
     program, cause = phases.program, _cause(phases)
     sizes = {n: program.types[n].size for n, s in program.state.items() if s.kind == "parameter"}
     share = math.ceil(100 * sum(sizes[name] for name in names) / max(sum(sizes.values()), 1))
-    if phases.first_mixing(phases.analysis) in phases.analysis.unknown:
+    index = phases.first_mixing(phases.analysis)
+    if index in phases.analysis.unknown:
         why, way_out = "has no rule, so it may mix rows", "Declare its rule with passes.ops.rule"
+    elif index in phases.analysis.in_backward:
+        why = "has a backward function that may need the whole batch's gradient"
+        way_out = "Make that function treat each row by itself"
     else:
         why, way_out = "needs all rows of the batch at once", "Keep the rows apart there"
     return (

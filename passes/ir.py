@@ -92,6 +92,8 @@ class Trait(StrEnum):
     AMP = "amp"  # it works in 16 bits
     MAY_BE_EMPTY = "may_be_empty"  # the data decides an operand's size, which may be 0
     EVERYWHERE = "everywhere"  # each stage that uses it is to get a copy
+    OWN_BACKWARD = "own_backward"  # a backward op that runs a function of the user's
+    SIDE_LOSS = "side_loss"  # it adds to the loss what a Python layer's backward had injected
     FAST_FORM = "fast_form"  # lowering builds it from other kernels
 
 
@@ -222,6 +224,7 @@ class Program:
     # The blocks of control flow, for analysis only. An op's `forward` is the key of the op that
     # holds it. A block starts with "enter", which names that op's inputs and then the block's
     # arguments, and ends with "yield", which has its results and then the inputs' last values.
+    # The yield's attribute "saved" names what a Python layer keeps for its backward block.
     inner: tuple[Op, ...] = ()
     primals: Mapping[str, str] = field(default_factory=dict)  # what each gradient is of
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # as the user gave them

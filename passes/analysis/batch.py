@@ -10,12 +10,13 @@ from passes.analysis.combining import combine
 from passes.analysis.constants import describe_constant
 from passes.analysis.control_flow import ControlFlow
 from passes.analysis.gradient_ops import GradientOps
+from passes.analysis.own_backward import OwnBackward, gradient_operands
 from passes.analysis.pointers import pointers_after
 from passes.analysis.rows import RowFlow
 from passes.analysis.selections import Selections
 from passes.analysis.shapes import Shapes
 from passes.analysis.sizes import Extent, has_rows, row_symbol
-from passes.ir import BACKWARD, FORWARD, ROW_COUNTS, Op, Program
+from passes.ir import FORWARD, ROW_COUNTS, Op, Program, Trait
 from passes.ops import structures as s
 from passes.ops.dims import Dims
 from passes.ops.registry import dims_of
@@ -33,9 +34,12 @@ class BatchAnalysis:
     mixing: set[int] = field(default_factory=set)  # these need all rows at once
     early: set[int] = field(default_factory=set)  # so do these, but only those of the feed
     unknown: set[int] = field(default_factory=set)  # of `mixing`, those that have no rule
+    in_backward: set[int] = field(default_factory=set)  # and those whose backward function mixes
     baked: set[int] = field(default_factory=set)  # these work only on the declared number of rows
     # By an op's first result, the sizes that it takes for numbers, and so for the whole batch's.
     whole_sizes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # By key, the backward ops that may not be linear in their gradients, and those operands.
+    nonlinear: dict[int | None, tuple[int, ...]] = field(default_factory=dict)
 
     def denominator(self, quotient: Op) -> str:
         """The count that the cause of a QUOTIENT divides by."""
@@ -130,7 +134,7 @@ class _Analyser:
             self.index = index
             if op.role == FORWARD:
                 self._visit(op)
-            elif op.role == BACKWARD and op.key in self.control.blocks:
+            elif Trait.OWN_BACKWARD in op.traits:
                 self._check_own_backward(op)
         return self.analysis
 
@@ -319,14 +323,22 @@ class _Analyser:
 
     def _check_own_backward(self, op: Op) -> None:
         """A backward function of the user's can mix rows that its forward function keeps apart."""
-        given = [self.control.traced(self.program.primals.get(name, name)) for name in op.inputs]
+        analysis, read = self.analysis, {name for each in self.program.ops for name in each.inputs}
+        own = OwnBackward(op, self.program, self.control, read)
+        if not own.is_linear():
+            analysis.nonlinear[op.key] = gradient_operands(op, self.program)
+        forward = {n for n, each in enumerate(self.program.ops) if each.key == op.forward}
+        if forward & analysis.mixing:
+            return
         self.depth, self.in_backward = 1, True
         try:
-            for block in self.control.blocks[op.key]:
-                self.control.through(block, given)
+            own.check_rows()
         except MixesRows:
-            ops = enumerate(self.program.ops)
-            self.analysis.mixing.update(n for n, each in ops if each.key == op.forward)
+            analysis.mixing |= forward
+            analysis.in_backward |= forward
+            sums_up = any(self.facts[name].kind in STATISTICS for name in own.forward.outputs)
+            if sums_up and self.shapes.symbols.batch.declared:  # which it may divide by
+                analysis.baked |= forward
         self.depth, self.in_backward = 0, False
 
     def _mixes(self, op: Op, dims: Dims | None, inputs: list[BatchFact], early: bool) -> None:
@@ -346,7 +358,7 @@ class _Analyser:
             self.facts[name] = replace(fact, early=is_early)
         has_results = any(self.facts[name].kind is Kind.ROWS for name in fresh)
         if self.depth:
-            if (has_results or op.overwrites) and not (self.in_backward and dims is None):
+            if has_results or op.overwrites:
                 raise MixesRows
             return
         (analysis.early if is_early else analysis.mixing).add(self.index)

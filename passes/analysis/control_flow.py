@@ -69,13 +69,28 @@ class ControlFlow:
         fact = self.facts.get(name, BatchFact(Kind.INVARIANT))
         return BlockValue(fact, self.shapes.of.get(name, ()), self.shapes.known.get(name))
 
-    def through(self, block: Sequence[Op], given: Sequence[BlockValue]) -> list[BlockValue]:
-        for name, value in zip(block[0].outputs, given):
+    def through(
+        self, block: Sequence[Op], given: Sequence[BlockValue], saved: Sequence[BlockValue] = ()
+    ) -> list[BlockValue]:
+        """`saved` is what a Python layer's backward block pops."""
+        self._bind(block[0].outputs, given)
+        for op in block[1:-1]:
+            if op.type == "cf.tuple_pop" and len(op.outputs) == len(saved):
+                self._bind(op.outputs, saved)
+            else:
+                self.run(op)
+        return [self.traced(name) for name in block[-1].inputs]
+
+    def saved_by(self, layer: Op) -> list[BlockValue]:
+        (block,) = self.blocks[layer.key]
+        if not all(name in self.facts for name in block[0].outputs):  # no rows have led into it
+            self.through(block, [self.traced(name) for name in layer.inputs])
+        return [self.traced(name) for name in block[-1].attrs["saved"]]
+
+    def _bind(self, names: Sequence[str], values: Sequence[BlockValue]) -> None:
+        for name, value in zip(names, values):
             self.facts[name] = value.fact
             self._put(name, value)
-        for op in block[1:-1]:
-            self.run(op)
-        return [self.traced(name) for name in block[-1].inputs]
 
     def _put(self, name: str, value: BlockValue) -> None:
         self.shapes.of[name] = value.shape

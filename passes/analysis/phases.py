@@ -74,6 +74,10 @@ class Phases:
             self._find_objective()
             self._check_divisors()
             self._find_late(fetched)
+        scaled = (self.is_split or self.is_given) and not self.tail.moved
+        if self.analysis.nonlinear and scaled and self._divides_at_the_end():
+            op = next(op for op in self.ops if op.key in self.analysis.nonlinear)
+            raise refusals.gradient_not_known(op)
 
     def __iter__(self) -> Iterator[OncePhase]:
         return iter((self.early, self.tail, self.state, self.metrics))
@@ -151,6 +155,10 @@ class Phases:
             return self._is_inexact() and not (self.program.gradients or self.is_given)
         if self.is_given and (self.first_mixing(self._of_micro_batches) is not None):
             return True
+        if self.is_given and any(Trait.SIDE_LOSS in self.ops[n].traits for n in self.objective):
+            return True  # the user's way to combine micro-batches is for the loss that they see
+        if self.analysis.nonlinear and self._divides_at_the_end():
+            return True
         return self._is_inexact() and (bool(self.settings.whole_batch) or not self.is_given)
 
     @functools.cached_property
@@ -159,6 +167,12 @@ class Phases:
 
     def _is_inexact(self) -> bool:
         return bool(self.objective & self.analysis.mixing) or self._has_inexact_loss()
+
+    def _divides_at_the_end(self) -> bool:
+        """Whether gradients are off by a factor that is known only after the last micro-batch."""
+        if self.is_given:
+            return bool(self.settings.loss_weight) and self.reduction != "sum"
+        return self.analysis.facts[self.program.loss or ""].kind is Kind.QUOTIENT
 
     def _has_inexact_loss(self) -> bool:
         loss = self.program.loss
@@ -169,7 +183,7 @@ class Phases:
         for index in sorted(self.objective & analysis.mixing):
             op = self.ops[index]
             has_rows = any(analysis.facts[name].kind is Kind.ROWS for name in op.outputs)
-            if has_rows or op.overwrites or index in analysis.unknown:
+            if has_rows or op.overwrites or index in analysis.unknown | analysis.in_backward:
                 return index
         return None
 

@@ -33,6 +33,15 @@ def own_on_each_replica(parameter: str, cause: Op) -> TranspileError:
     )
 
 
+def gradient_not_known(backward: Op) -> TranspileError:
+    return TranspileError(
+        "This backward function may not be linear in its gradients, so it needs the true ones. "
+        "But the loss is divided by a total that is known only after the last micro-batch. "
+        "Leave out loss_weight and whole_batch=False.",
+        backward.source,
+    )
+
+
 def _missing_axis(program: Program) -> str:
     """Old scripts declare an input without its batch axis."""
     shapes = {name: program.types[name].shape for name in program.feeds}

@@ -73,9 +73,8 @@ def _verify(
 ) -> Summary:
     graph, settings, replicas = plan.placed, plan.settings, plan.layout.mesh.data
     phases = plan.phases(graph, inputs, fetched)
-    operators = Operators(
-        GatherRows(phases)(graph), program.types, Terms(settings.accumulate_steps, replicas)
-    )
+    terms, nonlinear = Terms(settings.accumulate_steps, replicas), phases.analysis.nonlinear
+    operators = Operators(GatherRows(phases)(graph), program.types, terms, nonlinear)
     structure.check_declarations(program, graph, plan.layout.mesh.pipeline)
     ranks = read_ranks(program, plan.layout.mesh)
     for rank in ranks:

@@ -1,6 +1,6 @@
 """What one op computes, as terms."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Trait, Type
@@ -9,7 +9,7 @@ from passes.ops.registry import rule_of
 from passes.verifier import speedups  # noqa: F401  (it adds rules)
 from passes.verifier.equivalences import RULES, Site
 from passes.verifier.shards import DIVISIBLE_UPDATES, RowRange, join_rows, rows_in_common, take_rows
-from passes.verifier.terms import REPLICA, VARYING, Term, Terms
+from passes.verifier.terms import GRADIENT, REPLICA, VARYING, Term, Terms
 
 
 class UnknownOp(NamedTuple):
@@ -21,7 +21,15 @@ class UnknownOp(NamedTuple):
 
 
 class Operators:
-    def __init__(self, graph: Program, types: Mapping[str, Type], terms: Terms) -> None:
+    def __init__(
+        self,
+        graph: Program,
+        types: Mapping[str, Type],
+        terms: Terms,
+        nonlinear: Collection[int | None] = (),
+    ) -> None:
+        """`nonlinear` has the keys of the backward ops that no factor passes through."""
+        self.nonlinear = nonlinear
         self.graph, self.types, self.terms = graph, {**graph.types, **types}, terms
         self.originals = {
             op.key: op for op in (*graph.startup, *graph.ops[::-1]) if op.key is not None
@@ -65,6 +73,8 @@ class Operators:
         if key is None:
             attrs = repr(list(op.attrs.items()))  # Paddle's op takes them in this order
             return [terms.apply(UnknownOp(op.type, attrs, n), operands, depends) for n in positions]
+        if key in self.nonlinear:
+            return [terms.apply((key, n), operands, depends | GRADIENT) for n in positions]
         if op.role == BACKWARD:
             return [terms.apply_linear((key, n), operands) for n in positions]
         return [terms.apply((key, n), operands, depends) for n in positions]

@@ -1,8 +1,9 @@
 """Runs an optimizer's own `minimize`, and watches what Paddle's autodiff does meanwhile."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,6 +92,23 @@ def minimize(
             if hasattr(main, "lr_name"):  # a program has room for only the latest scheduler
                 seen.schedulers[main.lr_name] = main.lr_scheduler
     return seen
+
+
+@contextlib.contextmanager
+def trial_backward(layer: pir.Operation) -> Iterator[pir.Operation | None]:
+    """A `pylayer` op's backward op, if it has one. It ends the program until the context does."""
+    if layer.int_attr("backward_function_id") < 0:
+        yield None
+        return
+    block, inputs, results = layer.get_parent_block(), layer.operands_source(), layer.results()
+    before = len(block.ops)
+    gradients = [[pir.full_like(result, 0.0)] for result in results]
+    frozen = [[value.stop_gradient] for value in inputs]
+    core.call_vjp(layer, [[x] for x in inputs], [[x] for x in results], gradients, frozen)
+    added = block.ops[before:]
+    yield next(op for op in added if op.name() == layer.name())
+    for op in reversed(added):
+        op.erase()
 
 
 def fresh_optimizer(optimizer: Any) -> Any:

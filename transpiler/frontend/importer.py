@@ -133,6 +133,8 @@ class Importer:
         if op.num_regions():
             inside = look_inside(op)
             random, source, traits = inside.random, source or inside.source, inside.traits
+            if role == BACKWARD and any(each.name() == "pd_op.pylayer" for each in pir.walk([op])):
+                traits |= {Trait.OWN_BACKWARD}
             for position, value in enumerate(original.inputs):
                 # A loop's gradient goes on from where the loop left the values that it changes.
                 if pir.identity(value) in inside.overwritten and read.pop(pir.identity(value), ""):
@@ -164,12 +166,15 @@ class Importer:
             reader.names[pir.identity(value)] = names[-1]
             reader.types[names[-1]] = pir.type_of(value)
         reader.ops.append(Op("enter", (), tuple(names)))
+        saved: list[str] = []
         try:
             for op in block.ops:
-                if op.name() == "cf.yield":
+                if op.name() == "cf.tuple_push" and block.parent_op.name() == "pd_op.pylayer":
+                    saved += map(reader.name_of, op.operands_source()[1:])
+                elif op.name() == "cf.yield":
                     values = [*op.operands_source(), *given]
                     results = [reader.name_of(v) if v.initialized() else "" for v in values]
-                    reader.ops.append(Op("yield", tuple(results)))
+                    reader.ops.append(Op("yield", tuple(results), (), {"saved": tuple(saved)}))
                 else:
                     reader.read(op, FORWARD)
         except TranspileError:

@@ -17,6 +17,7 @@ from passes.ir import (
     OPTIMIZE,
     Program,
     State,
+    Trait,
     row_types,
 )
 from passes.ops.registry import rule_of
@@ -32,6 +33,7 @@ from transpiler.frontend.importer import Importer
 from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
 from transpiler.frontend.originals import Original
 from transpiler.frontend.refusals import refuse_collectives, refuse_lost_writes
+from transpiler.frontend.side_losses import read_copies, with_side_losses
 from transpiler.frontend.snapshots import with_snapshots
 
 
@@ -127,7 +129,8 @@ def import_program(
         isolate_branches(main)
         own_loss = latest.get(pir.identity(mapping.look_up(loss)), mapping.look_up(loss))
         try:
-            trace = autodiff.minimize(shares, own_loss, startup, frozen)
+            objective = with_side_losses(own_loss, mapping)
+            trace = autodiff.minimize(shares, objective, startup, frozen)
         except Exception as error:
             kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in given))
             narrow = first_narrow((name, pir.type_of(value)) for name, value in by_name.items())
@@ -144,9 +147,16 @@ def import_program(
                 "Check stop_gradient, parameter_list and no_grad_set."
             )
         refuse_collectives(trace.optimize_ops)
+        read_copies(main.global_block().ops, mapping)
         amp_rewrite.finish(main, trace)
         importer = Importer()
-        graph = _import(importer, main, startup, startup_ops, own_loss, trace)
+        graph = _import(importer, main, startup, startup_ops, objective, trace)
+    if not objective.is_same(own_loss):
+        importer.names[pir.identity(own_loss)] = importer.name_of(objective)
+        graph = graph.with_ops(
+            replace(op, traits=op.traits | {Trait.SIDE_LOSS}) if graph.loss in op.outputs else op
+            for op in graph.ops
+        )
     importer.names.update({known: importer.name_of(last) for known, last in latest.items()})
     imported = ImportedProgram(
         amp_rewrite.mark(graph, importer),

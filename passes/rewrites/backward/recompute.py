@@ -1,8 +1,10 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import takewhile
 
 from passes.ir import BACKWARD, FORWARD, OPAQUE, Op, Program, Trait
+from passes.ops.inserted import ON_HOST
 from passes.ops.registry import rule_of
 from passes.rewrites.builder import Builder
 from passes.sections import Section
@@ -23,6 +25,7 @@ class Recompute:
 
     everything: bool
     checkpoints: Collection[str] = ()
+    on_tensor_ranks: bool = False  # which may add up their parts after any op
 
     def __call__(self, program: Program) -> Program:
         repeatable: dict[str, int] = {}
@@ -41,9 +44,22 @@ class Recompute:
                 names = fresh[op.stage]
                 for index in _missing(op, program, repeatable, names):
                     self._repeat(program.ops[index], op, names, out, repeatable)
-                op = op.reading(names)
+                op = self._beside_its_stack(op.reading(names), out)
             out.ops.append(op)
         return out.finish()
+
+    def _beside_its_stack(self, user: Op, out: Builder) -> Op:
+        """A stack does not outlast an op of the host, so its op may have to run once more."""
+        stacks = {name for name in user.inputs if out.types[name].dtype == OPAQUE}
+        if not any(name.endswith(SUFFIX) for name in stacks):
+            return user
+        between = list(takewhile(lambda op: stacks.isdisjoint(op.outputs), reversed(out.ops)))
+        if not any(self.on_tensor_ranks or op.random or op.type in ON_HOST for op in between):
+            return user
+        maker, names = out.ops[-1 - len(between)], dict[str, str]()
+        if maker.key == user.forward:
+            out.copy(maker, names, SUFFIX)
+        return user.reading({name: names[name] for name in stacks & names.keys()})
 
     def _is_dropped(self, name: str, op: Op, program: Program) -> bool:
         if program.types[name].dtype == OPAQUE:

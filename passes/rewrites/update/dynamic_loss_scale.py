@@ -1,4 +1,5 @@
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from passes.ir import Op, Program, Type
 from passes.mesh import WORLD_RING
@@ -23,9 +24,12 @@ class DynamicLossScale:
                     all_reduce(@found_inf, ring_id=1, reduce=max)
                     update_loss_scaling(@loss_scale, @good_steps, @bad_steps, @found_inf)
                     skip_if(@found_inf)
+
+    A backward op that is not linear gets its gradients without the scale, and its results get it.
     """
 
     configs: AmpConfigs
+    nonlinear: Mapping[int | None, Sequence[int]] = field(default_factory=dict)  # as analysed
 
     def __call__(self, program: Program) -> Program:
         scale = LOSS_SCALE, _SCALE, self.configs.init_loss_scaling, None
@@ -33,6 +37,9 @@ class DynamicLossScale:
         program = with_state(program, [scale, *counts])
         out, seed = Builder(program), program.loss_gradient
         for op in program.ops:
+            if op.key in self.nonlinear:
+                _without_scale(op, self.nonlinear[op.key], out)
+                continue
             if seed is None or seed not in op.outputs:
                 out.ops.append(op)
                 continue
@@ -64,3 +71,27 @@ class DynamicLossScale:
             state, rules = (LOSS_SCALE, GOOD_STEPS, BAD_STEPS), self.configs.update_rules
             ops.append(where.beside("update_loss_scaling", (*state, FOUND_INF), *state, **rules))
         ops.append(where.beside("skip_if", [FOUND_INF]))
+
+
+def _without_scale(op: Op, gradients: Sequence[int], out: Builder) -> None:
+    inputs = list(op.inputs)
+    for position in gradients:
+        inputs[position] = f"{op.inputs[position]}.unscaled.{op.key}.{position}"
+        _by_scale(
+            op, "ratio", op.inputs[position], inputs[position], out.types[op.inputs[position]], out
+        )
+    results = [n for n in op.outputs if n and n not in op.inputs and out.types[n].is_float]
+    outputs = tuple(f"{name}.unscaled" if name in results else name for name in op.outputs)
+    out.ops.append(replace(op, inputs=tuple(inputs), outputs=outputs))
+    for name in results:
+        out.types[f"{name}.unscaled"] = out.types[name]
+        _by_scale(op, "weigh", f"{name}.unscaled", name, out.types[name], out)
+
+
+def _by_scale(where: Op, type: str, x: str, name: str, result: Type, out: Builder) -> None:
+    """The scale may not fit in 16 bits."""
+    if result.item_bytes > 2:
+        out.add(where, type, (x, LOSS_SCALE), name, result)
+    else:
+        wide = out.add(where, type, (x, LOSS_SCALE), f"{name}.wide", Type("float32", result.shape))
+        out.add(where, "convert", [wide], name, result)
