@@ -1,8 +1,8 @@
 """Reads what a backward function of the user's does with its gradients.
 
 Paddle's own gradient ops are linear in theirs, and keep rows apart if their forward op does. A
-PyLayer's need be neither. What a micro-batch has of the gradient of rows is the true gradient of its
-own rows. Of any other gradient it has only an addend.
+PyLayer's need be neither. What a micro-batch has of the gradient of rows is the true gradient of
+its own rows. Of any other gradient it has only an addend.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -49,7 +49,7 @@ def erase_variables(scope: Any) -> None:
 
 
 def exit_without_destructors() -> None:
-    """For a child's exit hook: the rest of its exit spares what it inherited, and keeps its code."""
+    """For a child's exit hook: the rest of its exit spares what it inherited."""
     atexit._clear()  # Paddle's hooks, which would come next
     gc.unfreeze()
     for each in gc.get_objects():

@@ -248,15 +248,16 @@ def protect_written(program: Program) -> None:
     kept: set[int] = set()
     for op in walk(program.global_block().ops):
         name, results = op.name(), []
-        if name == "pd_op.data":
-            kept.add(identity(op.result(0)))
-        elif name == "builtin.combine" and any(each.persistable for each in op.operands_source()):
+        lists_state = name == "builtin.combine" and any(x.persistable for x in op.operands_source())
+        if name == "pd_op.data" or lists_state:
             kept.add(identity(op.result(0)))
         elif name == "builtin.split" and identity(op.operand_source(0)) in kept:
             results = op.results()
         elif name.endswith("_"):
             written = overwritten_operands(op).items()
-            results = [op.result(n) for n, old in written if identity(op.operand_source(old)) in kept]
+            results = [
+                op.result(n) for n, old in written if identity(op.operand_source(old)) in kept
+            ]
         for result in results:
             kept.add(identity(result))
             if result.initialized() and not is_list(result) and not result.use_empty():

@@ -44,7 +44,9 @@ def _double(number: Any) -> pir.Value:
 
 def with_scalars(run: Recording, name: str, plain: Plain, x: Any, *args: Any, **kwargs: Any) -> Any:
     dtype = next(filter(pir.is_data_type, args), x.dtype)
-    return plain(x, *(_double(each) if _is_rounded(each, dtype) else each for each in args), **kwargs)
+    return plain(
+        x, *(_double(each) if _is_rounded(each, dtype) else each for each in args), **kwargs
+    )
 
 
 def scale(run: Recording, plain: Plain, x: Any, factor: Any, bias: Any, is_after: bool) -> Any:
@@ -66,9 +68,9 @@ def full(run: Recording, plain: Plain, shape: Any, number: Any, *args: Any, **kw
 
 def constant(build: Callable[[Any], pir.Value], data: Any) -> pir.Value:
     """`build(data)`, for a builder that takes an array's integers for doubles."""
-    if isinstance(data, np.ndarray) and data.dtype == np.int64:
-        if (np.abs(data.astype(float)) >= _EXACT_IN_A_DOUBLE).any():
-            return _in_halves(lambda half: build(np.asarray(half)), data)
+    is_long = isinstance(data, np.ndarray) and data.dtype == np.int64
+    if is_long and (np.abs(data.astype(float)) >= _EXACT_IN_A_DOUBLE).any():
+        return _in_halves(lambda half: build(np.asarray(half)), data)
     return build(data)
 
 
