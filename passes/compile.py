@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from passes.analysis.batch import BatchAnalysis, likely_batch_inputs
 from passes.analysis.batch_facts import Kind
-from passes.analysis.dataflow import forward_ops, needed_for
+from passes.analysis.dataflow import forward_ops, needed_for, random_streams
 from passes.analysis.phases import Phases
 from passes.analysis.steady_shapes import Edge, steady_edges
 from passes.errors import TranspileError
@@ -146,7 +146,7 @@ def _training_passes(plan: Plan, analysis: BatchAnalysis) -> Iterator[Pass]:
     yield from _tensor_passes(plan)
     if settings.cpu_speedups:
         yield from (FuseLinear(), FasterKernels(), FastForms())
-    yield SeedRandom()
+    yield SeedRandom(random_streams(plan.placed))
     yield SendRecv()
     wire_dtype = "float16" if settings.fp16_allreduce else None
     yield AllReduce(plan.gradient_replicas, settings.bucket_bytes, wire_dtype)
@@ -204,7 +204,12 @@ def compile_evaluation(
     program, phases = _sections(pruned, inputs, wanted, observe)
     last = _tensor_passes(pruned)
     last += [FastForms()] * settings.cpu_speedups
-    last += [SeedRandom(), SendRecv(), SyncStreams(), OrderTransfers(plan.costs)]
+    last += [
+        SeedRandom(random_streams(pruned.placed)),
+        SendRecv(),
+        SyncStreams(),
+        OrderTransfers(plan.costs),
+    ]
     program = _apply(last, program, observe)
     return Compiled(program, plan, phases, inputs, verify(program, pruned, inputs, wanted))
 

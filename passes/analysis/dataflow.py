@@ -40,3 +40,8 @@ def fed_ops(program: Program) -> list[Op]:
 
 def forward_ops(program: Program) -> list[Op]:
     return [op for op in program.ops if op.role == FORWARD]
+
+
+def random_streams(graph: Program) -> dict[int | None, int]:
+    """Numbers the random ops, by key."""
+    return {op.key: n for n, op in enumerate(op for op in graph.ops if op.random)}

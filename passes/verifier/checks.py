@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from passes.analysis.batch import likely_batch_inputs
+from passes.analysis.dataflow import random_streams
 from passes.errors import VerificationError
 from passes.ir import Program
 from passes.planner.plan import Plan
@@ -77,9 +78,10 @@ def _verify(
     operators = Operators(GatherRows(phases)(graph), program.types, terms, nonlinear)
     structure.check_declarations(program, graph, plan.layout.mesh.pipeline)
     ranks = read_ranks(program, plan.layout.mesh)
+    streams = random_streams(graph)
     for rank in ranks:
         for section in rank.sections.values():
-            structure.check_section(section, program, operators)
+            structure.check_section(section, program, operators, streams)
     structure.check_fast_forms(operators, ranks)
     structure.check_precisions(program, graph, ranks)
     if graph.gradients:  # an evaluation borrows the state of its training program

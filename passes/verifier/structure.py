@@ -63,7 +63,9 @@ def check_fast_forms(operators: Operators, ranks: list[Rank]) -> None:
                 raise section.refusal(op, "is marked `fast_form`, but has no form that equals it.")
 
 
-def check_section(section: RankSection, program: Program, operators: Operators) -> None:
+def check_section(
+    section: RankSection, program: Program, operators: Operators, streams: Mapping[int | None, int]
+) -> None:
     types = program.types
     for name in section.reads:
         if name not in types:
@@ -94,7 +96,10 @@ def check_section(section: RankSection, program: Program, operators: Operators) 
             if op.type == "seed":
                 seed = {name: op.attrs[name] for name in ("stream", "shared")}
         if original.random and section.key.section != Section.STARTUP:
-            wanted = {"stream": op.key, "shared": replace(original, section=op.section).draws_once}
+            wanted = {
+                "stream": streams.get(op.key),
+                "shared": replace(original, section=op.section).draws_once,
+            }
             if op.key is not None and seed != wanted:
                 raise section.refusal(op, f"draws numbers, but does not follow seed({wanted}).")
             seed = None

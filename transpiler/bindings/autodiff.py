@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,8 @@ class AutodiffTrace:
     optimize_ops: list[pir.Operation] = field(default_factory=list)
     schedulers: dict[str, Any] = field(default_factory=dict)  # by the name of their rate
     trained: list[pir.Value] = field(default_factory=list)  # by any of the optimizers, if known
+    zeroed: Collection[str] = ()  # the parameters that get zeros if the loss gives no gradient
+    idle: set[str] = field(default_factory=set)  # those that have got them
 
 
 def _watch_vjp(
@@ -57,6 +59,10 @@ def _watch_grad(
     if seen.last_backward < 0:
         wanted, taken = seen.trained or inputs, set()
         for parameter, gradient in zip(wanted, plain(outputs, wanted, *args, **kwargs)):
+            if gradient is None and parameter.name in seen.zeroed:
+                gradient = pir.full_like(parameter, 0.0)
+                seen.gradient_of[pir.identity(gradient)] = pir.identity(parameter)
+                seen.idle.add(parameter.name)
             if gradient is not None:
                 if pir.identity(gradient) in taken:  # each parameter needs a value of its own
                     gradient = pir.ops.assign(gradient)
@@ -78,9 +84,11 @@ def minimize(
     loss: pir.Value,
     startup: pir.Program,
     no_grad_set: Sequence[pir.Value],
+    zeroed: Collection[str],
 ) -> AutodiffTrace:
     """Each optimizer comes with its parameters. One alone may have none, and then trains all."""
-    seen = AutodiffTrace(loss.block, trained=[each for _, own in optimizers for each in own])
+    trained = [each for _, own in optimizers for each in own]
+    seen = AutodiffTrace(loss.block, trained=trained, zeroed=zeroed)
     main = loss.block.program
     # Autodiff may replace a loop, so an op that it leaves alone marks the end of the forward ops.
     marker = pir.ops.full_int_array([0], pir.data_type("int64"), core.CPUPlace())

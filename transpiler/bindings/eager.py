@@ -1,7 +1,7 @@
 """Eager tensors, and the switch between Paddle's two modes."""
 
 import contextlib
-import ctypes
+import itertools
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -12,12 +12,11 @@ from paddle.base import core, framework
 from paddle.base.dygraph.base import to_static_mode_guard
 from paddle.jit.dy2static.program_translator import ProgramTranslator
 
+from transpiler.bindings.eager_memory import has_data
 from transpiler.bindings.tensors import Tensor
 
-MOST_CHECKED = 1 << 20  # bytes of an array that are checked for changes at each step
-_MOST_COPIED, _GLIMPSE = 1 << 14, 256  # bytes, from a device and of a weight
 _ONE_OP = [f"paddle.nn.initializer.{n}" for n in "constant uniform normal xavier kaiming".split()]
-_PROBES = "_transpiler_hook_probes"
+PROBES = "_transpiler_hook_probes"
 
 
 def static_mode() -> contextlib.AbstractContextManager[None]:
@@ -49,27 +48,13 @@ def is_parameter(tensor: Any) -> bool:
     return isinstance(tensor, framework.EagerParamBase)
 
 
-def has_data(tensor: Any) -> bool:
-    return bool(tensor._is_initialized())
-
-
 def is_lazy(parameter: Any) -> bool:
     return parameter._init_func is not None
 
 
-def fingerprint(tensor: Any) -> tuple[int, int]:
-    """Tells when a constant has changed: by its version, and its contents if it is small."""
-    most = MOST_CHECKED if has_data(tensor) and tensor.place.is_cpu_place() else _MOST_COPIED
-    is_small = has_data(tensor) and tensor._numel() * tensor.element_size() <= most
-    return tensor.inplace_version, zlib.crc32(tensor.numpy().tobytes() if is_small else b"")
-
-
-def glimpse(tensor: Any) -> Any:
-    """Cheap enough to take of every weight at every step. Most changes to a tensor change it."""
-    if not has_data(tensor) or not tensor.place.is_cpu_place():
-        return has_data(tensor), tensor.inplace_version
-    size = min(tensor._numel() * tensor.element_size(), _GLIMPSE) if tensor.is_contiguous() else 0
-    return tensor.inplace_version, ctypes.string_at(tensor.data_ptr(), size)
+def fingerprint(tensor: Any) -> int:
+    """Tells when a constant has changed. Its version does not: `set_value` leaves that alone."""
+    return zlib.crc32(tensor.numpy().tobytes()) if has_data(tensor) else 0
 
 
 def copied(tensor: Any, place: Any) -> Tensor:
@@ -103,7 +88,6 @@ def initialiser_op(parameter: Any) -> tuple[str, dict[str, Any]] | None:
 
 def hooks_so_far(tensor: Any) -> int:
     """With those since removed. Hooks are numbered from 0, so a new one's number tells."""
-    number, probes = tensor._register_grad_hook(id), vars(tensor)
+    number = tensor._register_grad_hook(id)
     tensor._remove_grad_hook(number)
-    probes[_PROBES] = probes.get(_PROBES, 0) + 1
-    return int(number + 1 - probes[_PROBES])
+    return int(number - next(vars(tensor).setdefault(PROBES, itertools.count())))

@@ -42,12 +42,24 @@ class Patches(Patch):
             (owner, name, _wrapped(owner, name, self.handler, (*context, name)))
             for owner in map(pkgutil.resolve_name, self.owners.split())
             for name in filter(re.compile(self.attribute).fullmatch, list(vars(owner)))
-            if inspect.isroutine(getattr(owner, name))
+            if self.takes(getattr(owner, name))
         ]
+
+    takes = staticmethod(inspect.isroutine)
+
+
+class BuiltIns(Patches):
+    """For those of them that are written in C++."""
+
+    @staticmethod
+    def takes(function: Any) -> bool:
+        return callable(function) and inspect.isbuiltin(inspect.unwrap(function))
 
 
 def _wrapped(owner: Any, name: str, handler: Callable[..., Any], context: tuple[Any, ...]) -> Any:
     replaced, plain = inspect.getattr_static(owner, name, None), getattr(owner, name, None)
+    if inspect.isgetsetdescriptor(replaced):  # a property of a class that is written in C
+        replaced = property(replaced.__get__, replaced.__set__)
     if isinstance(replaced, property):
         plain = replaced.fget
 
@@ -66,7 +78,7 @@ def _wrapped(owner: Any, name: str, handler: Callable[..., Any], context: tuple[
 def applied(patches: Iterable[Patch], context: Any) -> Iterator[None]:
     """For the length of a block."""
     with contextlib.ExitStack() as undo:
-        for owner, name, new in [each for patch in patches for each in patch.replacements(context)]:
+        for owner, name, new in (each for patch in patches for each in patch.replacements(context)):
             old = vars(owner).get(name, _ABSENT)
             setattr(owner, name, new)
             if old is _ABSENT:

@@ -112,6 +112,26 @@ def nested_ops(op: Operation) -> Iterator[Operation]:
         yield from walk(block.ops)
 
 
+def needed_for(
+    ops: Sequence[Operation], results: Iterable[Value]
+) -> tuple[list[Operation], dict[int, Value]]:
+    """The ops, in order, that the results take, and what those read from elsewhere."""
+    wanted, found = {identity(x): x for x in results if x.initialized()}, []
+    for op in reversed(ops):
+        written = (op.operand_source(n) for n in overwritten_operands(op).values())
+        if wanted.keys() & map(identity, (*op.results(), *written)):
+            found.append(op)
+            for result in op.results():
+                wanted.pop(identity(result), None)
+            wanted.update((identity(x), x) for x in read_by(op))
+    return found[::-1], wanted
+
+
+def read_by(op: Operation) -> Iterator[Value]:
+    captured = captured_values(op) if op.num_regions() else ()
+    return (x for x in (*op.operands_source(), *captured) if x.initialized())
+
+
 @contextlib.contextmanager
 def inserting_before(op: Operation) -> Iterator[None]:
     """Ops that are built meanwhile go before this one, with its stage mark and source line."""

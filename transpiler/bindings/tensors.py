@@ -46,10 +46,16 @@ def view(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
     return part
 
 
+def alias_of(tensor: Tensor) -> Tensor:
+    """Another tensor in the same memory."""
+    alias = core.DenseTensor()
+    alias._share_data_nocheck_with(tensor)
+    return alias
+
+
 def without_data(tensor: Tensor) -> Tensor:
     """A tensor of the same shape and dtype that holds no memory."""
-    hollow = core.DenseTensor()
-    hollow._share_data_nocheck_with(tensor)
+    hollow = alias_of(tensor)
     hollow._clear()
     return hollow
 

@@ -20,11 +20,11 @@ def names_by_key(pipeline: Pipeline, layer: Any) -> dict[str, str]:
         return names
     if not isinstance(layer, paddle.nn.Layer):
         raise CheckpointError(f"`layer` is a {type(layer).__name__}. Give a paddle.nn.Layer.")
-    by_key = {key: value.name for key, value in layer.state_dict().items()}
+    by_key = {key: pipeline.name_of(value) for key, value in layer.state_dict().items()}
     if foreign := [key for key, name in by_key.items() if name not in names]:
         raise CheckpointError(
             f"The program does not have the layer's {some(foreign)}. Give a layer that was built "
-            "in this program, before minimize."
+            "in this program before minimize, or one that the trainer's model or loss uses."
         )
     return by_key
 

@@ -48,7 +48,7 @@ def format_of(tensors: Mapping[str, StoredTensor], layer: Any, given: str | None
                 f"{_says(others[0])}, but is read with format={given!r}. Its matrices are square, "
                 "so their shapes cannot tell which is right. Unset format= to follow the file.",
                 TranspileWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         return given
     if len(marked) > 1 or None in marked:

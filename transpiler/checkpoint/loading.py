@@ -16,6 +16,7 @@ from passes.rewrites.update.dynamic_loss_scale import LOSS_SCALE
 from passes.rewrites.update.merge_gradients import window_of
 from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint import rank_state
+from transpiler.checkpoint.borrowing import borrowed
 from transpiler.checkpoint.folder import as_path, pinned
 from transpiler.checkpoint.holdings import Holdings, holdings
 from transpiler.checkpoint.keys import checkpoint_state
@@ -55,9 +56,13 @@ def load_checkpoint(
     With `layer`, and for a trainer, tensors are matched by the Layer's keys.
     """
     with between_steps(_CALL), contextlib.ExitStack() as held:
-        path, pipeline, manifest = _find(directory, main, held)
+        path, manifest = _find(directory, main, held)
         if manifest is not None:
-            return _load(path, manifest, pipeline, layer)
+            saved = {
+                k: each.type for k, each in manifest.tensors.items() if each.kind == "optimizer"
+            }
+            with borrowed(main, _CALL, expected=saved) as target:
+                return _load(path, manifest, Pipeline.of(target, _CALL), layer)
     if missing_ok:
         return Resumed(0, None)
     raise no_checkpoint(path, "Check the path, or pass missing_ok=True to start afresh.")
@@ -65,7 +70,7 @@ def load_checkpoint(
 
 def _find(
     directory: str | os.PathLike[str], main: Any, held: contextlib.ExitStack
-) -> tuple[Path, Pipeline, Manifest | None]:
+) -> tuple[Path, Manifest | None]:
     """Pins one save on all ranks. Another job may commit as they look, so they look twice."""
     before = None
     while True:
@@ -79,7 +84,7 @@ def _find(
         saves, signs = zip(*found.all)
         other = next((rank for rank, save in enumerate(saves) if save != saves[0]), None)
         if other is None and not any(signs):
-            return path, pipeline, manifest
+            return path, manifest
         if found.all == before:
             break
         before = found.all
@@ -105,12 +110,16 @@ def _load(path: Path, manifest: Manifest, pipeline: Pipeline, layer: Any) -> Res
         if manifest.mesh != pipeline.mesh:
             saved["schedulers"] = reader.rank_state(0)["schedulers"]
         restore = rank_state.restorer(pipeline, saved)
+        rates = {
+            state[key].parts[0].name: reader.tensor(key) for key in _constant_rates(state, pipeline)
+        }
         for message in _surprises(manifest, state, arrays, pipeline):
             warnings.warn(message, TranspileWarning, stacklevel=3)
     here = pipeline.here
     here.tear()
     here.write(arrays)
     restore()
+    pipeline.resume(rates, saved.get("with_gradients", ()))
     here.reach(manifest.step)
     here.last_runner = None
     return Resumed(manifest.step, manifest.extra)
@@ -141,7 +150,8 @@ def _check_fit(path: Path, manifest: Manifest, state: Holdings, pipeline: Pipeli
         ][:2]
         if missing := sorted(ours.keys() - theirs.keys()):
             problems.append(f"it lacks {some(missing)}")
-        if unknown := sorted(theirs.keys() - ours.keys()):
+        # A key that is not in the state may be a second key of a tensor that is.
+        if unknown := sorted(theirs.keys() - ours.keys() - pipeline.keys.keys()):
             problems.append(f"this program has no {some(unknown)}")
         if problems:
             raise CheckpointError(
@@ -183,6 +193,11 @@ def _share(
                 yield part.name, np.zeros(type.shape, array_dtype(type.dtype))
 
 
+def _constant_rates(state: Holdings, pipeline: Pipeline) -> list[str]:
+    rates = filter(_RATE.fullmatch, state)
+    return [key for key in rates if state[key].parts[0].name not in pipeline.imported.schedulers]
+
+
 def _surprises(
     manifest: Manifest, state: Holdings, arrays: Arrays, pipeline: Pipeline
 ) -> Iterator[str]:
@@ -193,12 +208,11 @@ def _surprises(
             f"steps, and this run makes one every {now}. The next update sees only the gradients "
             "from here on. Save at a multiple of both to avoid that."
         )
-    for key in filter(_RATE.fullmatch, state):
+    way_out = "call set_lr after the load." if pipeline.layer else _WEIGHTS_ONLY
+    for key in _constant_rates(state, pipeline):
         for part in state[key].parts_on(pipeline.here.rank):
-            if part.name in pipeline.imported.schedulers:
-                continue
             if (own := pipeline.here.read(part.name)) != (saved := arrays[part.name]):
                 yield (
                     f"The learning rate is now the checkpoint's {saved.item():g}, in place of this "
-                    f"program's {own.item():g}. To train at another rate, {_WEIGHTS_ONLY}"
+                    f"program's {own.item():g}. To train at another rate, {way_out}"
                 )

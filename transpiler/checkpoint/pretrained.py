@@ -15,13 +15,14 @@ from passes.ir import Type
 from transpiler import files
 from transpiler.bindings.arrays import array_dtype, typed
 from transpiler.checkpoint import overwriting, weight_files, weight_folder
+from transpiler.checkpoint.borrowing import borrowed
 from transpiler.checkpoint.folder import as_path
 from transpiler.checkpoint.holdings import holdings
 from transpiler.checkpoint.keys import names_by_key
 from transpiler.checkpoint.layouts import format_of, linear_keys, transposed_keys
 from transpiler.checkpoint.quantised import refuse_quantised
 from transpiler.checkpoint.refusals import collective, some
-from transpiler.checkpoint.replaced_weights import note_loaded, replaced_weights
+from transpiler.checkpoint.replaced_weights import replaced_weights
 from transpiler.checkpoint.same_files import refuse_different
 from transpiler.checkpoint.weight_files import DTYPES, StoredTensor, differ
 from transpiler.checkpoint.weights import masters_of
@@ -55,7 +56,14 @@ def load_weights(
     `format="torch"` transposes the weights of Linear layers. Unset, the file's metadata decides.
     `rename`, a dict or a function, gives the model's key for a file's.
     """
-    with between_steps("load_weights"), collective("load_weights"):
+    with between_steps("load_weights"), borrowed(target, "load_weights", layer) as lent:
+        return _load_weights(lent, path, layer, strict, format, rename)
+
+
+def _load_weights(
+    target: Any, path: Any, layer: Any, strict: bool, format: str | None, rename: Rename | None
+) -> LoadedKeys:
+    with collective("load_weights"):
         pipeline, source = Pipeline.of(target, "load_weights"), as_path(path)
         pipeline.here.started_scope("load_weights")
         state, names = holdings(pipeline), _stored_names(pipeline, layer)
@@ -107,7 +115,7 @@ def load_weights(
             here.write(share, filled=[] if memory is None else [name])
             del share  # before the next is read
         here.is_torn = was_torn
-    note_loaded(pipeline, used.values())
+    pipeline.loaded_files.update(file.resolve() for file in {each.file for each in used.values()})
     return LoadedKeys(missing, unexpected)
 
 
@@ -124,6 +132,8 @@ def save_weights(
     The folder's earlier weights stay whole until the index replaces them. `dtype` is for floats.
     """
     with between_steps("save_weights"), contextlib.ExitStack() as held:
+        target = held.enter_context(borrowed(target, "save_weights", layer))
+        writing = held.enter_context(contextlib.ExitStack())
         with collective("save_weights", advice=_ADVICE) as plans:
             pipeline, path = Pipeline.of(target, "save_weights"), as_path(folder)
             here, program = pipeline.here, pipeline.program
@@ -137,7 +147,7 @@ def save_weights(
             writers = sorted({program.holders[name][0] for name in names.values()})
             replaced, old = replaced_weights(path, pipeline, all_names, linear_keys(model))
             if here.rank == 0:
-                plans.own = held.enter_context(weight_folder.new_files(path, len(writers)))
+                plans.own = writing.enter_context(weight_folder.new_files(path, len(writers)))
         file_names = dict(zip(writers, plans.all[0]))
         weight_map = {key: file_names[program.holders[name][0]] for key, name in names.items()}
         our_file = file_names.get(here.at.pipeline) if here.at.data == 0 else None
@@ -184,7 +194,7 @@ def save_weights(
             if own_file and size:  # which rank 0 cannot delete if it does not see it
                 (path / own_file).unlink(missing_ok=True)
             raise
-        with collective("save_weights", advice=_ADVICE), held:
+        with collective("save_weights", advice=_ADVICE), writing:
             if here.rank == 0:
                 weight_folder.commit(path, weight_map, sum(sizes))
     if any(diverged_keys):

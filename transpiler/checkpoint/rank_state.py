@@ -27,6 +27,7 @@ def capture(pipeline: Pipeline) -> dict[str, Any]:
         "device": device.name,
         "generators": [generator_state.to_json(state) for state in device.get_rng_state()],
         "evaluations": pipeline.here.evaluations,
+        "with_gradients": pipeline.with_gradients(),
     }
 
 

@@ -1,24 +1,14 @@
 """What `save_weights` would delete from a folder, and whether the model can give all of it back."""
 
-import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from passes.errors import CheckpointError
 from transpiler import files
 from transpiler.checkpoint import overwriting, weight_folder
 from transpiler.checkpoint.weight_files import INDEX, StoredTensor, differ, tensors_in
 from transpiler.runtime.pipeline import Pipeline
-
-# Files with only a part of a model's weights are its own if it has loaded them.
-_loaded: weakref.WeakKeyDictionary[Any, set[Path]] = weakref.WeakKeyDictionary()
-
-
-def note_loaded(pipeline: Pipeline, tensors: Iterable[StoredTensor]) -> None:
-    paths = {tensor.file for tensor in tensors}
-    _loaded.setdefault(pipeline, set()).update(path.resolve() for path in paths)
 
 
 def replaced_weights(
@@ -35,7 +25,8 @@ def replaced_weights(
         overwriting.refuse_lost_tensors(path, stored, shapes, linear)
         for key in filter(names.__contains__, tensors):
             old[names[key]].append(tensors[key])
-    if old and _loaded.get(pipeline, set()).isdisjoint(path.resolve() for path in found):
+    # Files with only a part of a model's weights are its own if it has loaded them.
+    if old and pipeline.loaded_files.isdisjoint(path.resolve() for path in found):
         parameters = (key for key in names if program.state[names[key]].kind == "parameter")
         overwriting.refuse_other_model(folder, [k for k in parameters if names[k] not in old])
     for name in filter(pipeline.here.holds, old):

@@ -13,6 +13,7 @@ from typing import Any
 from passes.errors import CheckpointError, TranspileWarning
 from passes.mesh import Mesh
 from transpiler.checkpoint import folder, rank_state
+from transpiler.checkpoint.borrowing import borrowed
 from transpiler.checkpoint.holdings import Holdings, LocalTensor, StatePlacement, holdings
 from transpiler.checkpoint.keys import checkpoint_state
 from transpiler.checkpoint.manifest import (
@@ -52,10 +53,10 @@ def save_checkpoint(
     Every rank calls it. `extra` is JSON; the first rank's is kept. An earlier checkpoint in the
     folder is replaced atomically. With `layer`, and for a trainer, tensors go by the Layer's keys.
     """
-    with between_steps(_CALL), contextlib.ExitStack() as held:
+    with between_steps(_CALL), borrowed(main, _CALL) as target, contextlib.ExitStack() as held:
         with collective(_CALL) as ranks:
             extra = _as_json(extra)
-            path, pipeline = folder.as_path(directory), Pipeline.of(main, _CALL)
+            path, pipeline = folder.as_path(directory), Pipeline.of(target, _CALL)
             here, schedulers = pipeline.here, pipeline.imported.schedulers.values()
             here.started_scope(_CALL)
             _refuse_torn(here)

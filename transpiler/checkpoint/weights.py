@@ -13,6 +13,7 @@ from passes.ir import Type
 from passes.mesh import Mesh
 from transpiler.bindings import pir
 from transpiler.bindings.arrays import converted, widened
+from transpiler.checkpoint.borrowing import borrowed
 from transpiler.checkpoint.holdings import MASTER, Holdings, holdings, statistics
 from transpiler.checkpoint.keys import names_by_key
 from transpiler.checkpoint.refusals import collective, some
@@ -29,7 +30,11 @@ def state_dict(main: Any, layer: Any = None) -> Arrays:
 
     As everywhere in Paddle, bfloat16 comes as uint16.
     """
-    pipeline = Pipeline.of(main, "state_dict")
+    with borrowed(main, "state_dict", layer, by_replica=True) as target:
+        return _state_dict(Pipeline.of(target, "state_dict"), layer)
+
+
+def _state_dict(pipeline: Pipeline, layer: Any) -> Arrays:
     here = pipeline.here
     holders, splits, ranks = pipeline.program.holders, pipeline.program.splits, here.own_replica
     with collective("state_dict", ranks) as asked:
@@ -56,6 +61,11 @@ def set_state_dict(
     Every rank calls it. Returns the keys that it did not use, and warns of them. Unless
     `strict`, the weights that are not given stay as they are.
     """
+    with borrowed(main, "set_state_dict", layer) as target:
+        return _set_state_dict(target, weights, layer, strict)
+
+
+def _set_state_dict(main: Any, weights: Mapping[str, Any], layer: Any, strict: bool) -> list[str]:
     with collective("set_state_dict") as checked:
         pipeline = Pipeline.of(main, "set_state_dict")
         pipeline.here.started_scope("set_state_dict")
@@ -75,7 +85,7 @@ def set_state_dict(
         }
         if extra := [key for key in weights if key not in names]:
             message = f"The model has no weights named {some(extra)}. They were left out."
-            warnings.warn(message, TranspileWarning, stacklevel=2)
+            warnings.warn(message, TranspileWarning, stacklevel=3)
     _check_copies_agree(checked.all, state, pipeline.mesh)
     pipeline.here.write(share)
     return extra
@@ -86,6 +96,11 @@ def sync_buffers(main: Any, reduce: bool = False) -> None:
 
     It covers all state that the forward pass changes. Every rank calls it.
     """
+    with borrowed(main, "sync_buffers") as target:
+        _sync_buffers(target, reduce)
+
+
+def _sync_buffers(main: Any, reduce: bool) -> None:
     with collective(f"sync_buffers(reduce={bool(reduce)})"):
         pipeline = Pipeline.of(main, "sync_buffers")
         program, here = pipeline.program, pipeline.here

@@ -2,12 +2,12 @@
 
 import functools
 
-from transpiler.bindings import autodiff, guards, in_place
+from transpiler.bindings import autodiff, eager_access, guards, in_place
 from transpiler.bindings.patching import Patch
 from transpiler.compat import clones, executor_run, idioms, plain_training
 from transpiler.compat import paddle_calls as calls
 from transpiler.config.graph_values import assign_configs
-from transpiler.tracing import eager_ops
+from transpiler.tracing import eager_ops, python_state
 
 _EXECUTOR, _PROGRAM = "paddle.static.Executor", "paddle.pir.Program"
 # The public calls look these modules' functions up each time, so earlier imports are covered too.
@@ -51,7 +51,9 @@ UNDER_THE_CLI = (
 PATCHES = {
     "From the import on": AT_IMPORT,
     "During `minimize`": autodiff.PATCHES,
-    "While `parallelize` traces a Layer": eager_ops.PATCHES,
+    "While `parallelize` traces a Layer": (*eager_ops.PATCHES, *python_state.PATCHES),
+    "From the first `parallelize` on": eager_access.FOR_GRADIENTS,
+    "From then on, with several ranks or 16-bit weights": eager_access.FOR_CONTENTS,
     "While `dump`, `check` or `plan` runs a script": UNDER_THE_CLI,
 }
 

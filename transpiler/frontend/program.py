@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,6 +55,7 @@ class ImportedProgram:
     schedulers: dict[str, Any] = field(default_factory=dict)  # by the name of their rate
     # The weights that the startup program only pretends to initialise, and the user's line.
     placeholders: dict[str, str | None] = field(default_factory=dict)
+    idle: frozenset[str] = frozenset()  # the parameters whose gradients are zeros by design
 
     def name_of(self, value: Any, what: str) -> str:
         """The IR's name for one of the user's values, or for a name that the user gave."""
@@ -93,8 +94,12 @@ def import_program(
     settings: Settings,
     parameters: Iterable[Any] | None = None,
     no_grad_set: Iterable[Any] | None = None,
+    zeroed: Collection[str] = (),
 ) -> ImportedProgram:
-    """The user's programs and optimizer, or list of optimizers, stay as they are."""
+    """The user's programs and optimizer, or list of optimizers, stay as they are.
+
+    The parameters that are `zeroed` get a gradient of zeros if the loss gives them none.
+    """
     user_main, amp = loss.block.program, settings.amp_configs
     main, mapping = pir.clone_program(user_main)
     startup = user_startup.clone()
@@ -130,18 +135,20 @@ def import_program(
         own_loss = latest.get(pir.identity(mapping.look_up(loss)), mapping.look_up(loss))
         try:
             objective = with_side_losses(own_loss, mapping)
-            trace = autodiff.minimize(shares, objective, startup, frozen)
+            trace = autodiff.minimize(shares, objective, startup, frozen, zeroed)
         except Exception as error:
             kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in given))
             narrow = first_narrow((name, pir.type_of(value)) for name, value in by_name.items())
             if narrow and "Check data type error" in str(error):
                 message = f"{narrow}, and Paddle has no kernel to train it with {kinds} here."
                 raise TranspileError(f"{message} {WAY_OUT}") from error
+            if isinstance(error, TranspileError):
+                raise
             raise TranspileError(
                 f"Paddle's own {kinds}.minimize fails on this program, with or "
                 f"without a pipeline: {type(error).__name__}: {error}"
             ) from error
-        if not trace.gradients:
+        if len(trace.gradients) == len(trace.idle):
             raise TranspileError(
                 "The loss depends on no trainable parameter, so there is nothing to learn. "
                 "Check stop_gradient, parameter_list and no_grad_set."
@@ -172,6 +179,7 @@ def import_program(
         shares_startup=not importer.state.keys() <= graph.state.keys(),
         schedulers=trace.schedulers,
         placeholders=_placeholders(user_startup, graph),
+        idle=frozenset(trace.idle),
     )
     graph = replace(imported.graph, batch_axes=checked_axes(settings.batch_axes or {}, graph))
     return replace(imported, graph=graph, settings=_with_ir_names(settings, imported))

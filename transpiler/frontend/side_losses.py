@@ -8,7 +8,7 @@ Before: y = pylayer(x, side), whose backward gives `weight` for side
 After:  y = pylayer(x, 0)    term = sum(side * weight)    loss = loss + (term - detach(term))
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import paddle
 
@@ -44,14 +44,14 @@ def _differentiated(ops: Sequence[pir.Operation], loss: pir.Value) -> list[pir.O
     for op in reversed(ops):
         if not reached.isdisjoint(map(pir.identity, op.results())):
             found.append(op)
-            reached.update(pir.identity(x) for x in _read_by(op) if _takes_gradient(x))
+            reached.update(pir.identity(x) for x in pir.read_by(op) if _takes_gradient(x))
     return found
 
 
 def _unread_operands(layer: pir.Operation) -> list[int]:
     """Those that take a gradient, although no result is computed from them."""
     (block,) = layer.blocks()
-    _, read = _slice(block.ops[:-1], block.ops[-1].operands_source())
+    _, read = pir.needed_for(block.ops[:-1], block.ops[-1].operands_source())
     given = enumerate(layer.operands_source())
     return [n for n, x in given if _takes_gradient(x) and pir.identity(x) not in read]
 
@@ -67,11 +67,11 @@ def _terms(layer: pir.Operation, unread: list[int], copies: pir.Mapping) -> list
         results, saved = last.operands_source(), _saved(layer, steps)
         steps = [op for op in steps if op.name() != _POP]
         for position in (n for n in unread if results[n].initialized()):
-            needed, read = _slice(steps, [results[position]])
+            needed, read = pir.needed_for(steps, [results[position]])
             given = [saved.get(known, value) for known, value in read.items()]
             if all(_exists_outside(value, backward) for value in given):
                 weights[position] = _copied(needed, zip(read.values(), given), results[position])
-        _, read = _slice(steps, [x for n, x in enumerate(results) if n not in weights])
+        _, read = pir.needed_for(steps, [x for n, x in enumerate(results) if n not in weights])
         still_read = {pir.identity(saved.get(known, value)) for known, value in read.items()}
     return [
         pir.ops.sum(pir.ops.multiply(_taken_from(layer, n, still_read), weight), [], None, False)
@@ -119,26 +119,6 @@ def _copied(
     for op in ops:
         pir.clone_op(op, mapping)
     return _detached(mapping.look_up(result))
-
-
-def _slice(
-    ops: Sequence[pir.Operation], results: Iterable[pir.Value]
-) -> tuple[list[pir.Operation], dict[int, pir.Value]]:
-    """The ops, in order, that the results take, and what those read from elsewhere."""
-    wanted, found = {pir.identity(x): x for x in results if x.initialized()}, []
-    for op in reversed(ops):
-        written = (op.operand_source(n) for n in pir.overwritten_operands(op).values())
-        if wanted.keys() & map(pir.identity, (*op.results(), *written)):
-            found.append(op)
-            for result in op.results():
-                wanted.pop(pir.identity(result), None)
-            wanted.update((pir.identity(x), x) for x in _read_by(op))
-    return found[::-1], wanted
-
-
-def _read_by(op: pir.Operation) -> Iterator[pir.Value]:
-    captured = pir.captured_values(op) if op.num_regions() else ()
-    return (x for x in (*op.operands_source(), *captured) if x.initialized())
 
 
 def _takes_gradient(value: pir.Value) -> bool:

@@ -8,7 +8,11 @@ import hashlib
 import re
 import warnings
 import weakref
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from passes.compile import Compiled, compile_evaluation, compile_training
 from passes.doubts import doubts
@@ -39,6 +43,7 @@ class Pipeline:
         self.evaluation: Any = None  # made by for_test
         self.layer: Any = None  # a trainer's, and the name of the weight under each of its keys
         self.keys: dict[str, str] = {}
+        self.loaded_files: set[Path] = set()  # by `load_weights`
         self.attach(main)
         self._variants: dict[tuple[Names, Names, bool], Compiled] = {}
         self._variants[compiled.batch_inputs, frozenset(), True] = compiled
@@ -47,6 +52,17 @@ class Pipeline:
     def attach(self, target: Any) -> None:
         """Makes a program or a trainer stand for this pipeline."""
         setattr(target, _ATTRIBUTE, self)
+
+    def name_of(self, weight: Any) -> Any:
+        """The name here of one of a Layer's weights."""
+        return weight.name
+
+    def with_gradients(self) -> list[str]:
+        """The parameters that a Layer's optimizer updates even in a step that does not use them."""
+        return []
+
+    def resume(self, rates: Mapping[str, np.ndarray], with_gradients: Collection[str]) -> None:
+        """Takes what a checkpoint has beside the scope's tensors. A program needs none of it."""
 
     @staticmethod
     def detach(clone: pir.Program) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,7 @@ class Startup:
         for pipeline in self.pipelines:
             own = _own_ops(pipeline)
             added = [n for n, state in pipeline.program.state.items() if state.kind == "optimizer"]
-            transfers = [op for op in own if op.type in (*COMMUNICATION, *SYNCS)]
+            transfers = [op for op in own if _is_transfer(op)]
             others = [op for op in own if op not in transfers]
             _start(pipeline, scope, [*needed_for(others, added), *transfers])
         placed = {name for pipeline in self.pipelines for name in pipeline.program.holders}
@@ -81,8 +81,25 @@ class Startup:
                 tensors.store(scope, name, tensors.from_array(array, accelerator().place))
 
 
-def start(pipeline: Pipeline, scope: Scope) -> None:
-    _start(pipeline, scope, _own_ops(pipeline))
+def start(pipeline: Pipeline, scope: Scope, given: Collection[str] = ()) -> None:
+    """The `given` state is in the scope already, and keeps its values."""
+    ops = [
+        op
+        for op in _own_ops(pipeline)
+        if _is_transfer(op) or not any(name in given for name in op.outputs)
+    ]
+    _start(pipeline, scope, ops)
+
+
+def initialise(pipeline: Pipeline, scope: Scope, names: Collection[str]) -> None:
+    """Gives some state its first values, in a scope that has been started. It needs no peer."""
+    if ops := needed_for([op for op in _own_ops(pipeline) if not _is_transfer(op)], names):
+        lowering = Lowering.of(pipeline.program, pipeline.imported, pipeline.here.at.tensor)
+        run_once(ops, pipeline.program, Backend(lowering, scope, {}, accelerator()))
+
+
+def _is_transfer(op: Op) -> bool:
+    return op.type in (*COMMUNICATION, *SYNCS)
 
 
 def run_once(ops: Iterable[Op], program: Program, backend: Backend) -> None:
@@ -115,5 +132,5 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
         run_once(ops, program, Backend(lowering, scope, groups, accelerator()))
     here.scope, here.last_runner, here.runners = scope, None, {}
     here.reach(0)
-    here.was_loaded = False
+    here.loaded.clear()
     freshness.mark_fresh(scope, program.given.union(*(op.outputs for op in program.startup)))

@@ -38,7 +38,7 @@ class RankState:
         self.held = frozenset(filter(self.holds, weights))
         changed = weights.intersection(name for op in program.ops for name in op.overwrites)
         self.changed_elsewhere = changed - self.held
-        self.was_loaded = False  # since the startup program ran
+        self.loaded: set[str] = set()  # by `write`, since the startup program ran
 
     def holds(self, name: str) -> bool:
         """Whether this rank's scope has a tensor of that name."""
@@ -58,7 +58,7 @@ class RankState:
 
     def is_blank(self, placeholders: Collection[str]) -> bool:
         """Whether there are placeholders, and nothing has replaced those that this rank holds."""
-        if not placeholders or self.steps or self.was_loaded:
+        if not placeholders or self.steps or self.loaded:
             return False
         return freshness.all_zero(self.scope, filter(self.holds, placeholders))
 
@@ -113,7 +113,7 @@ class RankState:
         """
         scope, place = self.started_scope("loading weights"), accelerator().place
         was_torn, self.is_torn = self.is_torn, True
-        self.was_loaded = True
+        self.loaded.update(arrays)
         freshness.mark_fresh(scope, arrays)
         for name, array in arrays.items():
             if array.size and name not in filled:

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from types import FrameType
+from typing import Any
 
 _NOT_THE_USERS = frozenset(("paddle", "numpy", "transpiler", "passes", *sys.stdlib_module_names))
 
@@ -19,8 +20,14 @@ def is_users_module(name: str) -> bool:
     return package not in _NOT_THE_USERS
 
 
+def is_users_class(kind: Any) -> bool:
+    """Or function. One that `exec` or `type` has made may have no module."""
+    module = getattr(kind, "__module__", None)
+    return is_users_module(module if isinstance(module, str) else "")
+
+
 def is_users(frame: FrameType) -> bool:
-    return is_users_module(frame.f_globals.get("__name__", ""))
+    return is_users_module(frame.f_globals.get("__name__") or "")
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | None:

@@ -41,6 +41,9 @@ class Digests:
         found = [self._digest(each) if pir.is_value(each) else repr(each) for each in results]
         return _hash(found, [digests[number] for number in writers])
 
+    def varies(self, value: pir.Value) -> bool:
+        return pir.identity(value) in self._varying
+
     def _digest(self, value: pir.Value) -> bytes:
         known = pir.identity(value)
         name = self._run.inputs.get(known) or self._run.state_names.get(known)

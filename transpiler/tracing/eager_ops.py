@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 
 from transpiler.bindings import pir
-from transpiler.bindings.patching import Patch, Patches, Plain
+from transpiler.bindings.patching import BuiltIns, Patch, Patches, Plain
 from transpiler.tracing import nests, py_layers, scalars
 from transpiler.tracing.callers import is_users
 from transpiler.tracing.recording import Recording
@@ -199,6 +199,15 @@ def to_tensor(run: Recording, plain: Plain, data: Any, dtype: Any = None, *args:
     return scalars.constant(lambda each: plain(each, dtype, *args), data)
 
 
+def with_out(run: Recording, name: str, plain: Plain, *args: Any, **kwargs: Any) -> Any:
+    """Paddle's static builders ignore `out=`."""
+    if (out := kwargs.pop("out", None)) is None:
+        return plain(*args, **kwargs)
+    found = plain(*args, **kwargs)
+    targets = [run.value_of(each) for each in nests.leaves([out]).values()]
+    return nests.with_values(found, map(run.overwrite, targets, nests.values_in([found])))
+
+
 def view(run: Recording, plain: Plain, x: Any, *args: Any, **kwargs: Any) -> Any:
     first, *more = (*args, *kwargs.values())
     if isinstance(first, list | tuple | int | _Value):
@@ -350,6 +359,7 @@ def apply_py_layer(run: Recording, plain: Plain, cls: type, *args: Any, **kwargs
 
 _ALSO = (*_NEW_CONTENTS, "data")
 _VALUE, _TENSOR, _LAYER = "paddle.pir.Value", "paddle.Tensor", "paddle.nn.Layer"
+_WITH_BUILDERS = "paddle._C_ops paddle paddle.linalg paddle.nn.functional"
 _BINARY = r"__(r?(add|sub|mul|\w+div|pow|mod|matmul|and|x?or)|[gl][te]|eq|ne)__"
 _OTHERS = "__(neg|abs|invert|.etitem|bool|int|float|index|array|complex)__"
 PATCHES = (
@@ -383,6 +393,7 @@ PATCHES = (
     Patches(_TENSOR, f"{_BINARY}|{_OTHERS}", tensor_operator, "Traces its operators."),
     Patches(_VALUE, _BINARY, value_operator, "Takes an eager tensor or an array."),
     *scalars.PATCHES,
+    BuiltIns(_WITH_BUILDERS, "[a-z].*[^_]", with_out, "Writes to `out=`."),
     Patch(_LAYER, "__setattr__", set_attribute, "Replaces a buffer as eager code does."),
     Patch(_LAYER, "register_buffer", register_buffer, "Does the same."),
     Patch(_LAYER, "_dygraph_call_func", call_layer, "Notes each op's sublayer."),

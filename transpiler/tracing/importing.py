@@ -1,6 +1,6 @@
 """From a trace to the IR."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from passes.settings import Settings
 from transpiler.bindings import eager, pir
 from transpiler.frontend.forward import import_forward
 from transpiler.frontend.program import ImportedProgram, import_program
-from transpiler.tracing import nests, optimizers
+from transpiler.tracing import nests, updates
 from transpiler.tracing.recording import SUBLAYER
 from transpiler.tracing.tracer import Trace
 from transpiler.tracing.weights import LayerWeights
@@ -29,15 +29,21 @@ def is_loss(value: Any) -> bool:
 
 
 def import_trace(
-    trace: Trace, eager_optimizers: Sequence[Any], weights: LayerWeights, settings: Settings
+    trace: Trace,
+    eager_optimizers: Sequence[Any],
+    weights: LayerWeights,
+    settings: Settings,
+    zeroed: Collection[str],
 ) -> ImportedProgram:
     """With no optimizer, the graph has only the forward pass."""
     with eager.building():
         if eager_optimizers:
-            static = [optimizers.for_graph(each, weights, trace.state) for each in eager_optimizers]
+            static = updates.for_graph(eager_optimizers, weights, trace)
             settings = _with_checkpoints(settings, trace)
             try:
-                imported = import_program(static, trace.result, trace.startup, settings)
+                imported = import_program(
+                    static, trace.result, trace.startup, settings, zeroed=zeroed
+                )
             except TranspileError as error:  # autodiff calls the backward of each PyLayer
                 raise trace.recording.refusal or error from error.__cause__
         else:
@@ -46,7 +52,9 @@ def import_trace(
             loss = loss if is_loss(loss := loss_in(trace.result)) else None
             imported = import_forward(results, loss, trace.startup, settings)
     graph = _with_given_state(_with_sublayers(imported), trace, weights)
-    if changed := trace.read_by_python.intersection(n for op in graph.ops for n in op.overwrites):
+    written = {name for op in graph.ops for name in op.overwrites}
+    weights.check_apart({name for op in graph.ops for name in op.inputs}, written)
+    if changed := trace.read_by_python & written:
         raise TranspileError(
             f"The model changes `{min(changed)}`, and also reads its value in Python, which a "
             "trace would freeze. Compute with it as a tensor."

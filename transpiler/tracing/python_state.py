@@ -1,34 +1,45 @@
-"""The Python values that a model can read or change, which a trace takes for constants."""
+"""The Python values that a model can read or change, which a trace takes for constants.
 
+All that lies near the model and the functions that ran is watched. Beyond that, so is whatever the
+names in those functions lead to, however far and however large, and the variables of the
+environment and the files that they read.
+"""
+
+import array
 import collections
 import contextlib
-import dis
+import contextvars
+import ctypes
+import enum
 import functools
 import itertools
 import operator
+import os
 import random
 import sys
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 
-from transpiler.bindings import eager, pir
+from transpiler.bindings import eager
+from transpiler.bindings.patching import Patch, Plain, applied
 from transpiler.frontend.program import without_cycle_collection
-from transpiler.tracing.callers import is_users, is_users_module, users_line
+from transpiler.tracing import slots as kinds
+from transpiler.tracing.callers import is_users, is_users_class, is_users_module, users_line
+from transpiler.tracing.code_names import CodeNames
+from transpiler.tracing.slots import Slots
 
-_MOST_ITEMS = 4096  # a larger container is data, such as a corpus, and only its length counts
-_DEEPEST = 5  # steps from a Layer or a function to a value
-_ABSENT = object()
-_PADDLES = (paddle.nn.Layer, paddle.optimizer.Optimizer, paddle.optimizer.lr.LRScheduler)
-_PLAIN = ("Namespace", "UserDict", "UserList", "ChainMap")  # of Python's own classes
+_MOST_ITEMS, _MOST_BYTES = 4096, 1 << 20  # more is data, such as a corpus, unless the code reads it
+_NEAR = 5  # steps from a Layer or a function to a value
+_PARTS_OF_A_LAYER = ("_sub_layers", "_buffers", "_parameters")
+_CONTAINERS = (dict, list, set, collections.deque)
+_IMMUTABLE = (str, bytes, int, float, complex, type(None), paddle.pir.Value, enum.Enum, np.generic)
 _CACHED_FUNCTION = type(functools.cache(len))
-# Code that uses one of these may read an attribute without naming it.
-_REFLECTION = frozenset(("getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"))
+_READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _DRAWN: dict[type, Callable[[Any], Any]] = {
     random.Random: random.Random.getstate,
     np.random.RandomState: np.random.RandomState.get_state,
@@ -37,27 +48,6 @@ _DRAWN: dict[type, Callable[[Any], Any]] = {
     types.GeneratorType: lambda each: each.gi_frame and {**each.gi_frame.f_locals},
     Iterator: operator.length_hint,
 }
-
-
-@dataclass
-class Slots:
-    """Some values that may change, by key, and what they were."""
-
-    label: str  # with {} for the key
-    read: Callable[[], Mapping[Any, Any]]
-    write: Callable[[Mapping[Any, Any]], object] | None = None
-    are_attributes: bool = False
-
-    def __post_init__(self) -> None:
-        self.then = dict(self.read())
-
-    def changed(self) -> list[Any]:
-        now = self.read()
-        keys = dict.fromkeys((*self.then, *now))
-        return [k for k in keys if not same(self.then.get(k, _ABSENT), now.get(k, _ABSENT))]
-
-    def name(self, key: Any) -> str:
-        return self.label.replace("{}", str(key))
 
 
 class PythonState:
@@ -69,52 +59,61 @@ class PythonState:
             Slots("Python's `random`", lambda: {0: random.getstate()}),
             Slots("`np.random`", lambda: {0: np.random.get_state()}),
         ]
-        self._seen: dict[int, Any] = {}
+        self.names: CodeNames = like.names if like else CodeNames()
+        self._roots = list(roots.items())
+        self._seen: dict[int, tuple[Any, list[Slots]]] = {}
+        self._partly_seen: set[int] = set()  # large, so that only their lengths are watched
         self._codes: dict[types.CodeType, dict[str, Any]] = {}
-        self._words: set[str] = set()  # the attributes that the code which ran could have read
-        self._reflects = False
+        self._outside: set[str] = set()  # the labels of variables of the environment, and of files
+        self._opaque: str | None = None  # an object whose state nothing can read
         self._caches: list[tuple[Any, int]] = []
-        self._live: list[Any] = []  # views of the dicts, to compare them quickly at each step
+        self._live: list[Any] = []  # views of the containers, to compare them quickly at each step
         self._others: list[Slots] = []
+        self._lengths: list[int] = []
         self._values: list[Any] = []
         for label, root in roots.items():
             self._walk(root, label, 0)
-        for code, names in like._codes.items() if like else ():
-            self._walk_globals(code, names)
+        if like:
+            for code, table in like._codes.items():
+                self._walk_globals(code, table)
+            self._follow_names()
 
     @contextlib.contextmanager
     def discovering(self) -> Iterator[None]:
-        """Adds the globals of each function that starts within the block."""
+        """Adds what the functions that start within the block could read."""
         started: set[types.CodeType] = set()
 
         def on_call(frame: types.FrameType, event: str, argument: Any) -> None:
-            if (code := frame.f_code) not in started:
+            if (code := frame.f_code) is _READS_THE_ENVIRONMENT:
+                key = frame.f_locals["key"]
+                self._watch_outside(f"os.environ[{key!r}]", lambda: os.environ.get(key))
+            elif code not in started:
                 started.add(code)
-                self._words.update(code.co_names, (c for c in code.co_consts if type(c) is str))
+                self.names.add(code, is_users(frame))
                 if is_users(frame):
-                    self._reflects |= not _REFLECTION.isdisjoint(code.co_names)
                     self._walk_globals(code, frame.f_globals)
 
         # The collector's callbacks and finalisers would pass for the model's own functions.
-        with without_cycle_collection(), _traced_by(on_call):
+        with without_cycle_collection(), applied(PATCHES, self), _traced_by(on_call):
             yield
+        self._follow_names()
 
-    def first_change(self) -> tuple[Slots, Any] | None:
-        return next(((each, key) for each in self.slots for key in each.changed()), None)
+    def changes(self) -> Iterator[tuple[Slots, Any]]:
+        return ((each, key) for each in self.slots for key in each.changed())
 
     def first_draw(self) -> tuple[Slots, Any] | None:
         return next(((each, 0) for each in self.generators if each.changed()), None)
 
     def change_that_matters(self) -> str | None:
-        """Names a value that has changed since the trace, and that its code could have read."""
-        now = list(itertools.chain.from_iterable(self._live))
-        is_as_before = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+        """Names a value that may have changed since the trace, and that its code could read."""
+        now, lengths = [*itertools.chain.from_iterable(self._live)], [*map(len, self._live)]
+        is_as_before = lengths == self._lengths and all(map(operator.is_, now, self._values))
         for slots in self._others if is_as_before else self.slots:
             for key in slots.changed():
-                if key in self._words or self._reflects or not slots.are_attributes:
+                if not slots.are_attributes or self.names.may_read(key):
                     return slots.name(key)
-        self._values = now
-        return None
+        self._lengths, self._values = lengths, now
+        return self._opaque
 
     def restore(self) -> None:
         """Undoes what tracing did, which includes keeping traced values."""
@@ -129,78 +128,166 @@ class PythonState:
                 function.cache_clear()
 
     def _walk(self, thing: Any, label: str, depth: int) -> None:
-        if isinstance(thing, str | int | float | None) or id(thing) in self._seen:
-            return
         depth = 0 if isinstance(thing, paddle.nn.Layer) else depth + 1
-        if depth > _DEEPEST:
+        if isinstance(thing, _IMMUTABLE) or id(thing) in self._seen or depth > _NEAR:
             return
-        self._seen[id(thing)] = thing
-        for slots in (*self._contents_of(thing, label), *self._attributes_of(thing, label)):
+        for slots in self._slots_of(thing, label, is_read=False):
             for key, item in slots.then.items():
-                name = label if key in ("_sub_layers", "_buffers") else slots.name(key)
-                self._walk(item, name, depth)
+                if key != eager.PROBES:
+                    self._walk(item, label if key in _PARTS_OF_A_LAYER else slots.name(key), depth)
+
+    def _follow_names(self) -> None:
+        waiting = [(root, label, label in self.names.whole) for label, root in self._roots]
+        followed: dict[int, bool] = {}
+        while waiting:
+            thing, label, is_read = waiting.pop()
+            if isinstance(thing, _IMMUTABLE) or followed.get(id(thing)) in (True, is_read):
+                continue
+            followed[id(thing)] = is_read
+            for slots in self._slots_of(thing, label, is_read):
+                for key, item in slots.then.items():
+                    if key in _PARTS_OF_A_LAYER:
+                        waiting.append((item, label, True))
+                    elif not (slots.are_attributes or slots.label == "{}"):
+                        waiting.append((item, slots.name(key), is_read))
+                    elif key in self.names.loaded:
+                        waiting.append((item, slots.name(key), key in self.names.whole))
+            if self._is_opaque(thing):
+                self._opaque = label
+
+    def _is_opaque(self, thing: Any) -> bool:
+        """An object of an extension module, one of whose members the code may have used."""
+        kind = type(thing)
+        is_known = self._seen[id(thing)][1] or callable(thing) or hasattr(kind, "__slots__")
+        return (
+            not is_known and is_users_class(kind) and not self.names.loaded.isdisjoint(vars(kind))
+        )
+
+    def _slots_of(self, thing: Any, label: str, is_read: bool) -> list[Slots]:
+        """Watches it. If the code `is_read`ing its contents, then also however large it is."""
+        if id(thing) not in self._seen:
+            self._seen[id(thing)] = thing, [*self._contents_of(thing, label)]
+            self._seen[id(thing)][1].extend(self._attributes_of(thing, label))
+        if is_read and id(thing) in self._partly_seen:
+            self._partly_seen.remove(id(thing))
+            self._seen[id(thing)][1].extend(self._items_of(thing, label))
+        return self._seen[id(thing)][1]
 
     def _contents_of(self, thing: Any, label: str) -> Iterator[Slots]:
-        kind, item = type(thing), f"{label}[{{}}]"
+        kind = type(thing)
         if drawn := next((read for cls, read in _DRAWN.items() if isinstance(thing, cls)), None):
             if kind is not random.SystemRandom:
                 self.generators.append(Slots(f"`{label}`", lambda: {0: drawn(thing)}))
-        elif isinstance(thing, np.ndarray):
-            if thing.nbytes <= eager.MOST_CHECKED:
-                yield self._watch(Slots(label, lambda: {0: zlib.crc32(thing.tobytes())}))
-        elif isinstance(thing, dict | list | set | collections.deque) and len(thing) > _MOST_ITEMS:
-            yield self._watch(Slots(label, lambda: {0: len(thing)}))
-        elif isinstance(thing, dict):
-            named = f"{label}.{{}}" if all(isinstance(key, str) for key in thing) else item
-            yield self._watch(Slots(named, lambda: thing, _refill(thing)), thing.values())
-        elif isinstance(thing, list | set | collections.deque):
-            yield self._watch(Slots(item, lambda: dict(enumerate(thing)), _refill(thing)), thing)
-        elif isinstance(thing, tuple):
-            yield Slots(item, lambda: dict(enumerate(thing[:_MOST_ITEMS])))
+        elif isinstance(thing, (*_CONTAINERS, tuple)) or _has_bytes(thing):
+            if _is_large(thing):
+                self._partly_seen.add(id(thing))
+                yield self._watch(Slots(label, lambda: {0: len(thing)}))
+            else:
+                yield from self._items_of(thing, label)
         elif kind is types.FunctionType:
-            if is_users_module(thing.__module__ or ""):
+            if is_users_class(thing):
                 for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):
-                    yield self._watch(_cell_slots(name, cell))
-                yield Slots(label, lambda: {0: thing.__defaults__})
+                    yield self._watch(kinds.cell_slots(name, cell))
+                yield Slots(label, lambda: {0: thing.__defaults__, 1: thing.__kwdefaults__})
         elif kind is types.MethodType:
             yield Slots(label, lambda: {0: thing.__self__, 1: thing.__func__})
+        elif kind is types.BuiltinMethodType and not isinstance(thing.__self__, types.ModuleType):
+            yield Slots(label, lambda: {0: thing.__self__})
         elif kind is functools.partial:
             yield Slots(label, lambda: {0: thing.func, 1: thing.args, 2: thing.keywords})
+        elif kind is contextvars.ContextVar:
+            yield self._watch(Slots(label, lambda: {0: thing.get(None)}))
         elif kind is _CACHED_FUNCTION:
             self._caches.append((thing, thing.cache_info().misses))
-        elif isinstance(thing, type) and is_users_module(thing.__module__):
-            yield self._watch(_class_slots(thing), vars(thing).values())
+        elif isinstance(thing, type) and is_users_class(thing):
+            yield self._watch(kinds.class_slots(thing), vars(thing).values())
+
+    def _items_of(self, thing: Any, label: str) -> Iterator[Slots]:
+        item = f"{label}[{{}}]"
+        if isinstance(thing, dict):
+            named = f"{label}.{{}}" if all(isinstance(key, str) for key in thing) else item
+            slots = Slots(named, lambda: thing, kinds.refill(thing))
+            yield self._watch(slots, thing.keys(), thing.values())
+        elif isinstance(thing, _CONTAINERS):
+            yield self._watch(
+                Slots(item, lambda: dict(enumerate(thing)), kinds.refill(thing)), thing
+            )
+        elif isinstance(thing, tuple):
+            yield Slots(item, lambda: dict(enumerate(thing)))
+        else:
+            yield self._watch(Slots(label, lambda: {0: zlib.crc32(np.asarray(thing).tobytes())}))
 
     def _attributes_of(self, thing: Any, label: str) -> Iterator[Slots]:
         kind = type(thing)
-        if is_users_module(kind.__module__) and (names := _slot_names(kind)):
-            yield self._watch(_named_slots(thing, names, label))
-        if _has_watched_attributes(thing) and not isinstance(thing, type):
+        if isinstance(thing, types.ModuleType):
+            if is_users_module(thing.__name__):
+                table = vars(thing)
+                read = functools.partial(kinds.some_of, table, self.names.loaded)
+                yield self._watch(Slots(f"{label}.{{}}", read, table.update, True))
+            return
+        if is_users_class(kind) and (names := kinds.slot_names(kind)):
+            yield self._watch(kinds.named_slots(thing, names, label))
+        if kinds.has_watched_attributes(thing) and not isinstance(thing, type):
             own = vars(thing)
-            yield self._watch(Slots(f"{label}.{{}}", lambda: own, _refill(own), True), own.values())
+            slots = Slots(f"{label}.{{}}", lambda: own, kinds.refill(own), True)
+            yield self._watch(slots, own.values())
             yield Slots(label, lambda: dict(enumerate(kind.__mro__)))
 
-    def _watch(self, slots: Slots, view: Any = None) -> Slots:
+    def _watch(self, slots: Slots, *views: Any) -> Slots:
         self.slots.append(slots)
-        if view is None:
+        if not views:
             self._others.append(slots)
-        else:
+        for view in views:
             self._live.append(view)
+            self._lengths.append(len(view))
             self._values.extend(view)
         return slots
 
-    def _walk_globals(self, code: types.CodeType, names: dict[str, Any]) -> None:
-        self._codes[code] = names
-        used = {each.argval for each in dis.get_instructions(code) if "_GLOBAL" in each.opname}
-        tables = [(names, used)]
-        for module in (names.get(name) for name in used):
+    def _watch_outside(self, label: str, read: Callable[[], Any]) -> None:
+        if label not in self._outside:
+            self._outside.add(label)
+            self._watch(Slots(label, lambda: {0: read()}))
+
+    def _walk_globals(self, code: types.CodeType, table: dict[str, Any]) -> None:
+        self._codes[code] = table
+        used = CodeNames.globals_of(code)
+        tables = [(table, used)]
+        for module in (table.get(name) for name in used):
             if isinstance(module, types.ModuleType) and is_users_module(module.__name__):
                 tables.append((vars(module), set(code.co_names)))
-        for table, wanted in tables:
-            if kept := [name for name in sorted(wanted) if name in table]:
-                read = functools.partial(_some_of, table, kept)
-                for name, value in self._watch(Slots("{}", read, table.update)).then.items():
+        for each, wanted in tables:
+            if kept := wanted & each.keys():
+                read = functools.partial(kinds.some_of, each, kept)
+                for name, value in self._watch(Slots("{}", read, each.update)).then.items():
+                    self._roots.append((name, value))
                     self._walk(value, name, 0)
+
+
+def _open(
+    state: PythonState, plain: Plain, file: Any, mode: str = "r", *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(file, str | os.PathLike) and set(mode) <= set("rbt"):
+        path = os.path.abspath(file)
+        state._watch_outside(path, lambda: _version_of(path))
+    return plain(file, mode, *args, **kwargs)
+
+
+PATCHES = (Patch("builtins io", "open", _open, "Notes the files that the model reads."),)
+
+
+def _version_of(path: str) -> tuple[int, int, int] | None:
+    with contextlib.suppress(OSError):
+        found = os.stat(path)
+        return found.st_ino, found.st_size, found.st_mtime_ns
+    return None
+
+
+def _has_bytes(thing: Any) -> bool:
+    return isinstance(thing, np.ndarray | bytearray | array.array | ctypes.Array)
+
+
+def _is_large(thing: Any) -> bool:
+    return np.asarray(thing).nbytes > _MOST_BYTES if _has_bytes(thing) else len(thing) > _MOST_ITEMS
 
 
 def line_that_changes(slots: Slots, key: Any, run: Callable[[], object]) -> str | None:
@@ -232,81 +319,3 @@ def _traced_by(function: Any) -> Iterator[None]:
         yield
     finally:
         sys.settrace(before)
-
-
-def _has_watched_attributes(thing: Any) -> bool:
-    kind = type(thing)
-    is_plain = kind.__name__.endswith(_PLAIN) or is_users_module(kind.__module__)
-    return (is_plain or isinstance(thing, _PADDLES)) and hasattr(thing, "__dict__")
-
-
-def _some_of(table: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    return {name: table[name] for name in names if name in table}
-
-
-def _refill(container: Any) -> Callable[[Mapping[Any, Any]], None]:
-    def write(items: Mapping[Any, Any]) -> None:
-        container.clear()
-        if isinstance(container, dict):
-            for key, item in items.items():
-                container[key] = item
-        else:
-            (container.update if isinstance(container, set) else container.extend)(items.values())
-
-    return write
-
-
-def _slot_names(kind: type) -> list[str]:
-    members = (
-        each for cls in kind.__mro__ if "__slots__" in vars(cls) for each in vars(cls).items()
-    )
-    return [name for name, each in members if isinstance(each, types.MemberDescriptorType)]
-
-
-def _named_slots(thing: Any, names: list[str], label: str) -> Slots:
-    def read() -> dict[str, Any]:
-        return {name: getattr(thing, name) for name in names if hasattr(thing, name)}
-
-    def write(items: Mapping[str, Any]) -> None:
-        for name, value in items.items():
-            object.__setattr__(thing, name, value)
-
-    return Slots(f"{label}.{{}}", read, write, True)
-
-
-def _cell_slots(name: str, cell: types.CellType) -> Slots:
-    def read() -> dict[str, Any]:
-        try:
-            return {name: cell.cell_contents}
-        except ValueError:  # not assigned yet
-            return {name: _ABSENT}
-
-    return Slots("{}", read, lambda items: setattr(cell, "cell_contents", items[name]))
-
-
-def _class_slots(cls: type) -> Slots:
-    def write(items: Mapping[str, Any]) -> None:
-        for name, value in items.items():
-            if vars(cls).get(name) is not value:
-                setattr(cls, name, value)
-
-    return Slots(f"{cls.__name__}.{{}}", lambda: vars(cls), write, True)
-
-
-def same(old: Any, new: Any, depth: int = 0) -> bool:
-    """Any traced value is like any other: comparing the traces tells whether that matters."""
-    if old is new or (pir.is_value(old) and pir.is_value(new)):
-        return True
-    if type(old) is not type(new) or depth > _DEEPEST:
-        return False
-    if isinstance(old, np.ndarray):
-        return np.array_equal(old, new)
-    if isinstance(old, dict):
-        return old.keys() == new.keys() and all(same(old[k], new[k], depth + 1) for k in old)
-    if isinstance(old, list | tuple):
-        pairs = zip(old, new)
-        return len(old) == len(new) and all(same(a, b, depth + 1) for a, b in pairs)
-    if isinstance(old, str | bytes | int | float | np.generic | set | frozenset | range):
-        return bool(old == new)
-    is_record = _has_watched_attributes(old) and not isinstance(old, _PADDLES)
-    return is_record and same(vars(old), vars(new), depth + 1)

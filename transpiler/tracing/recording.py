@@ -78,6 +78,10 @@ class Recording:
         self._frozen: set[str] = set()  # the weights that this call has frozen
         self._entries: list[tuple[int, str]] = [(-1, "")]  # from which op on, which sublayer
 
+    def put_buffers_back(self) -> None:
+        for (_, name), (layer, own) in self.replaced.items():
+            vars(layer)["_buffers"][name] = own
+
     def refuse(self, message: str) -> NoReturn:
         self.refusal = self.refusal or TranspileError(message, users_line())
         raise self.refusal
@@ -94,7 +98,8 @@ class Recording:
                     "would stay as it is now. Compute it in forward, or detach it."
                 )
             self._handles[name] = _Value(self.declared(name))
-        return self._handles[name]
+        handle = self._handles[name]
+        return handle if tensor is self.weights.tensors[name] else handle.detach()
 
     def declared(self, name: str) -> pir.Value:
         if name not in self.state:

@@ -10,7 +10,7 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import paddle
@@ -22,9 +22,11 @@ from transpiler.bindings.patching import applied
 from transpiler.tracing import comparing, eager_ops, nests, scalars
 from transpiler.tracing.batches import ModelBatch
 from transpiler.tracing.callers import users_line
-from transpiler.tracing.python_state import PythonState, Slots, line_that_changes
+from transpiler.tracing.effects import Effects, changes_of, lasting
+from transpiler.tracing.python_state import PythonState, line_that_changes
 from transpiler.tracing.recording import Recording
 from transpiler.tracing.sizes import Guard, Shape, Sizes
+from transpiler.tracing.slots import Slots
 from transpiler.tracing.weights import LayerWeights
 
 Shapes = Mapping[str, Shape]
@@ -48,6 +50,13 @@ class Trace:
     read_by_python: set[str]
     digest: bytes
     recording: Recording  # owns the ops that a PyLayer's context refers to
+    effects: Effects = field(default_factory=Effects)
+    # What the user's code reads that runs after the call: a PyLayer's backward, and an update.
+    later_state: list[PythonState] = field(default_factory=list)
+
+    def change_that_matters(self) -> str | None:
+        changes = (each.change_that_matters() for each in (self.python, *self.later_state))
+        return next(filter(None, changes), None)
 
     def first_broken(self, sizes: Sizes) -> Guard | None:
         return next((guard for guard in self.guards if not guard.holds(sizes)), None)
@@ -92,9 +101,12 @@ class Tracer:
             call = self._caller(run, batch, declared)
             result = call()
             trace, digests, ops = self._first_call(run, result, declared, python)
+            run.put_buffers_back()
+            changes, last_op = changes_of(python) if self.training else [], run.block.back().id()
             self._check_second_call(run, call, trace, digests, python, before)
+            trace.effects = lasting(changes, python, run, last_op, digests.varies)
             comparing.check_free_sizes(ops, comparing.described(fixed.block.ops))
-        run.outside_the_call = lambda function: self._call_later(run, python, function)
+        run.outside_the_call = lambda function: self._call_later(trace, function)
         self._check_counts(trace, batch, shapes)
         return trace
 
@@ -122,7 +134,7 @@ class Tracer:
         ):
             try:
                 if not self.training:
-                    _as_eager(run, self.model.eval)  # it may be the user's, and change weights
+                    as_eager(run, self.model.eval)  # it may be the user's, and change weights
                     run.keep_changes()
                 yield
             finally:
@@ -139,11 +151,10 @@ class Tracer:
             run.inputs[pir.identity(inputs[name])] = name
 
         def call() -> Any:
-            for (_, name), (layer, own) in run.replaced.items():
-                vars(layer)["_buffers"][name] = own
+            run.put_buffers_back()
             run.start_call()
             given = batch.holding({name: paddle.pir.Value(value) for name, value in inputs.items()})
-            result = _as_eager(run, lambda: self.compute(given))
+            result = as_eager(run, lambda: self.compute(given))
             return nests.map_leaves(lambda _, leaf: run.value_of(leaf), result)
 
         return call
@@ -190,13 +201,11 @@ class Tracer:
         python: PythonState,
         before: comparing.Described,
     ) -> None:
-        after_first, last_op, known = (
-            PythonState(self.roots, python),
-            run.block.back().id(),
-            digests.sources,
-        )
+        after_first = PythonState(self.roots, python)
+        last_op, known = run.block.back().id(), digests.sources
         results = nests.leaves(call()).values()
-        if change := after_first.first_change():
+        run.put_buffers_back()
+        if change := next(after_first.changes(), None):
             _refuse_change(*change, call)
         ops = comparing.described(op for op in run.block.ops if op.id() > last_op)
         if digests.of_call([*before, *ops], results) != trace.digest:
@@ -227,25 +236,30 @@ class Tracer:
                 broken.source,
             )
 
-    def _call_later(self, run: Recording, python: PythonState, function: Callable[[], Any]) -> Any:
+    def _call_later(self, trace: Trace, function: Callable[[], Any]) -> Any:
         """For a PyLayer's backward, which autodiff calls. No batch gives it sizes to branch on."""
-        run.is_free, before = False, PythonState(self.roots, python)
+        run, before = (
+            trace.recording,
+            PythonState(self.roots, [trace.python, *trace.later_state][-1]),
+        )
+        run.is_free = False
         try:
             with before.discovering():
-                result = _as_eager(run, function)
+                result = as_eager(run, function)
             if drawn := before.first_draw():
-                _refuse_draw(*drawn, lambda: _as_eager(run, function))
-            if change := before.first_change():
-                _refuse_change(*change, lambda: _as_eager(run, function))
+                _refuse_draw(*drawn, lambda: as_eager(run, function))
+            if change := next(before.changes(), None):
+                _refuse_change(*change, lambda: as_eager(run, function))
         except TranspileError as error:
             run.refusal = error
             raise
         finally:
             before.restore()
+        trace.later_state[:] = [before]  # it covers the earlier ones, and the update comes later
         return result
 
 
-def _as_eager(run: Recording, function: Callable[[], Any]) -> Any:
+def as_eager(run: Recording, function: Callable[[], Any]) -> Any:
     try:
         with warnings.catch_warnings(), eager.tracing_mode(run.value_of):
             warnings.filterwarnings("error", _NOT_IN_PLACE)

@@ -1,8 +1,10 @@
 """A Layer's tensors, under the names that they have in the pipeline."""
 
-import hashlib
+import gc
 import sys
-from collections.abc import Iterable
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from types import FrameType
 from typing import Any
 
@@ -10,64 +12,118 @@ import paddle
 
 from passes.errors import TranspileError
 from passes.ir import Type
-from transpiler.bindings import eager, pir
-from transpiler.bindings.tensors import Tensor
-from transpiler.devices import accelerator
+from transpiler.bindings import eager, eager_memory, pir
 from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
 from transpiler.tracing.callers import users_line
 
-AGAIN = (
-    "Call model.set_state_dict(transpiler.state_dict(trainer)), and then parallelize again, with "
-    "this batch as the example."
-)
+_CAPTURED = "captured_"
 
 
 class LayerWeights:
-    """A weight is named by its first key. A tensor that has no key is named when it is met."""
+    """A weight is named by its first key. A tensor that has no key is named when it is met.
 
-    def __init__(self, model: Any, trained: Iterable[Any]) -> None:
+    One that was detached from a weight is that weight, with no gradient.
+    """
+
+    def __init__(self, model: Any, trained: Callable[[], Iterable[Any]]) -> None:
+        self._model, self._trained = model, trained
         self.tensors: dict[str, Any] = {}
+        self.keys: dict[str, str] = {}  # the name under each key of the state dict
+        self.keyed: dict[str, None] = {}  # those names
+        self.generation = 0  # counts the changes of `tensors`
+        self.renamings = 0  # counts those after which a name stands for another tensor, or none
         self._names: dict[int, str] = {}
-        own = model.state_dict(use_hook=False)
-        self.keys = {key: self.name_of(tensor, key) for key, tensor in own.items()}
-        for key, tensor in model.named_buffers():
-            self.name_of(tensor, key)
-        others = [tensor for tensor in trained if id(tensor) not in self._names]
-        for index, tensor in enumerate(others):  # such as those of a loss function
-            self.keys[f"extra_parameter_{index}"] = self.name_of(tensor, f"extra_parameter_{index}")
+        self._types: dict[str, Type] = {}
+        self._captured = 0
+        self._views: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []  # that share memory
+        self.refresh()
+        self.note_views()
+
+    def refresh(self) -> None:
+        """Follows a script that has added, replaced or converted tensors of the Layer."""
+        own = self._model.state_dict(use_hook=False)
+        known = set(map(id, own.values()))
+        others = {id(each): each for each in self._trained() if id(each) not in known}
+        own |= {f"extra_parameter_{n}": each for n, each in enumerate(others.values())}
+        names: dict[int, str] = {}
+        tensors = {}
+        captured = [pair for pair in self.tensors.items() if pair[0].startswith(_CAPTURED)]
+        listed = [*own.items(), *self._model.named_buffers(), *captured]
+        bases = _bases(tensor for _, tensor in listed)
+        for key, tensor in listed:
+            if bases[id(tensor)] is tensor:
+                tensors[names.setdefault(id(tensor), key)] = tensor
+        is_renamed = any(tensors.get(name) is not each for name, each in self.tensors.items())
+        is_grown, self.tensors, self._names = tensors.keys() != self.tensors.keys(), tensors, names
+        types = {name: self.type_of(name) for name in tensors}
+        is_renamed |= any(types.get(name) != type for name, type in self._types.items())
+        self._types = types
+        self.renamings += is_renamed
+        self.generation += is_renamed or is_grown
+        self.keys.clear()  # in place, since pipelines share it
+        self.keys.update({key: names[id(bases[id(tensor)])] for key, tensor in own.items()})
         self.keyed = dict.fromkeys(self.keys.values())
 
-    def name_of(self, tensor: Any, key: str | None = None) -> str:
-        if id(tensor) not in self._names:
-            name = key or f"captured_{len(self.tensors)}"
+    def name_of(self, tensor: Any) -> str:
+        if (name := self.known_name(tensor)) is None:
+            name = f"{_CAPTURED}{self._captured}"
             self._names[id(tensor)], self.tensors[name] = name, tensor
-        return self._names[id(tensor)]
+            self._captured += 1
+            self.generation += 1
+        return name
+
+    def known_name(self, tensor: Any) -> str | None:
+        if id(tensor) in self._names or not (tensor.stop_gradient and _has_value(tensor)):
+            return self._names.get(id(tensor))
+        dense = eager_memory.dense_of(tensor)
+        held = ((name, each) for name, each in self.tensors.items() if _has_value(each))
+        return next((name for name, each in held if eager_memory.dense_of(each) is dense), None)
+
+    def forget_all_but(self, names: Collection[str]) -> None:
+        """Lets go of the captured tensors that no trace uses any longer."""
+        for name in [n for n in self.tensors if n.startswith(_CAPTURED) and n not in names]:
+            del self._names[id(self.tensors.pop(name))]
+            self._types.pop(name, None)
+            self.generation += 1
+
+    def note_views(self) -> None:
+        """While the weights are whole. Once a rank lets go of one, its views no longer show it."""
+        live = (each for each in gc.get_objects() if issubclass(type(each), paddle.Tensor))
+        own = set(map(eager_memory.allocation_of, self.tensors.values()))
+        near = (each for each in live if eager_memory.allocation_of(each) in own)
+        self._views += [(weakref.ref(a), weakref.ref(b)) for a, b in eager_memory.overlapping(near)]
+
+    def check_apart(self, used: Collection[str], written: Collection[str]) -> None:
+        """A pipeline keeps each tensor by itself, so a write to one would not reach another."""
+        changing = {*written, *(self.name_of(p) for p in self._trained() if not p.stop_gradient)}
+        noted = [(one(), other()) for one, other in self._views]
+        for pair in (*noted, *eager_memory.overlapping(self.tensors.values())):
+            one, other = (self._names.get(id(each)) for each in pair)
+            if one != other and {one, other} <= {*used, *changing} and {one, other} & changing:
+                raise TranspileError(
+                    f"`{one}` and `{other}` share their memory, and training changes it. Keep one "
+                    "of them, and take the view of it in the forward pass."
+                )
+
+    def take_in(self, layer: Any) -> None:
+        """Names all tensors of a Layer of which a trace uses some, such as a frozen reference."""
+        own = layer.state_dict().values() if isinstance(layer, paddle.nn.Layer) else ()
+        if any(map(self.known_name, own)):
+            for tensor in own:
+                self.name_of(tensor)
 
     def has_key(self, tensor: Any) -> bool:
-        return self._names.get(id(tensor)) in self.keyed
+        return self.known_name(tensor) in self.keyed
 
     def type_of(self, name: str) -> Type:
         tensor = self.tensors[name]
         # An RNN has a buffer with no data, for a GPU's dropout to use.
-        is_scratch = not (eager.has_data(tensor) or eager.is_parameter(tensor))
+        is_scratch = not (_has_value(tensor) or eager.is_parameter(tensor))
         return Type(pir.dtype_name(tensor.dtype), (0,) if is_scratch else tuple(tensor.shape))
-
-    def first_value(self, name: str, seed: int) -> Tensor:
-        """A copy on the device. A lazy parameter is drawn from the seed and its key alone."""
-        tensor, device = self.tensors[name], accelerator()
-        if eager.has_data(tensor):
-            return eager.copied(tensor, device.place)
-        digest = hashlib.blake2s(repr((seed, name)).encode()).digest()
-        before = device.get_rng_state()
-        device.manual_seed(int.from_bytes(digest[:7], "little"))
-        try:
-            return eager.drawn(tensor, device.place)
-        finally:
-            device.set_rng_state(before)
 
     def check(self, on_cpu: bool) -> None:
         for name, tensor in self.tensors.items():
-            if eager.is_parameter(tensor) and not (eager.has_data(tensor) or eager.is_lazy(tensor)):
+            if eager.is_parameter(tensor) and not (_has_value(tensor) or eager.is_lazy(tensor)):
                 raise TranspileError(
                     f"`{name}` has neither a value nor an initialiser. Give it one with set_value."
                 )
@@ -75,43 +131,49 @@ class LayerWeights:
         if on_cpu and (narrow := first_narrow((name, self.type_of(name)) for name in parameters)):
             raise TranspileError(f"{narrow}, for which Paddle lacks CPU kernels. {WAY_OUT}")
 
-    def check_trained(self, trained: Iterable[Any]) -> None:
-        for tensor in trained:
-            if not self.has_key(tensor):
-                raise TranspileError(
-                    f"The optimizer has `{tensor.name}`, which is newer than the trainer. {AGAIN}"
-                )
+    def check_hooks(self) -> None:
+        for tensor in self._trained():
             if not tensor.stop_gradient and eager.hooks_so_far(tensor):
                 _refuse_hook(self.name_of(tensor), tensor)
 
-    def replaced_in(self, model: Any) -> list[str]:
-        """The Layer's keys that are new, or that stand for other tensors now."""
-        own = model.state_dict(use_hook=False)
-        return [key for key in own if own[key] is not self.tensors.get(self.keys.get(key, ""))]
+
+def _bases(tensors: Iterable[Any]) -> dict[int, Any]:
+    """By its id, the tensor that each was detached from, or else itself."""
+    bases = {id(each): each for each in tensors}
+    denses = [(eager_memory.dense_of(each), each) for each in bases.values() if _has_value(each)]
+    groups = defaultdict(list)
+    for dense, tensor in denses:
+        groups[id(dense)].append(tensor)
+    for group in groups.values():
+        base = min(group, key=lambda each: (each.stop_gradient, not eager.is_parameter(each)))
+        bases.update({id(each): base for each in group if each.stop_gradient})
+    return bases
+
+
+def _has_value(tensor: Any) -> bool:
+    return eager_memory.has_data(tensor) or eager_memory.absence_of(tensor) is not None
 
 
 def _refuse_hook(name: str, parameter: Any) -> None:
     """Paddle cannot list a tensor's hooks, so this sees whether a gradient runs any Python."""
-    lines: list[str | None] = [] if eager.has_data(parameter) else [None]
+    lines: list[str | None] = []
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
             lines.extend(filter(None, [users_line([(frame, frame.f_code.co_firstlineno)])]))
 
-    if not lines:
-        profile, pending = sys.getprofile(), parameter.grad is not None and parameter.grad.clone()
-        parameter.clear_gradient(False)
+    profile, pending = sys.getprofile(), parameter.grad is not None and parameter.grad.clone()
+    parameter.grad = None
+    with eager_memory.with_any_data(parameter), paddle.enable_grad():
+        total = parameter.sum()
         sys.setprofile(on_call)
         try:
-            with paddle.enable_grad():
-                parameter.sum().backward()
+            total.backward()
         finally:
             sys.setprofile(profile)
-        if not bool((parameter.grad == 1).all()):  # one of Paddle's functions, used as a hook
-            lines.append(None)
-        parameter.clear_gradient(False)
-        if pending is not False:
-            parameter.grad = pending
+    if not bool((parameter.grad == 1).all()):  # one of Paddle's functions, used as a hook
+        lines.append(None)
+    parameter.grad = None if pending is False else pending
     if lines:
         raise TranspileError(
             f"`{name}` has a gradient hook, which a pipeline would not call. Remove it: use the "

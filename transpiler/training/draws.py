@@ -8,14 +8,37 @@ from typing import Any
 import numpy as np
 
 from passes.ir import Type
-from transpiler.bindings import eager
+from transpiler.bindings import eager, tensors
 from transpiler.bindings.arrays import array_dtype, converted
+from transpiler.bindings.tensors import Tensor
 from transpiler.checkpoint.regions import Region
+from transpiler.devices import accelerator
 
 _TILE = 256  # rows and columns. Each tile has a generator of its own.
 
 
-def drawn_region(
+def drawn(parameter: Any, type: Type, region: Region, seed: int, key: str) -> Tensor:
+    """On the device. It depends on the seed and the key alone."""
+    device = accelerator()
+    array = _drawn_in_tiles(parameter, type, region, seed, key)
+    if array is None:
+        before = device.get_rng_state()
+        device.manual_seed(int.from_bytes(_digest(seed, key)[:7], "little"))
+        try:
+            whole = eager.drawn(parameter, device.place)
+        finally:
+            device.set_rng_state(before)
+        if region == Region():
+            return whole
+        array = region.of(tensors.to_array(whole))
+    return tensors.from_array(np.ascontiguousarray(array), device.place)
+
+
+def _digest(seed: int, key: str) -> bytes:
+    return hashlib.blake2s(repr((seed, key)).encode()).digest()
+
+
+def _drawn_in_tiles(
     parameter: Any, type: Type, region: Region, seed: int, key: str
 ) -> np.ndarray | None:
     """None unless it is a matrix whose initialiser draws every element alike, and by itself."""
@@ -23,7 +46,7 @@ def drawn_region(
     if found is None or found[0] not in _DRAWS or found[1].get("seed") or "complex" in type.dtype:
         return None
     draw, attrs = _DRAWS[found[0]], found[1]
-    entropy = int.from_bytes(hashlib.blake2s(repr((seed, key)).encode()).digest(), "little")
+    entropy = int.from_bytes(_digest(seed, key), "little")
     array = np.empty(region.shape_in(type.shape), array_dtype(type.dtype))
     touched = (
         sorted({n for start, stop in each for n in range(start // _TILE, -(-stop // _TILE))})

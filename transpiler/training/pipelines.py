@@ -1,12 +1,14 @@
 """Compiles a Layer's traces. The first decides the layout, and the others keep to it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from passes.analysis.dataflow import needed_for
 from passes.analysis.tensor.search import find_splits
 from passes.compile import compile_job, compile_training
 from passes.errors import TranspileError
+from passes.ir import BACKWARD, Program
 from passes.layout import resolve_mesh
 from passes.planner.sublayers import cut_at, cut_like
 from passes.rewrites.placement.place_stages import PlaceStages
@@ -19,7 +21,6 @@ from transpiler.runtime import unpipelined
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing.importing import import_trace
 from transpiler.tracing.tracer import Trace
-from transpiler.tracing.weights import AGAIN
 from transpiler.training.programs import LayerPrograms, TrainerCall
 
 
@@ -36,7 +37,7 @@ def refusing_together(call: str) -> Iterator[None]:
 @without_cycle_collection()
 def first(programs: LayerPrograms, trace: Trace, cuts: Sequence[str] | None) -> Pipeline:
     job, weights = session.current(), programs.weights
-    imported = import_trace(trace, programs.optimizers, weights, programs.settings)
+    imported = import_trace(trace, programs.optimizers, weights, programs.settings, ())
     if cuts is not None:
         _check_count(cuts, programs.settings)
         imported.graph = cut_at(imported.graph, cuts)
@@ -54,19 +55,38 @@ def first(programs: LayerPrograms, trace: Trace, cuts: Sequence[str] | None) -> 
 def further(programs: LayerPrograms, call: TrainerCall, trace: Trace, first: Pipeline) -> Pipeline:
     trains, plan = call is TrainerCall.STEP, first.compiled.plan
     imported = import_trace(
-        trace, programs.optimizers if trains else (), programs.weights, programs.settings
+        trace,
+        programs.optimizers if trains else (),
+        programs.weights,
+        programs.settings,
+        programs.with_gradients(),
     )
     stages = plan.layout.stages
     placed = PlaceStages(stages)(cut_like(imported.graph, plan.placed, stages))
+    placed = _with_idle_at_home(placed, imported.idle, programs.stages)
     tensors = find_splits(placed, plan.tensors.parts, first.program.splits)
     plan = replace(plan, placed=placed, settings=imported.settings, tensors=tensors)
     compiled = compile_training(plan)
     warn_of_doubts(compiled)
     pipeline = Pipeline(trace.main, imported, compiled)
-    if trains:
-        _check_same_state(pipeline, first)
     unpipelined.note(first, compiled)
     return pipeline
+
+
+def _with_idle_at_home(
+    placed: Program, idle: Collection[str], stages: Mapping[str, int]
+) -> Program:
+    """A parameter that this trace does not use is updated where it was last used."""
+    homes = {placed.gradients[name]: stages.get(name, 0) for name in idle}
+    makers = needed_for([op for op in placed.ops if op.role == BACKWARD], homes)
+    moved = {}
+    for op in reversed(makers):
+        stage = next(homes[name] for name in op.outputs if name in homes)
+        homes.update(dict.fromkeys(op.inputs, stage))
+        moved[op.key] = stage
+    return placed.with_ops(
+        replace(op, stage=moved[op.key]) if op.key in moved else op for op in placed.ops
+    )
 
 
 def _check_count(cuts: Sequence[str], settings: Settings) -> None:
@@ -77,16 +97,3 @@ def _check_count(cuts: Sequence[str], settings: Settings) -> None:
             f"cuts makes {stages} stages, but pipeline_degree={degree} with chunks={chunks} needs "
             f"{(degree or 1) * chunks}. Give one cut fewer than that, or leave pipeline_degree out."
         )
-
-
-def _check_same_state(pipeline: Pipeline, first: Pipeline) -> None:
-    """What a step changes must stay on its ranks. What it only reads can be copied to others."""
-    new, old = pipeline.program, first.program
-    changed = {name for op in new.ops for name in op.overwrites if name in new.state}
-    for name in sorted(changed):
-        is_moved = new.holders.get(name) != old.holders.get(name)
-        if is_moved or new.shards.get(name) != old.shards.get(name):
-            raise TranspileError(
-                f"The model has changed since parallelize, and its step now updates `{name}`, "
-                f"which the ranks do not hold in that way. {AGAIN}"
-            )

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from passes.errors import FeedError, TranspileError, TranspileWarning
+from passes.analysis.dataflow import forward_ops
+from passes.errors import FeedError, TranspileError
 from passes.sections import StrEnum
 from passes.settings import Settings
 from transpiler.bindings import eager, pir
-from transpiler.checkpoint.refusals import some
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing import nests, optimizers
 from transpiler.tracing.batches import ModelBatch
 from transpiler.tracing.importing import is_loss, loss_in
-from transpiler.tracing.python_state import same
+from transpiler.tracing.slots import same
 from transpiler.tracing.tracer import Trace, Tracer
-from transpiler.tracing.weights import AGAIN, LayerWeights
+from transpiler.tracing.weights import LayerWeights
 from transpiler.training.shapes import Free, GlobalBatch
+from transpiler.training.shares import Share
 
 _MOST_KEPT = 8  # for each call
 _LOG = logging.getLogger("transpiler")
@@ -47,6 +47,14 @@ class Traced:
         self.pipeline = pipeline
         self.fetches = [pipeline.imported.name_of(value, "The result") for value in values]
 
+    def suits(self, with_gradients: Set[str]) -> bool:
+        """Whether, of the parameters that it does not use, it updates just these."""
+        if self.pipeline is None:
+            return False
+        imported = self.pipeline.imported
+        learning = imported.graph.gradients.keys() - imported.idle
+        return not learning or with_gradients - learning == imported.idle
+
 
 class LayerPrograms:
     def __init__(
@@ -58,9 +66,10 @@ class LayerPrograms:
     ) -> None:
         self.model, self.optimizers, self.loss = model, eager_optimizers, loss
         self.settings = settings
-        self.weights = LayerWeights(model, self._trained())
+        self.weights = LayerWeights(model, self._trained)
         self.weights.check(on_cpu=settings.cpu_speedups)
         self._traced: dict[TrainerCall, list[Traced]] = defaultdict(list)
+        self.stages: dict[str, int] = {}  # the first on which each weight was last read in training
         self._free: Free = set()
         self._counts: Counter[TrainerCall] = Counter()
 
@@ -68,27 +77,25 @@ class LayerPrograms:
         """Its pipeline is None unless an equal trace has been compiled."""
         tracer = self._tracer(call, batch.own)
         known, cause = self._traced[call], "its batch is new"
-        for traced in reversed(known):
+        with_gradients = self.with_gradients() if call is TrainerCall.STEP else set()
+        suitable = [each for each in known if each.suits(with_gradients)]
+        for traced in reversed(suitable):
             if not same(traced.form, batch.own.form):
                 continue
-            if changed := traced.trace.python.change_that_matters():
+            if changed := traced.trace.change_that_matters():
                 cause = f"`{changed}` has changed"
             elif traced.constants != self._constants(call, traced.trace):
                 cause = "a setting of the optimizer, or a tensor that Python reads, has changed"
             elif _holds(traced, tracer, batch):
                 return traced
+        self.weights.refresh()
         if call is TrainerCall.STEP:
-            self.weights.check_trained(self._trained())
-        if replaced := self.weights.replaced_in(self.model):
-            warnings.warn(
-                f"The Layer's {some(replaced)} came after parallelize. The trainer computes with "
-                f"the new, but would save the old. {AGAIN}",
-                TranspileWarning,
-                stacklevel=4,
-            )
+            self.weights.check_hooks()
         trace = self._trace(tracer, batch, [each.shapes[0] for each in known])
         new = Traced(trace, batch.own.form, self._constants(call, trace), list(batch.shapes))
-        if equal := next((each for each in known if _key(each) == _key(new)), None):
+        # The digest does not cover the user's code that runs later, such as a PyLayer's backward.
+        comparable = (each for each in suitable if not each.trace.later_state)
+        if equal := next((each for each in comparable if _key(each) == _key(new)), None):
             new.pipeline, new.fetches = equal.pipeline, equal.fetches
         self._counts[call] += 1
         if self._counts[call] == _MOST_KEPT:
@@ -100,7 +107,27 @@ class LayerPrograms:
 
     def keep(self, call: TrainerCall, traced: Traced) -> None:
         others = [each for each in self._traced[call] if each is not traced]
+        is_new = len(others) == len(self._traced[call])
         self._traced[call] = [*others, traced][-_MOST_KEPT:]
+        if is_new:
+            self._forget_unused_constants()
+        if is_new and call is TrainerCall.STEP and traced.pipeline:
+            placed = traced.pipeline.compiled.plan.placed
+            for op in reversed(forward_ops(placed)):
+                self.stages.update(
+                    {name: op.stage or 0 for name in op.inputs if name in placed.state}
+                )
+
+    def with_gradients(self) -> set[str]:
+        """`clear_grad` leaves zeros, so an optimizer goes on with all that has had a gradient."""
+        learning = (each for each in self._trained() if not each.stop_gradient)
+        return {self.weights.name_of(each) for each in learning if Share.has_gradient_for(each)}
+
+    def _forget_unused_constants(self) -> None:
+        traces = [each.trace for kept in self._traced.values() for each in kept]
+        used = {name for each in traces for name in (*each.state, *each.read_by_python)}
+        placed = {name for name, each in self.weights.tensors.items() if Share.is_trainers(each)}
+        self.weights.forget_all_but(used | placed)
 
     def _trace(self, tracer: Tracer, batch: GlobalBatch, earlier: Sequence[Any]) -> Trace:
         """A size is fixed until it is seen to vary, and also if the model's code needs it fixed."""
@@ -108,6 +135,8 @@ class LayerPrograms:
         free = self._free | batch.differing(earlier)
         try:
             trace = tracer.trace(batch.own, batch.shapes[0], batch.declared(free))
+            if trace.effects.follow_sizes and batch.declared(free) != batch.declared(needed):
+                raise TranspileError("what it keeps from one call for the next")
             self._free = free
         except TranspileError as error:
             if batch.declared(free) == batch.declared(needed):
@@ -150,7 +179,7 @@ class LayerPrograms:
         settings = [
             optimizers.settings_of(each) for each in self.optimizers if call is TrainerCall.STEP
         ]
-        return settings, [eager.fingerprint(tensor) for tensor in read]
+        return self.weights.renamings, settings, [eager.fingerprint(tensor) for tensor in read]
 
 
 def _holds(traced: Traced, tracer: Tracer, batch: GlobalBatch) -> bool:
@@ -163,4 +192,4 @@ def _holds(traced: Traced, tracer: Tracer, batch: GlobalBatch) -> bool:
 
 
 def _key(traced: Traced) -> Any:
-    return traced.trace.digest, traced.trace.declared, traced.form[0], traced.constants
+    return traced.trace.digest, traced.trace.declared, traced.form[0], traced.constants[1:]

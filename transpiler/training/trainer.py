@@ -1,11 +1,13 @@
 """What `parallelize` returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from passes.errors import FeedError, PeerError, TranspileError, VerificationError
+from passes.ir import Type
 from transpiler.bindings import eager
 from transpiler.runtime import step
 from transpiler.runtime.evaluation import for_test
@@ -17,7 +19,7 @@ from transpiler.training.scope import LayerScope
 
 
 class Trainer:
-    """An eager Layer as a pipeline. It has the weights now: the Layer's own stay as they were.
+    """An eager Layer as a pipeline. It trains the Layer's own tensors, and its optimizer's.
 
     A batch is a tuple or list of the model's arguments, or a dict of its keywords.
     """
@@ -39,8 +41,9 @@ class Trainer:
         if not self._programs.optimizers:
             raise TranspileError("This trainer has no optimizer. Give parallelize one to train.")
         traced, pipeline, feed = self._prepare(TrainerCall.STEP, batch, self._first.here.replicas)
-        with self._scope.lent_to(pipeline, trains=True) as scope, eager.static_mode():
+        with self._scope.training(pipeline) as scope, eager.static_mode():
             (loss,) = step.train(pipeline, feed, traced.fetches, scope, pipeline.main)
+        traced.trace.effects.apply()
         assert loss is not None
         return float(loss.item())
 
@@ -52,9 +55,25 @@ class Trainer:
         """The model's own result in evaluation mode, with arrays for its tensors."""
         return self._forward(TrainerCall.PREDICT, batch)
 
+    def gathered(self, *, optimizer: bool = True) -> AbstractContextManager[None]:
+        """Makes the Layer whole on every rank, for a block that every rank enters.
+
+        Changes are kept at its end. With `optimizer=False`, the optimizer's state stays split.
+        """
+        return self._scope.gathered(optimizer)
+
+    def _lend(
+        self, call: str, layer: Any, by_replica: bool, expected: Mapping[str, Type]
+    ) -> AbstractContextManager[Pipeline]:
+        """For `checkpoint.borrowing`."""
+        here = self._first.here
+        self._programs.weights.take_in(layer)
+        return self._scope.at_home(call, here.own_replica if by_replica else here.world, expected)
+
     def _forward(self, call: TrainerCall, batch: Any) -> Any:
-        traced, pipeline, feed = self._prepare(call, batch, [self._first.here.own_replica])
-        with self._scope.lent_to(pipeline, trains=False), eager.static_mode():
+        ranks = self._first.here.own_replica
+        traced, pipeline, feed = self._prepare(call, batch, [ranks])
+        with self._scope.lent_to(pipeline, f"trainer.{call}", ranks), eager.static_mode():
             arrays = for_test(pipeline.main)._run(feed, traced.fetches)
         return nests.with_values(traced.trace.result, arrays)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from passes.analysis.dataflow import random_streams
 from passes.ir import Scaling, Type
 from passes.rewrites.backward.accumulate import Accumulate
 from passes.rewrites.backward.recompute import Recompute
@@ -56,7 +57,8 @@ def test_recompute_goes_back_to_the_nearest_checkpoint_and_replays_dropout():
         BW[0] a@AGAIN = dropout(x)
         BW[0] da = g_grad(a@AGAIN, db)
     """
-    ops = SeedRandom()(Recompute(True, {"b"})(program(before))).ops
+    graph = program(before)
+    ops = SeedRandom(random_streams(graph))(Recompute(True, {"b"})(graph)).ops
     assert show(op for op in ops if op.section == "BW") == lines(after)
     first, second = (op.attrs for op in ops if op.type == "seed")
     assert first == second
