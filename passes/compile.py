@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from passes.analysis.batch import BatchAnalysis, likely_batch_inputs
+from passes.analysis.batch import BatchAnalysis
 from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for, random_streams
 from passes.analysis.phases import Phases
@@ -96,7 +96,7 @@ def compile_training(
     """
     if plan.placed.loss_gradient is None:
         return _compile_inference(plan, batch_inputs, observe)
-    inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
+    inputs = plan.likely_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
     program, phases = _sections(plan, inputs, fetched, observe)
     program = _apply(_training_passes(plan, phases.analysis), program, observe)
     program = _apply(plan.settings.passes, program, observe, run_users_pass)
@@ -189,7 +189,7 @@ def compile_evaluation(
     roots = [*wanted, *([settings.loss_weight] if loss and settings.loss_weight else [])]
     ops = map(_in_test_mode, needed_for(forward_ops(graph), roots, given=graph.state))
     graph = replace(graph, inner=tuple(map(_in_test_mode, graph.inner)))
-    inputs = likely_batch_inputs(graph) if batch_inputs is None else frozenset(batch_inputs)
+    inputs = plan.likely_inputs(graph) if batch_inputs is None else frozenset(batch_inputs)
     forward_only = Schedule(
         plan.schedule.placement,
         tuple(

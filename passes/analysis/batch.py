@@ -113,7 +113,7 @@ class _Analyser:
         self.selections = Selections(self.shapes, facts)
         self.selections.hidden.update(name for op in program.inner for name in op.outputs)
         self.control = ControlFlow(program, facts, self.shapes, self._visit)
-        self.gradient_ops = GradientOps(facts, self.shapes)
+        self.gradient_ops = GradientOps(program, facts, self.shapes)
         self.differentiated = {op.forward for op in program.ops} - {None}
         self.index, self.depth = -1, 0  # the program's op, and how far inside its blocks
         self.in_backward = False

@@ -2,22 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 from passes.analysis.batch_facts import BatchFact, Kind, MixesRows
 from passes.analysis.shapes import Shapes
-from passes.ir import Op
+from passes.ir import Op, Program
 
 
 class GradientOps:
     """If an op keeps rows apart, or sums them, each gradient has the rows of what it is of."""
 
-    def __init__(self, facts: Mapping[str, BatchFact], shapes: Shapes) -> None:
+    def __init__(self, program: Program, facts: Mapping[str, BatchFact], shapes: Shapes) -> None:
         self.facts, self.shapes = facts, shapes
+        # A gradient op may read another stage's copy of what its forward op read.
+        self.first_copy = {copy: own[0] for own in program.aliases.values() for copy in own}
         self.row_wise: dict[str, list[Op]] = defaultdict(list)  # by type
 
     def results(self, op: Op) -> list[BatchFact | None]:
         """None stands for a sum over rows, which is the gradient of a value that has none."""
-        forward = self._forward_of(op)
+        forward = self._forward_of(op := op.reading(self.first_copy))
         values = {
             _plain(slot): name
             for slot, name in zip(forward.slots, forward.inputs + forward.outputs)
@@ -50,7 +53,9 @@ class GradientOps:
     def _forward_of(self, op: Op) -> Op:
         double = op.type.endswith("_double_grad")
         wanted = op.type.removesuffix("_double_grad" if double else "_grad") + "_grad" * double
-        for forward in reversed(self.row_wise[wanted] + self.row_wise[wanted + "_"]):
+        for each in reversed(self.row_wise[wanted] + self.row_wise[wanted + "_"]):
+            outputs = tuple(self.first_copy.get(name, name) for name in each.outputs)
+            forward = replace(each.reading(self.first_copy), outputs=outputs)
             slots = set(map(_plain, forward.slots))
             shared = {name for name, slot in zip(op.inputs, op.slots) if _plain(slot) in slots}
             same = all(forward.attrs.get(name, value) == value for name, value in op.attrs.items())

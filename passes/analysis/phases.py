@@ -6,14 +6,16 @@ user has turned `whole_batch` off. State that follows the batch moves after the 
 the values that are only fetched.
 """
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from passes.analysis import refusals
-from passes.analysis.batch import BatchAnalysis, analyse_batch
+from passes.analysis.batch import BatchAnalysis, analyse_batch, likely_batch_inputs
 from passes.analysis.batch_facts import INEXACT, KNOWN, STATISTICS, Kind
+from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait
 from passes.ops.registry import rule_of
 from passes.sections import Section
@@ -36,6 +38,21 @@ class OncePhase:
     moved: set[int] = field(default_factory=set)  # the ops that run only here, by their index
     copied: set[int] = field(default_factory=set)
     wanted: dict[str, Form] = field(default_factory=dict)  # all that its ops read
+
+
+def likely_inputs(
+    program: Program, settings: Settings, replicas: tuple[int, int]
+) -> frozenset[str]:
+    """Those that have rows. A vector of a fixed size has none if rows would get it refused."""
+    inputs = likely_batch_inputs(program)
+    is_vector = {name: len(program.types[name].shape) == 1 for name in sorted(inputs)}
+    doubtful = (n for n in is_vector if is_vector[n] and program.types[n].is_static)
+    others = [inputs - {name} for name in doubtful if name not in program.batch_axes]
+    for guess in [inputs, *others] if others and not all(is_vector.values()) else ():
+        with contextlib.suppress(TranspileError):
+            Phases(program, guess, settings, replicas)
+            return guess
+    return inputs
 
 
 class Phases:

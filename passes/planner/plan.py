@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from passes.analysis.phases import Phases
+from passes.analysis.phases import Phases, likely_inputs
 from passes.analysis.tensor.search import TensorPlan
 from passes.ir import Program
 from passes.layout import Layout
@@ -32,6 +32,11 @@ class Plan:
     def gradient_replicas(self) -> int:
         """How many replicas share a gradient. Under local SGD, each has its own."""
         return 1 if self.settings.localsgd else self.layout.mesh.data
+
+    def likely_inputs(self, program: Program) -> frozenset[str]:
+        return likely_inputs(
+            program, self.settings, (self.gradient_replicas, self.layout.mesh.data)
+        )
 
     def phases(self, program: Program, inputs: Collection[str], fetched: Collection[str]) -> Phases:
         replicas = self.gradient_replicas, self.layout.mesh.data

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from passes.analysis.batch import likely_batch_inputs
-from passes.analysis.phases import Form, Phases
+from passes.analysis.phases import Form, Phases, likely_inputs
 from passes.ir import FORWARD, Program
 from passes.planner.kernels import kernels_of
 from passes.planner.timings import Timings, estimate_timings
@@ -26,7 +25,8 @@ def whole_costs(
     if settings.whole_batch is False or not graph.gradients:
         return WholeCosts()
     sharing = replicas[:1] if settings.localsgd else replicas
-    tail = Phases(graph, likely_batch_inputs(graph), settings, (len(sharing), len(replicas))).tail
+    counts = len(sharing), len(replicas)
+    tail = Phases(graph, likely_inputs(graph, settings, counts), settings, counts).tail
     if not tail.moved:
         return WholeCosts()
     rows = settings.micro_batch_size or 1

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 
-from passes.analysis.batch import likely_batch_inputs
 from passes.analysis.dataflow import random_streams
 from passes.errors import VerificationError
 from passes.ir import Program
@@ -51,7 +50,7 @@ def verify(
 
     `batch_inputs` are the inputs that have rows.
     """
-    inputs = likely_batch_inputs(plan.placed) if batch_inputs is None else batch_inputs
+    inputs = plan.likely_inputs(plan.placed) if batch_inputs is None else batch_inputs
     advice = (
         "Correct the passes that were given in `passes`, or leave them out."
         if plan.settings.passes

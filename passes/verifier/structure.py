@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from passes.analysis.dataflow import producers
 from passes.errors import VerificationError
-from passes.ir import OPAQUE, OPTIMIZE, Op, Program, Trait, Type
+from passes.ir import BACKWARD, OPAQUE, OPTIMIZE, Op, Program, Trait, Type
 from passes.ops import inserted
 from passes.ops.fast_forms import has_fast_form
 from passes.sections import Section
@@ -75,7 +75,7 @@ def check_section(
             raise section.refusal(
                 _user(section, name), f"reads `{name}`, which cannot leave its own section."
             )
-    seed = None
+    seed = last_to_draw = None
     for op in section.ops:
         original = op
         if op.key is not None:
@@ -100,9 +100,10 @@ def check_section(
                 "stream": streams.get(op.key),
                 "shared": replace(original, section=op.section).draws_once,
             }
-            if op.key is not None and seed != wanted:
+            goes_on = seed is None and op.role == BACKWARD and op.forward == last_to_draw
+            if op.key is not None and seed != wanted and not goes_on:
                 raise section.refusal(op, f"draws numbers, but does not follow seed({wanted}).")
-            seed = None
+            seed, last_to_draw = None, op.key
 
 
 def _stands_for(op: Op, original: Op) -> bool:

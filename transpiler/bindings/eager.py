@@ -44,6 +44,13 @@ def tracing_mode(as_value: Any) -> Iterator[None]:
         translator.enable_to_static = translates
 
 
+@contextlib.contextmanager
+def not_translating() -> Iterator[None]:
+    """Within `tracing_mode`. An optimizer would make its state as eager tensors there."""
+    with to_static_mode_guard(False):
+        yield
+
+
 def is_parameter(tensor: Any) -> bool:
     return isinstance(tensor, framework.EagerParamBase)
 

@@ -31,13 +31,13 @@ _BY_ELEMENT = frozenset(
 )
 
 
-def on_op(name: str, plain: Plain, *args: Any, **kwargs: Any) -> Any:
+def on_op(name: str, plain: Plain, /, *args: Any, **kwargs: Any) -> Any:
     if paddle.base.framework.in_dygraph_mode():
         return on_method(name, plain, *args, **kwargs)
     return plain(*args, **kwargs)  # a trace takes only the tensor's type
 
 
-def on_method(name: str, plain: Plain, *args: Any, **kwargs: Any) -> Any:
+def on_method(name: str, plain: Plain, /, *args: Any, **kwargs: Any) -> Any:
     position = int(name in _WRITE_THE_SECOND)
     writes = name in _SETTERS or (name.endswith("_") and not name.endswith("__"))
     target = args[position] if writes and len(args) > position else None

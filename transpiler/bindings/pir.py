@@ -262,8 +262,8 @@ def enter_test_mode(program: Program) -> None:
 def protect_written(program: Program) -> None:
     """Keeps Paddle's in-place pass from computing in the memory of an input or of state.
 
-    That pass spares what is declared or persistable, but takes the result of a write to it for a
-    temporary, which its last reader may overwrite.
+    That pass spares what is declared, persistable or published, but takes the result of a write
+    to it for a temporary, which its last reader may overwrite.
     """
     kept: set[int] = set()
     for op in walk(program.global_block().ops):
@@ -280,7 +280,10 @@ def protect_written(program: Program) -> None:
             ]
         for result in results:
             kept.add(identity(result))
-            if result.initialized() and not is_list(result) and not result.use_empty():
+            readers = (
+                {each.name() for each in result.all_used_ops()} if result.initialized() else ()
+            )
+            if readers and "builtin.shadow_output" not in readers and not is_list(result):
                 result.persistable = True
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from passes.analysis.batch import likely_batch_inputs
 from passes.analysis.likely_shapes import likely_shapes
-from passes.analysis.phases import Phases
+from passes.analysis.phases import Phases, likely_inputs
 from passes.analysis.symbols import ASSUMED_SIZE
 from passes.compile import Plan, compile_training
 from passes.errors import TranspileError
@@ -66,7 +65,7 @@ def profile(
 
 def _corrected(imported: ImportedProgram, planner: Planner, cuts: Cuts, split: bool) -> Planner:
     graph, stages = planner.graph, len(cuts) - 1
-    phases = Phases(graph, likely_batch_inputs(graph), planner.settings, (2, 2))
+    phases = Phases(graph, likely_inputs(graph, planner.settings, (2, 2)), planner.settings, (2, 2))
     is_whole = any(phase.moved for phase in phases)
     alone = replace(
         planner.settings,

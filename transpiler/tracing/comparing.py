@@ -11,6 +11,11 @@ from transpiler.frontend.attributes import is_random, plain_attributes, source_l
 from transpiler.tracing.recording import VIEWS, Recording
 
 _SHAPES = ("pd_op.shape", "pd_op.shape64")
+_CONSTANTS = ("pd_op.full_int_array", "pd_op.full")
+_TAKES_MINUS_ONE = (
+    "The function of Paddle's that this calls computes with a size that is free in a pipeline, and "
+    "would take it for -1. Write it out with simpler ops, using x.shape."
+)
 Described = Sequence[tuple[pir.Operation, dict[str, Any]]]  # ops with their attributes
 
 
@@ -104,6 +109,9 @@ def check_free_sizes(free: Described, fixed: Described) -> None:
     So what a line of Paddle's builds must have the constants and the shapes that it has in a trace
     whose sizes are all known.
     """
+    for op, attrs in free:
+        if _asks_for_unknown_size(op):
+            raise TranspileError(_TAKES_MINUS_ONE, _line(attrs))
     known = defaultdict(set)
     for place, fact in _facts(fixed):
         known[place].add(fact)
@@ -113,11 +121,19 @@ def check_free_sizes(free: Described, fixed: Described) -> None:
             and _may_be_equal(shape, their_shape)
             for theirs, their_shape in known[place]
         ):
-            raise TranspileError(
-                "The function of Paddle's that this calls computes with a size that is free in a "
-                "pipeline, and would take it for -1. Write it out with simpler ops, using x.shape.",
-                source_line(place[1:]),
-            )
+            raise TranspileError(_TAKES_MINUS_ONE, source_line(place[1:]))
+
+
+def _asks_for_unknown_size(op: pir.Operation) -> bool:
+    """Such as a draw of -1 rows."""
+    if not (op.num_results() and op.result(0).initialized()):
+        return False
+    if pir.type_of(op.result(0)).is_static:
+        return False
+    makers = [value.get_defining_op() for value in op.operands_source() if value.initialized()]
+    if not all(each and each.name() in _CONSTANTS for each in makers):
+        return False
+    return any(-1 in each.attrs()["value"] for each in makers if each.name() == _CONSTANTS[0])
 
 
 def _facts(ops: Described) -> Iterator[tuple[tuple[str, ...], tuple[Any, ...]]]:

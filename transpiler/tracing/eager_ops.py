@@ -5,6 +5,7 @@ import dis
 import functools
 import math
 import sys
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,8 +19,8 @@ from transpiler.tracing.recording import Recording
 from transpiler.tracing.sizes import ON_DATA, Number
 
 _Value = paddle.pir.Value
-# Paddle's own functions that divide by x.shape[0], which is -1 in a static graph.
-_COMPUTE_WITH_SIZES = ("kl_div", "rnnt_loss")
+# Paddle's own functions that compute with x.shape[0], which is -1 in a static graph.
+_COMPUTE_WITH_SIZES = ("kl_div", "rnnt_loss", "_feature_alpha_dropout_impl")
 _AS_PYTHON = frozenset(
     "numpy tolist item __bool__ __int__ __float__ __index__ __array__ __complex__".split()
 )
@@ -35,6 +36,7 @@ _NEW_CONTENTS = {
     "detach_": lambda x: x.detach(),
     "uniform_": lambda x, min=-1.0, max=1.0: paddle.uniform(paddle.shape(x), x.dtype, min, max),
     "normal_": lambda x, mean=0.0, std=1.0: paddle.randn(paddle.shape(x), x.dtype) * std + mean,
+    "exponential_": lambda x, lam=1.0: -paddle.log1p(-paddle.rand(paddle.shape(x), x.dtype)) / lam,
     "bernoulli_": lambda x, p=0.5: paddle.bernoulli(paddle.full_like(x, p)),
 }
 
@@ -46,9 +48,14 @@ def _for_user() -> bool:
 
 def shape(run: Recording, plain: Plain, value: pir.Value) -> Any:
     caller = sys._getframe(2)
-    if is_users(caller) or caller.f_code.co_name in _COMPUTE_WITH_SIZES:
+    computes = caller.f_code.co_name in _COMPUTE_WITH_SIZES
+    if is_users(caller) or computes or _draws_from_distribution(caller):
         return run.shape_of(value, plain(value))
     return plain(value)
+
+
+def _draws_from_distribution(caller: FrameType) -> bool:
+    return caller.f_globals.get("__name__", "").startswith("paddle.distribution.")
 
 
 class _Count(int):
@@ -143,7 +150,7 @@ def set_on_tensor(run: Recording, plain: Plain, tensor: Any, name: str, new: Any
             run.overwrite(value, paddle.assign(run.value_of(new)))
 
 
-def in_place(run: Recording, name: str, plain: Plain, *args: Any, **kwargs: Any) -> Any:
+def in_place(run: Recording, name: str, plain: Plain, /, *args: Any, **kwargs: Any) -> Any:
     if name == "requires_grad_":
         learns = (*args[1:], *kwargs.values(), True)[0]
         run.stop_gradient(args[0], not learns)
@@ -199,11 +206,16 @@ def to_tensor(run: Recording, plain: Plain, data: Any, dtype: Any = None, *args:
     return scalars.constant(lambda each: plain(each, dtype, *args), data)
 
 
-def with_out(run: Recording, name: str, plain: Plain, *args: Any, **kwargs: Any) -> Any:
+def with_out(run: Recording, name: str, plain: Plain, /, *args: Any, **kwargs: Any) -> Any:
     """Paddle's static builders ignore `out=`."""
     if (out := kwargs.pop("out", None)) is None:
         return plain(*args, **kwargs)
     found = plain(*args, **kwargs)
+    if not all(each.stop_gradient for each in nests.values_in([found])):
+        run.refuse(
+            "In eager mode, whether a gradient passes through `out=` depends on how that tensor "
+            "was made. Use the op's result, and leave `out=` out."
+        )
     targets = [run.value_of(each) for each in nests.leaves([out]).values()]
     return nests.with_values(found, map(run.overwrite, targets, nests.values_in([found])))
 
@@ -279,7 +291,7 @@ def tensor_attribute(run: Recording, plain: Plain, tensor: Any, name: str) -> An
 
 
 def tensor_operator(
-    run: Recording, name: str, plain: Plain, tensor: Any, *args: Any, **kwargs: Any
+    run: Recording, name: str, plain: Plain, tensor: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     if name not in _AS_PYTHON:
         return getattr(run.value_of(tensor), name)(*map(run.value_of, args))

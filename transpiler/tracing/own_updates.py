@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from passes.errors import TranspileError
-from transpiler.bindings import pir
+from transpiler.bindings import eager, pir
 from transpiler.tracing import comparing
 from transpiler.tracing.callers import is_users, is_users_class, users_line
 from transpiler.tracing.python_state import PythonState
@@ -108,7 +108,7 @@ class _UpdateRecording(Recording):
             for part in parts:
                 self._watch(part)
             with python.discovering(), paddle.no_grad():
-                ops = as_eager(self, build)
+                ops = as_eager(self, eager.not_translating()(build))
             self._check_python(python)
         finally:
             python.restore()

@@ -42,7 +42,9 @@ def _double(number: Any) -> pir.Value:
     return pir.ops.full([1], float(number), pir.data_type("float64"), paddle.CPUPlace())
 
 
-def with_scalars(run: Recording, name: str, plain: Plain, x: Any, *args: Any, **kwargs: Any) -> Any:
+def with_scalars(
+    run: Recording, name: str, plain: Plain, x: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     dtype = next(filter(pir.is_data_type, args), x.dtype)
     return plain(
         x, *(_double(each) if _is_rounded(each, dtype) else each for each in args), **kwargs

@@ -15,6 +15,7 @@ from transpiler.tracing.weights import LayerWeights
 
 # An eager step calls none of these, so a subclass's own must not run here either.
 _STATIC_ONLY = ("minimize", "backward", "apply_gradients", "_pir_create_optimization_pass")
+_POWERS_OF_TENSORS = {"beta1": 0.9, "beta2": 0.999}  # where Adam starts if a beta is a tensor
 
 
 def for_graph(optimizers: Sequence[Any], weights: LayerWeights, trace: Trace) -> list[Any]:
@@ -29,6 +30,7 @@ class _InGroups:
     """Updates each group of parameters in turn, as an eager `step` does."""
 
     static_groups: list[dict[str, Any]]
+    first_powers: dict[str, float]
 
     def _create_global_learning_rate(self) -> None:
         """Paddle would make one for each group."""
@@ -42,6 +44,11 @@ class _InGroups:
                 super()._apply_optimize(loss, startup_program, given)  # type: ignore[misc]
         return list(loss.block.ops[before:])
 
+    def _add_accumulator(self, name: str, param: Any, *args: Any, **kwargs: Any) -> Any:
+        if name in self.first_powers:
+            kwargs["fill_value"] = self.first_powers[name]
+        return super()._add_accumulator(name, param, *args, **kwargs)  # type: ignore[misc]
+
     def _finish_update(self, block: Any, pairs: Any) -> None:
         if isinstance(self, paddle.optimizer.Adamax) and isinstance(pairs, dict):
             pairs = pairs["params"]  # its code for groups knows only the legacy IR
@@ -50,6 +57,11 @@ class _InGroups:
 
 def _copy_of(optimizer: Any, weights: LayerWeights, trace: Trace) -> Any:
     static, kind = copy.copy(optimizer), type(optimizer)
+    static.first_powers = {
+        f"{beta}_pow_acc": power
+        for beta, power in _POWERS_OF_TENSORS.items()
+        if isinstance(getattr(optimizer, f"_{beta}", None), paddle.Tensor)
+    }
     static.static_groups = []
     for group in groups_of(optimizer):
         names = dict.fromkeys(weights.name_of(p) for p in group["params"] if not p.stop_gradient)

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from passes.ir import Op, Program
+from passes.ir import BACKWARD, OPAQUE, Op, Program
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,18 @@ class SeedRandom:
     def __call__(self, program: Program) -> Program:
         ops: list[Op] = []
         for op in program.ops:
-            if op.random:
+            # A stack does not outlast a seeding, so its maker and its user share the maker's.
+            at = _maker_of_stack(op, ops, program) if op.random else len(ops)
+            if op.random and not (at < len(ops) and ops[at].random):
                 apart = {} if program.splits.keys().isdisjoint(op.outputs) else {"split": True}
-                ops.append(
-                    op.beside(
-                        "seed", (), stream=self.streams.get(op.key), shared=op.draws_once, **apart
-                    )
-                )
+                stream = self.streams.get(op.key)
+                ops.insert(at, op.beside("seed", (), stream=stream, shared=op.draws_once, **apart))
             ops.append(op)
         return program.with_ops(ops)
+
+
+def _maker_of_stack(user: Op, before: list[Op], program: Program) -> int:
+    """Its index, or else the place of the user itself."""
+    stacks = {n for n in user.inputs if user.role == BACKWARD and program.types[n].dtype == OPAQUE}
+    makers = (n for n in reversed(range(len(before))) if stacks & {*before[n].outputs})
+    return next(makers, len(before)) if stacks else len(before)
