@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from itertools import count, product
 
 TENSOR_RING, WORLD_RING, REPLICAS_RING, PIPELINE_RING, FIRST_PAIR_RING = 0, 1, 2, 3, 20
+MOST_RANKS = 2**20
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from passes.errors import TranspileError, TranspileWarning
 from passes.hardware import Hardware, nearest, read_hardware
 from passes.ir import Pass
-from passes.schedules.modes import canonical_mode
+from passes.schedules.modes import canonical_mode, check_size
 from passes.schema import Check, between, configs, list_of, option, read, whole
 
 _FLOAT32_MAX = 3.4028234663852886e38
@@ -227,6 +227,7 @@ class Settings:
         return self
 
     def _checked(self) -> Settings:
+        check_size(self.pipeline_degree or 1, self.chunks or 1, self.accumulate_steps)
         if self.localsgd and (self.sharding or self.fp16_allreduce):
             other = "fp16_allreduce" if self.fp16_allreduce else "sharding"
             raise TranspileError(

@@ -1,7 +1,7 @@
 """The way in for eager Layers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.distributed.fleet import DistributedStrategy
@@ -15,6 +15,22 @@ from transpiler.optimizer import on_this_device
 from transpiler.tracing import optimizers
 from transpiler.training.programs import LayerPrograms
 from transpiler.training.trainer import Trainer
+
+
+class LayerJob(NamedTuple):
+    """What a script has given to `parallelize`."""
+
+    model: Any
+    optimizers: Sequence[Any]
+    example: Any
+    loss: Callable[[Any, Any], Any] | None
+    cuts: Sequence[str] | None
+    settings: Settings
+
+    def trainer(self) -> Trainer:
+        settings = on_this_device(self.settings)
+        programs = LayerPrograms(self.model, self.optimizers, self.loss, settings)
+        return Trainer(programs, self.example, self.cuts)
 
 
 def parallelize(
@@ -50,8 +66,9 @@ def parallelize(
     for each in given:
         optimizers.check(each)
     settings = _settings(strategy, options)
-    session.start()
-    return Trainer(LayerPrograms(model, given, loss, on_this_device(settings)), example, cuts)
+    arguments = LayerJob(model, given, example, loss, cuts, settings)
+    session.start().on_parallelize(arguments)
+    return arguments.trainer()
 
 
 def _settings(strategy: Any, options: dict[str, Any]) -> Settings:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -22,13 +22,17 @@ Verified {ranks:,} ranks: {replicas:,} x a pipeline of {pipeline_degree:,}{split
   transfers      {transfers:>11,}  in a step; each meets its receive, even if all of them block
   collectives    {collectives:>11,}  at startup and in a step; the members of each ring agree
   updates        {updates:>11,}  of parameters; each gets the original program's gradient"""
+_ALIKE = "Two steps on the example give the results, gradients and weights of plain Paddle."
 
 
 @click.command()
 @script.options
 @script.device_options
 @script.format_option()
-def check(world_size: int, output: str, **source: Any) -> None:
+@click.option(
+    "--run", is_flag=True, help="Also train the example, eagerly and compiled, and compare."
+)
+def check(world_size: int, output: str, run: bool, **source: Any) -> None:
     """Verify the programs of all ranks together.
 
     SCRIPT runs up to its minimize or parallelize, with no peers. Arguments after -- go to it.
@@ -52,6 +56,9 @@ def check(world_size: int, output: str, **source: Any) -> None:
         "schedule": settings.schedule_mode,
         "warnings": warned,
     }
+    difference = _first_difference(world_size, **source) if run else None
+    if run:
+        report["difference"] = difference
     if output == "json":
         click.echo(json.dumps(report))
     else:
@@ -61,6 +68,19 @@ def check(world_size: int, output: str, **source: Any) -> None:
         )
         for warning in warned:
             click.secho(f"Warning: {warning}", fg="yellow")
+        if run:
+            click.secho(difference or _ALIKE, fg="red" if difference else None)
+    if difference:
+        raise SystemExit(1)
+
+
+def _first_difference(
+    world_size: int, path: str, arguments: Sequence[str], **others: Any
+) -> str | None:
+    from transpiler.cli import trial
+
+    with script.stdout_to_stderr():
+        return trial.first_difference(lambda: script.layer_job_of(path, arguments, world_size))
 
 
 @contextlib.contextmanager

@@ -19,10 +19,12 @@ import click
 
 from passes.errors import TranspileError
 from passes.hardware import BUILT_IN, read_hardware
+from passes.mesh import MOST_RANKS
 
 if TYPE_CHECKING:
     from transpiler.cluster.session import Session
     from transpiler.frontend.program import ImportedProgram
+    from transpiler.parallelizing import LayerJob
 
 _PADDLE_NOISE = "No ccache found|Tensor do not have 'place'"
 _HOW = (
@@ -85,11 +87,14 @@ def import_script(
     The `rest` are for a saved program.
     """
     given = {name: value for name, value in rest.items() if value not in (None, False)}
-    is_saved = Path(path).suffix.lower() in (".json", ".pdmodel")
+    is_saved = _is_saved(path)
     if not Path(path).is_file():
         raise TranspileError(f"There is no file {path}. Give a training script or a saved program.")
-    if world_size < 1:
-        raise TranspileError(f"--world-size is {world_size}, but a job has at least 1 rank.")
+    if not 1 <= world_size <= MOST_RANKS:
+        raise TranspileError(
+            f"--world-size is {world_size}, but a job has at least 1 rank, and at most "
+            f"{MOST_RANKS:,}."
+        )
     if is_saved and arguments:
         raise TranspileError(f"{path} is a saved program, and takes no arguments after `--`.")
     if not is_saved and given:
@@ -115,6 +120,10 @@ def import_script(
     settings = replace(imported.settings, hardware=rates or imported.settings.hardware)
     settings = settings.on_device(not (blocking or settings.rates.is_accelerator), blocking)
     return replace(imported, settings=settings)
+
+
+def _is_saved(path: str) -> bool:
+    return Path(path).suffix.lower() in (".json", ".pdmodel")
 
 
 @contextlib.contextmanager
@@ -151,7 +160,31 @@ class Reached(BaseException):
     """
 
 
-def _run_to_minimize(path: str, arguments: Sequence[str], job: Session) -> ImportedProgram:
+def layer_job_of(path: str, arguments: Sequence[str], world_size: int) -> LayerJob:
+    """What the script gives to `parallelize`, in a new run of it."""
+    import paddle
+
+    from transpiler.cluster import session
+    from transpiler.parallelizing import LayerJob
+
+    def stop(given: LayerJob) -> None:
+        raise Reached(given)
+
+    paddle.disable_static()
+    with session.pretend(0, world_size) as job, paddle.utils.unique_name.guard():
+        job.on_parallelize = stop
+        job.connect()
+        found = _run_to_minimize(path, arguments, job) if not _is_saved(path) else None
+    paddle.disable_static()
+    if not isinstance(found, LayerJob):
+        raise TranspileError(
+            "--run trains the example that a script gives to parallelize, and a static graph has "
+            "none. Leave --run out."
+        )
+    return found
+
+
+def _run_to_minimize(path: str, arguments: Sequence[str], job: Session) -> Any:
     import paddle
 
     from transpiler.bindings.patching import applied

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from passes import errors
-from transpiler.cluster import session
+from transpiler.cluster import interrupts, session
 from transpiler.comm.channels import Arrays
 
 
@@ -25,11 +25,13 @@ def all_gather(
     task: str = "",
     blame: str = "",
     first: Callable[[list[Any]], None] = lambda values: None,
+    interruptible: bool = False,
 ) -> Iterator[Gathered]:
     """If the block raises a TranspileError on any of the ranks, all raise it at its end.
 
     `blame` goes before the message, with the rank for its `{}`, unless all ranks gave the same.
-    `first` checks the gathered values before any refusal is raised.
+    `first` checks the gathered values before any refusal is raised. If it is `interruptible`, all
+    raise a Ctrl-C that any has had.
     """
     job, gathered = session.current(), Gathered()
     ranks = range(job.membership.size) if ranks is None else ranks
@@ -40,12 +42,18 @@ def all_gather(
         raise
     except errors.TranspileError as error:
         cause, refusal = error.__cause__, [type(error).__name__, str(error)]
+    if interruptible and interrupts.is_pending():
+        refusal = [KeyboardInterrupt.__name__, ""]
     sent, task = [refusal, gathered.own], task or call
     if gathered.arrays is None:
         results = job.channels.exchange(ranks, call, sent, task)
     else:
         both = job.channels.gather(ranks, call, sent, gathered.arrays, task)
         results, gathered.all_arrays = [each for each, _ in both], [arrays for _, arrays in both]
+    if any(refusal and refusal[0] == KeyboardInterrupt.__name__ for refusal, _ in results):
+        interrupts.take()
+        job.channels.is_interrupted_alone = len(ranks) < job.membership.size
+        raise KeyboardInterrupt
     gathered.all = [value for _, value in results]
     first(gathered.all)
     for rank, (refusal, _) in zip(ranks, results):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from passes.errors import TranspileError
+from passes.mesh import MOST_RANKS
 from transpiler.cluster import slurm
 
 Environment = Mapping[str, str]
@@ -125,7 +126,7 @@ def _agreed_rank_and_size(launchers: list[_Launcher], environ: Environment) -> t
         for given, missing in ((each.rank, each.size), (each.size, each.rank)):
             if missing not in environ:
                 raise TranspileError(f"{given} is set but {missing} is not. Set both, or neither.")
-        size = _integer(environ, each.size, 1)
+        size = _integer(environ, each.size, 1, MOST_RANKS)
         rank = _integer(environ, each.rank, 0, size - 1, f", as {each.size} is {size}")
         claims[f"{each.rank}={rank}, {each.size}={size}"] = (rank, size)
     if len(set(claims.values())) > 1:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+import traceback
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, NoReturn
@@ -36,6 +37,7 @@ def watch(peers: Peers) -> None:
     def end_unless_noticed() -> None:
         if not peers.fault_was_raised:
             with contextlib.suppress(OSError, ValueError):
+                _show_error_being_handled()
                 message = f"{peers.describe_fault()} Rank {peers.rank} is ending too."
                 print(f"PeerError: {message}", file=sys.stderr)
             exit_now(failed=True)
@@ -61,6 +63,9 @@ def watch(peers: Peers) -> None:
 def announce(peers: Peers, error: BaseException) -> None:
     """Tells the other ranks, and the launcher, that this one is ending with an error."""
     peers.on_fatal = lambda: None
+    if own := _behind(error):
+        _leave(ExitReport(f"{type(own).__name__}: {own}", False))
+        peers.on_fault, error = lambda fault: None, own
     reason = f"{type(error).__name__}: {error}".removesuffix(": ")[:_REASON_LIMIT]
     is_first = peers.fault is None
     peers.report(Fault(peers.rank, f"failed: {reason}", True))
@@ -85,6 +90,26 @@ def exit_now(failed: bool) -> NoReturn:
     os._exit(int(failed))
 
 
+def _behind(error: BaseException) -> BaseException | None:
+    """The script's own exception, if it met this PeerError while it handled that."""
+    earlier: BaseException | None = error
+    while isinstance(earlier, PeerError):
+        earlier = None if earlier.__suppress_context__ else earlier.__context__
+    if earlier is error or earlier is None or earlier.__traceback__ is None:
+        return None
+    # One of ours, such as a queue's timeout, was caught in the package that raised it.
+    catcher = earlier.__traceback__.tb_frame.f_globals.get("__name__") or ""
+    return None if catcher.startswith("transpiler.") else earlier
+
+
+def _show_error_being_handled() -> None:
+    """The main thread may be in a `finally` block, which is about to be cut short."""
+    handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = handled[1] if isinstance(handled, tuple) else handled
+    if isinstance(error, Exception):
+        traceback.print_exception(error)
+
+
 def _leave(report: ExitReport) -> None:
     with contextlib.suppress(OSError):
         if EXIT_REPORT_FILE in os.environ:
@@ -93,10 +118,12 @@ def _leave(report: ExitReport) -> None:
 
 
 def _keep_peer_errors_short(
-    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    kind: type[BaseException], error: BaseException, frames: TracebackType | None
 ) -> None:
     """Leaves the screen to the traceback of the rank that failed first."""
     if isinstance(error, PeerError):
+        if own := _behind(error):
+            traceback.print_exception(own)
         print(f"PeerError: {error}", file=sys.stderr)
     elif not isinstance(error, KeyboardInterrupt) or os.environ.get("PADDLE_TRAINER_ID") == "0":
-        sys.__excepthook__(kind, error, traceback)
+        sys.__excepthook__(kind, error, frames)

@@ -25,7 +25,9 @@ class Session:
     def __init__(self, membership: Membership, offline: bool = False) -> None:
         self.membership = membership
         self.offline = offline
-        self.on_minimize: Callable[[Any], None] = lambda imported: None  # for the command line
+        # For the command line.
+        self.on_minimize: Callable[[Any], None] = lambda imported: None
+        self.on_parallelize: Callable[[Any], None] = lambda arguments: None
         self._channels: Channels | None = None
         self._peers: Peers | None = None
         self._replaced: dict[str, str | None] = {}

@@ -1,12 +1,13 @@
 """Collectives for a script's own values: metrics, decisions, small arrays."""
 
 import functools
+import signal
 from typing import Any
 
 import numpy as np
 
 from passes.errors import TranspileError
-from transpiler.cluster import session
+from transpiler.cluster import interrupts, session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.cluster.codec import decode, encode
 from transpiler.cluster.signals import stop_requests
@@ -31,13 +32,19 @@ class World:
         self._channels.exchange(range(self.size), "barrier", None, "world().barrier()")
 
     def stop_requested(self) -> bool:
-        """Whether any rank has had SIGTERM or SIGUSR1 since the first call, which takes them over.
+        """Whether any rank has had SIGTERM, SIGUSR1 or Ctrl-C since the first call.
 
-        All ranks get the same answer. Call it between steps, and save and exit when it is true.
+        That call takes those signals over. All ranks get the same answer. Call it between steps,
+        and save and exit when it is true.
         """
         with all_gather("stop_requested()", task="world().stop_requested()") as requested:
-            requested.own = bool(stop_requests())
-        return any(requested.all)
+            received = stop_requests()
+            interrupts.take_over(self._channels)
+            requested.own = bool(received), interrupts.is_pending()
+        if any(is_interrupted for _, is_interrupted in requested.all):
+            interrupts.take()
+            received.append(signal.SIGINT)
+        return any(map(any, requested.all))
 
     def reduce_sum(self, x: Any) -> Any:
         """The sum over ranks: a number for a number, and an array for an array or a tensor."""

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from passes.errors import TranspileError
 from transpiler.bindings import gloo
 from transpiler.bindings.device_collectives import Collectives
 from transpiler.comm.device_group import DeviceGroup
-from transpiler.comm.exchange import exchange
+from transpiler.comm.exchange import INTERRUPTED, PassedOn, exchange
 from transpiler.comm.gloo_pair import PairEnd, Receiver, Sender
 from transpiler.comm.gloo_ring import GlooRing
 from transpiler.comm.group import Group
@@ -47,6 +47,9 @@ class Channels:
         self._host_rings: dict[tuple[int, ...], GlooRing] = {}
         self._on_device: list[DeviceGroup] = []
         self._closing = threading.Event()
+        self.has_peers = peers is not None
+        self.is_interrupted_alone = False  # by a Ctrl-C that the other ranks have yet to raise
+        self.on_interrupt: Callable[[], None] = lambda: None  # when another passes one on
 
     @property
     def timeout(self) -> float:
@@ -89,7 +92,14 @@ class Channels:
         if self._peers is None or len(ranks) == 1:
             text = json.dumps(payload)
             return [json.loads(text) for _ in ranks]
-        return exchange(self._peers, ranks, tag, payload, task)
+        if self.is_interrupted_alone and len(ranks) == self._size:
+            self.is_interrupted_alone = False
+            exchange(self._peers, ranks, INTERRUPTED, None, task)
+        try:
+            return exchange(self._peers, ranks, tag, payload, task)
+        except PassedOn:
+            self.on_interrupt()
+            raise KeyboardInterrupt from None
 
     def gather_arrays(
         self, ranks: Sequence[int], tag: str, arrays: Arrays, task: str

@@ -13,6 +13,11 @@ from transpiler.comm.peers import Peers, Wait
 
 # Up to here every rank writes to every other, in one hop. Above, the lowest rank relays.
 _DIRECT_UP_TO = 4
+INTERRUPTED = "interrupted"  # the tag with which a rank passes a Ctrl-C on to the others
+
+
+class PassedOn(KeyboardInterrupt):
+    """Another rank has had a Ctrl-C."""
 
 
 def exchange(
@@ -60,7 +65,10 @@ def exchange(
     else:
         peers.links.send(leader, line)
         entries = dict(zip(members, collect([leader])[leader]))
-    if any(entry[0] != tag for entry in entries.values()):
+    tags = {entry[0] for entry in entries.values()}
+    if INTERRUPTED in tags and tag != INTERRUPTED:
+        raise PassedOn
+    if len(tags) > 1 and tag != INTERRUPTED:
         raise _mismatch(peers, entries)
     return [entries[rank][2] for rank in ranks]
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from transpiler.bindings import autodiff, eager_access, guards, in_place
+from transpiler.bindings import autodiff, eager_access, guards, in_place, steady_draws
 from transpiler.bindings.patching import Patch
 from transpiler.compat import clones, executor_run, idioms, plain_training
 from transpiler.compat import paddle_calls as calls
@@ -55,6 +55,7 @@ PATCHES = {
     "From the first `parallelize` on": eager_access.FOR_GRADIENTS,
     "From then on, with several ranks or 16-bit weights": eager_access.FOR_CONTENTS,
     "While `dump`, `check` or `plan` runs a script": UNDER_THE_CLI,
+    "While `check --run` trains": steady_draws.PATCHES,
 }
 
 

@@ -31,7 +31,7 @@ class Evaluation:
         """The ranks of a replica may fetch different values, so each computes for all."""
         pipeline, ranks = self._pipeline, self._pipeline.here.own_replica
         pipeline.here.started_scope("a for_test program")
-        with all_gather(_TASK, ranks, blame="Rank {}: ") as lists:
+        with all_gather(_TASK, ranks, blame="Rank {}: ", interruptible=True) as lists:
             wanted = [self._name_of(value) for value in fetch_list]
             lists.own = pipeline.id, wanted
         check_same_program(ranks, [program for program, _ in lists.all])

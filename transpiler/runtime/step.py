@@ -10,6 +10,7 @@ from passes.errors import TranspileError
 from transpiler.bindings import pir, tensors
 from transpiler.bindings.arrays import converted
 from transpiler.bindings.executor import Scope
+from transpiler.cluster import interrupts, session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
@@ -31,8 +32,11 @@ def train(
     """`main` is the pipeline's main program, or a clone of it."""
     start, here = time.perf_counter(), pipeline.here
     here.started_scope("the main program")
-    fetched = run_step(pipeline, feed, lambda: _checked_fetches(pipeline, fetch_list, scope, main))
-    here.reach(here.steps + 1)
+    with interrupts.held_back(session.current().channels):
+        fetched = run_step(
+            pipeline, feed, lambda: _checked_fetches(pipeline, fetch_list, scope, main)
+        )
+        here.reach(here.steps + 1)
     here.last_seconds = time.perf_counter() - start
     return fetched
 
@@ -59,7 +63,8 @@ def run_step(
     def check_programs(hellos: list[handshake.Hello]) -> None:
         handshake.check_same_program(ranks, [hello["program"] for hello in hellos])
 
-    with all_gather(what, ranks, f"the opening of {what}", "Rank {}: ", check_programs) as hellos:
+    task = f"the opening of {what}"
+    with all_gather(what, ranks, task, "Rank {}: ", check_programs, interruptible=True) as hellos:
         hellos.own = {
             "program": pipeline.id,
             "rates": list(rates.values()),

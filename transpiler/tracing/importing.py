@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+import paddle
+
 from passes.errors import TranspileError
 from passes.ir import FORWARD, Program
 from passes.settings import Settings
@@ -18,7 +20,7 @@ from transpiler.tracing.weights import LayerWeights
 
 def loss_in(result: Any) -> Any:
     """The model's result, that result's `.loss`, or its first item."""
-    if pir.is_value(result):
+    if pir.is_value(result) or isinstance(result, paddle.Tensor):
         return result
     named = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
     return next(iter(nests.leaves(result).values()), None) if named is None else named

@@ -46,7 +46,7 @@ def agree(
 ) -> GlobalBatch:
     """All the ranks get the same shapes, and so choose alike, or all refuse."""
     ranks = [rank for replica in replicas for rank in replica]
-    with all_gather(call, ranks, blame="Rank {}: ") as gathered:
+    with all_gather(call, ranks, blame="Rank {}: ", interruptible=True) as gathered:
         batch = ModelBatch.read(given)
         shapes = {name: array.shape for name, array in batch.arrays.items()}
         axes = {name: batch_axes.get(name, 0) if shape else None for name, shape in shapes.items()}

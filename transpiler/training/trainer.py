@@ -1,6 +1,6 @@
 """What `parallelize` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from passes.errors import FeedError, PeerError, TranspileError, VerificationError
 from passes.ir import Type
 from transpiler.bindings import eager
+from transpiler.cluster import interrupts, session
 from transpiler.runtime import step
 from transpiler.runtime.evaluation import for_test
 from transpiler.runtime.pipeline import Pipeline
@@ -38,12 +39,7 @@ class Trainer:
 
     def step(self, batch: Any) -> float:
         """Trains on this replica's batch, and returns its loss. Every rank calls it."""
-        if not self._programs.optimizers:
-            raise TranspileError("This trainer has no optimizer. Give parallelize one to train.")
-        traced, pipeline, feed = self._prepare(TrainerCall.STEP, batch, self._first.here.replicas)
-        with self._scope.training(pipeline) as scope, eager.static_mode():
-            (loss,) = step.train(pipeline, feed, traced.fetches, scope, pipeline.main)
-        traced.trace.effects.apply()
+        (loss,) = self._train(batch, lambda traced: traced.fetches)
         assert loss is not None
         return float(loss.item())
 
@@ -69,6 +65,18 @@ class Trainer:
         here = self._first.here
         self._programs.weights.take_in(layer)
         return self._scope.at_home(call, here.own_replica if by_replica else here.world, expected)
+
+    def _train(
+        self, batch: Any, fetches: Callable[[Traced], Sequence[str]]
+    ) -> list[np.ndarray | None]:
+        if not self._programs.optimizers:
+            raise TranspileError("This trainer has no optimizer. Give parallelize one to train.")
+        traced, pipeline, feed = self._prepare(TrainerCall.STEP, batch, self._first.here.replicas)
+        with interrupts.held_back(session.current().channels):
+            with self._scope.training(pipeline) as scope, eager.static_mode():
+                fetched = step.train(pipeline, feed, fetches(traced), scope, pipeline.main)
+            traced.trace.effects.apply()
+        return fetched
 
     def _forward(self, call: TrainerCall, batch: Any) -> Any:
         ranks = self._first.here.own_replica
