@@ -100,7 +100,8 @@ def check_section(
                 "stream": streams.get(op.key),
                 "shared": replace(original, section=op.section).draws_once,
             }
-            goes_on = seed is None and op.role == BACKWARD and op.forward == last_to_draw
+            uses_stack = op.role == BACKWARD and any(types[n].dtype == OPAQUE for n in op.inputs)
+            goes_on = seed is None and uses_stack and op.forward == last_to_draw
             if op.key is not None and seed != wanted and not goes_on:
                 raise section.refusal(op, f"draws numbers, but does not follow seed({wanted}).")
             seed, last_to_draw = None, op.key

@@ -84,7 +84,7 @@ def minimize(
     loss: pir.Value,
     startup: pir.Program,
     no_grad_set: Sequence[pir.Value],
-    zeroed: Collection[str],
+    zeroed: Collection[str] = (),
 ) -> AutodiffTrace:
     """Each optimizer comes with its parameters. One alone may have none, and then trains all."""
     trained = [each for _, own in optimizers for each in own]

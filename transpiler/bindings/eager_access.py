@@ -4,6 +4,7 @@ Without this, some of Paddle's calls would take such a tensor for an empty one.
 """
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,6 +52,13 @@ def on_method(name: str, plain: Plain, /, *args: Any, **kwargs: Any) -> Any:
     return plain(*args, **kwargs)
 
 
+def get_tensor(plain: Plain, tensor: Any) -> Any:
+    """An optimizer's `set_state_dict` asks for it, but only writes."""
+    if sys._getframe(2).f_code.co_name != "set_state_dict":
+        _refuse_absent([tensor])
+    return plain(tensor)
+
+
 def place(plain: Plain, tensor: Any) -> Any:
     absence = absence_of(tensor)
     return plain(tensor) if absence is None else absence.place
@@ -81,7 +89,7 @@ def _refuse_absent(things: Iterable[Any], but: Any = None) -> None:
 
 _TENSOR = "paddle.Tensor"
 _METHODS = (
-    r"numpy|tolist|clone|contiguous|copy_|get_tensor|set_value|set_tensor|to_sparse_csr|_copy_to"
+    r"numpy|tolist|clone|contiguous|copy_|set_value|set_tensor|to_sparse_csr|_copy_to"
     r"|_apply_?|_inplace_assign|_share_\w+|_[gs]etitem_\w+|__(deepcopy|array|dlpack)__"
     r"|__(bool|int|float|index|complex|[gl][te]|eq|ne|r?(add|sub|mul|\w*div|pow|mod|matmul))__"
 )
@@ -92,6 +100,7 @@ FOR_GRADIENTS = (
 FOR_CONTENTS = (
     Patches("paddle._C_ops", "[a-z].*", on_op, _GUARDS),
     Patches(_TENSOR, _METHODS, on_method, _GUARDS),
+    Patch(_TENSOR, "get_tensor", get_tensor, "Refuses to read such a tensor."),
     Patch(_TENSOR, "place", place, "Answers for such a tensor too."),
     Patch("paddle.framework.io", "_is_state_dict", before_saving, "Refuses before writing."),
 )

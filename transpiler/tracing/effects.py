@@ -53,7 +53,7 @@ def lasting(
     """Those changes of the first call, which ended with `last_op`, that the second left alone."""
     changes, values = [], list[pir.Value]()
     for slots, key, new in first:
-        own = _values_within(new)
+        own = values_within(new)
         if own and (slots.read().get(key) is not new or any(map(varies, own))):
             continue  # each call computes it anew, or it is an activation that none reads
         if len(own) != len(nests.values_in(new)):
@@ -78,10 +78,10 @@ def lasting(
     return Effects(changes, _computed(ops, read, values, run) if values else {})
 
 
-def _values_within(thing: Any) -> list[pir.Value]:
+def values_within(thing: Any) -> list[pir.Value]:
     if pir.is_value(thing):
         return [thing]
-    if isinstance(thing, paddle.nn.Layer | paddle.Tensor):
+    if isinstance(thing, paddle.nn.Layer | paddle.Tensor | str | int | float | None):
         return []
     items = (item for slots in PythonState({"": [thing]}).slots for item in slots.then.values())
     found = {id(each): each for each in (*items, *nests.values_in(thing)) if pir.is_value(each)}

@@ -1,13 +1,22 @@
-"""Batches and results: tuples, lists, dicts and dataclasses, nested to any depth."""
+"""Batches and results: tuples, lists, dicts and dataclasses, nested to any depth.
+
+Any other object counts as one while it holds traced values, as a cache of keys does.
+"""
 
 import copy
 import dataclasses
+import enum
+import logging
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import paddle
 
 from transpiler.bindings import pir
 
 Trail = tuple[Any, ...]  # the keys and indices that lead to a leaf
+_NOT_RECORDS = (paddle.pir.Value, paddle.Tensor, types.ModuleType, enum.Enum, logging.Logger)
 
 
 def map_leaves(change: Callable[[Trail, Any], Any], nest: Any, trail: Trail = ()) -> Any:
@@ -27,7 +36,27 @@ def map_leaves(change: Callable[[Trail, Any], Any], nest: Any, trail: Trail = ()
         mapping = copy.copy(nest) if isinstance(nest, dict) else {}
         mapping.update({k: map_leaves(change, item, (*trail, k)) for k, item in nest.items()})
         return mapping
+    if _holds_values(nest):
+        changed = copy.copy(nest)
+        vars(changed).update(map_leaves(change, vars(nest), trail))
+        return changed
     return change(trail, nest)
+
+
+def _holds_values(thing: Any, outer: tuple[int, ...] = ()) -> bool:
+    """In its attributes, and with no way back to itself."""
+    if isinstance(thing, _NOT_RECORDS) or callable(thing) or not hasattr(thing, "__dict__"):
+        return False
+    pending, found = list(vars(thing).values()), False
+    while pending:
+        item = pending.pop()
+        if id(item) == id(thing) or id(item) in outer:
+            return False
+        if isinstance(item, list | tuple | dict):
+            pending += item.values() if isinstance(item, dict) else item
+        else:
+            found |= pir.is_value(item) or _holds_values(item, (*outer, id(thing)))
+    return found
 
 
 def leaves(nest: Any) -> dict[Trail, Any]:

@@ -9,6 +9,7 @@ import paddle
 
 from passes.errors import TranspileError
 from transpiler.bindings import eager
+from transpiler.tracing.callers import is_users_class
 
 _HELPERS = (paddle.nn.clip.ClipGradBase, paddle.regularizer.WeightDecayRegularizer)
 # An optimizer's parameters, state and rate, and Paddle's bookkeeping of those.
@@ -19,13 +20,13 @@ BY_PARAMETER = ("_lr_ratio", "_exclude_from_weight_decay_fn")  # the user's func
 
 
 def check(optimizer: Any) -> None:
-    home = getattr(optimizer.step, "__module__", "")
+    home = str(getattr(optimizer.step, "__module__", ""))
     if not home.startswith("paddle.optimizer.") or isinstance(optimizer, paddle.optimizer.LBFGS):
         raise TranspileError(
             f"{type(optimizer).__name__} has a `step` of its own, which a pipeline would not call. "
             "Use one of the first-order optimizers in paddle.optimizer."
         )
-    own_pass = not optimizer._create_optimization_pass.__module__.startswith("paddle.")
+    own_pass = is_users_class(optimizer._create_optimization_pass)
     replaced = [name for name in vars(optimizer) if callable(getattr(type(optimizer), name, None))]
     if own_pass or replaced:
         name = "_create_optimization_pass" if own_pass else replaced[0]

@@ -63,6 +63,7 @@ class PythonState:
         self._roots = list(roots.items())
         self._seen: dict[int, tuple[Any, list[Slots]]] = {}
         self._partly_seen: set[int] = set()  # large, so that only their lengths are watched
+        self._of_modules: dict[int, set[str]] = {}  # the names that are watched in each
         self._codes: dict[types.CodeType, dict[str, Any]] = {}
         self._outside: set[str] = set()  # the labels of variables of the environment, and of files
         self._opaque: str | None = None  # an object whose state nothing can read
@@ -150,10 +151,16 @@ class PythonState:
                         waiting.append((item, label, True))
                     elif not (slots.are_attributes or slots.label == "{}"):
                         waiting.append((item, slots.name(key), is_read))
-                    elif key in self.names.loaded:
+                    elif key in self.names.loaded or self._has_run(item):
                         waiting.append((item, slots.name(key), key in self.names.whole))
             if self._is_opaque(thing):
                 self._opaque = label
+
+    def _has_run(self, member: Any) -> bool:
+        """Such as `forward`, which only Paddle's code names."""
+        is_wrapped = type(member) in (staticmethod, classmethod)
+        function = member.__func__ if is_wrapped else member
+        return type(function) is types.FunctionType and function.__code__ in self._codes
 
     def _is_opaque(self, thing: Any) -> bool:
         """An object of an extension module, one of whose members the code may have used."""
@@ -171,6 +178,13 @@ class PythonState:
         if is_read and id(thing) in self._partly_seen:
             self._partly_seen.remove(id(thing))
             self._seen[id(thing)][1].extend(self._items_of(thing, label))
+        if isinstance(thing, types.ModuleType) and is_users_module(thing.__name__):
+            watched = self._of_modules.setdefault(id(thing), set())
+            if names := self.names.loaded - watched:
+                watched |= names
+                read = functools.partial(kinds.some_of, vars(thing), names)
+                slots = Slots(f"{label}.{{}}", read, vars(thing).update, True)
+                self._seen[id(thing)][1].append(self._watch(slots))
         return self._seen[id(thing)][1]
 
     def _contents_of(self, thing: Any, label: str) -> Iterator[Slots]:
@@ -189,6 +203,8 @@ class PythonState:
                 for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):
                     yield self._watch(kinds.cell_slots(name, cell))
                 yield Slots(label, lambda: {0: thing.__defaults__, 1: thing.__kwdefaults__})
+        elif kind in (staticmethod, classmethod, property):
+            yield Slots(label, lambda: {0: thing.fget if kind is property else thing.__func__})
         elif kind is types.MethodType:
             yield Slots(label, lambda: {0: thing.__self__, 1: thing.__func__})
         elif kind is types.BuiltinMethodType and not isinstance(thing.__self__, types.ModuleType):
@@ -219,15 +235,9 @@ class PythonState:
 
     def _attributes_of(self, thing: Any, label: str) -> Iterator[Slots]:
         kind = type(thing)
-        if isinstance(thing, types.ModuleType):
-            if is_users_module(thing.__name__):
-                table = vars(thing)
-                read = functools.partial(kinds.some_of, table, self.names.loaded)
-                yield self._watch(Slots(f"{label}.{{}}", read, table.update, True))
-            return
         if is_users_class(kind) and (names := kinds.slot_names(kind)):
             yield self._watch(kinds.named_slots(thing, names, label))
-        if kinds.has_watched_attributes(thing) and not isinstance(thing, type):
+        if kinds.has_watched_attributes(thing) and not isinstance(thing, type | types.ModuleType):
             own = vars(thing)
             slots = Slots(f"{label}.{{}}", lambda: own, kinds.refill(own), True)
             yield self._watch(slots, own.values())

@@ -22,7 +22,7 @@ from transpiler.bindings.patching import applied
 from transpiler.tracing import comparing, eager_ops, nests, scalars
 from transpiler.tracing.batches import ModelBatch
 from transpiler.tracing.callers import users_line
-from transpiler.tracing.effects import Effects, changes_of, lasting
+from transpiler.tracing.effects import Effects, changes_of, lasting, values_within
 from transpiler.tracing.python_state import PythonState, line_that_changes
 from transpiler.tracing.recording import Recording
 from transpiler.tracing.sizes import Guard, Shape, Sizes
@@ -167,6 +167,11 @@ class Tracer:
         run.name_sublayers()
         ops, results = comparing.described(run.block.ops), nests.leaves(result).values()
         comparing.check_overwrites(run, ops, results)
+        if hiding := [each for each in results if not pir.is_value(each) and values_within(each)]:
+            raise TranspileError(
+                f"The model returns a {type(hiding[0]).__name__} with tensors that cannot be taken "
+                "out of it. Return them in tuples, lists, dicts or the attributes of objects."
+            )
         main, mapping = pir.clone_program(run.main)
         divisors = {pir.identity(mapping.look_up(each)): by for each, by in run.quotients}
         with paddle.static.program_guard(main, run.startup):

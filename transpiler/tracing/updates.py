@@ -90,7 +90,7 @@ def _copy_of(optimizer: Any, weights: LayerWeights, trace: Trace) -> Any:
     for name in BY_PARAMETER:
         if function := getattr(optimizer, name, None):
             setattr(static, name, lambda x, f=function: f(weights.tensors[x.name]))
-    paddles = next(each for each in kind.__mro__ if each.__module__.startswith("paddle."))
+    paddles = next(each for each in kind.__mro__ if str(each.__module__).startswith("paddle."))
     methods = {name: getattr(paddles, name) for name in _STATIC_ONLY}
     static.__class__ = type(kind.__name__, (_InGroups, kind), methods)
     own_updates.trace_if_needed(static, weights, trace)
@@ -99,12 +99,8 @@ def _copy_of(optimizer: Any, weights: LayerWeights, trace: Trace) -> Any:
 
 def _with_numbers(settings: dict[str, Any]) -> dict[str, Any]:
     """A setting may be a tensor. A change of its contents is noticed like any other."""
-    return {
-        name: (each.item() if each.size == 1 else each.tolist())
-        if isinstance(each, paddle.Tensor)
-        else each
-        for name, each in settings.items()
-    }
+    tensors = {name: each for name, each in settings.items() if isinstance(each, paddle.Tensor)}
+    return settings | {name: each.numpy().squeeze().tolist() for name, each in tensors.items()}
 
 
 def _static_clip(clip: Any) -> Any:

@@ -74,8 +74,7 @@ def optimizers():
 
 
 def gradient_norm():
-    reference, optimizer = built(FUSED)
-    trainer = start(reference, optimizer, tensor_degree=2)
+    reference, trainer = built(FUSED)[0], start(*built(FUSED), tensor_degree=2)
     step(trainer, 0)
     layers.eager_loss(reference, text(0)).backward()
     wanted = np.sqrt(sum(float(p.grad.square().sum()) for p in reference.parameters()))

@@ -79,7 +79,7 @@ def replicas_with_their_own_lengths():
         return model(**batch)[1].square().mean([1, 2]).mean()
 
     reference, optimizer = built(LanguageModel)
-    trainer = transpiler.parallelize(reference, optimizer, parts[WORLD.rank], loss=loss)
+    trainer = transpiler.parallelize(*built(LanguageModel), parts[WORLD.rank], loss=loss)
     trainer.step(parts[WORLD.rank])
     (sum(layers.eager_loss(reference, part, loss) for part in parts) / len(parts)).backward()
     optimizer.step()

@@ -149,7 +149,7 @@ def adam(model=None):
 def test_a_checkpoint_goes_by_keys_through_both_doors(tmp_path):
     paddle.disable_static()
     reference, optimizer = built(Net, adam)
-    trainer = transpiler.parallelize(reference, optimizer, vectors(0))
+    trainer = transpiler.parallelize(*built(Net, adam), vectors(0))
     trainer.step(vectors(0))
     transpiler.save_checkpoint(tmp_path, trainer)
     with scripting.fresh_programs() as (main, _):

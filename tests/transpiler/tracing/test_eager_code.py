@@ -171,6 +171,35 @@ def questions_about_the_mode(net, h):
     return paddle.static.nn.cond(net.b.weight.sum() > -100, lambda: k / 3, lambda: -k)
 
 
+@works
+def exact_numbers(net, h):
+    words = paddle.arange(4) * 12345 + 7
+    hashed, whole = (
+        (words * 2654435761 + 97) % 61,
+        paddle.floor((words * 41).astype("float32") / 41),
+    )
+    return net.b(h) * ((hashed - words).astype("float32") + whole) / 61
+
+
+@works
+def state_computed_from_other_state(net, h):
+    with paddle.no_grad():
+        net.average.add_(paddle.ones([4]) * net.training)
+    return net.b(h) * paddle.exp(-0.5 * net.average)
+
+
+@works
+def result_written_to_out(net, h):
+    signs = paddle.zeros_like(h)
+    paddle.add(h.detach().sign(), net.constant, out=signs)
+    return net.b(h) * signs
+
+
+@works
+def reparametrised_draw(net, h):
+    return paddle.distribution.Normal(net.b(h), paddle.full_like(h, 1e-7)).rsample()
+
+
 @paddle.jit.to_static(full_graph=True)
 def doubled(x):
     return x * 2
@@ -311,6 +340,16 @@ def iteration_over_rows(net, h):
     return paddle.stack([row * 2 for row in h])  # here
 
 
+@refused("depends on the data")
+def iteration_over_a_selection(net, h):
+    return h + sum(each for each in paddle.nonzero(h > 0)).sum()  # here
+
+
+@refused("passes through `out=`")
+def gradient_through_out(net, h):
+    return paddle.add(h, h, out=paddle.zeros_like(h))  # here
+
+
 def divide_by_rows(x):
     return x / x.shape[0]
 
@@ -398,6 +437,17 @@ def test_hooks_and_weight_norm():
         return net
 
     assert_trains_as_eager(make)
+
+
+def test_a_gradient_penalty_stays_pipelined_and_can_be_evaluated():
+    def loss(model, batch):
+        x = batch[0].detach()
+        x.stop_gradient = False
+        (slope,) = paddle.grad(model(x).sum(), x, create_graph=True)
+        return model(*batch) + (slope.square().sum(1) - 1).square().mean()
+
+    trainer, _ = assert_trains_as_eager(Net, loss=loss, cuts=["b"])
+    assert transpiler.layout(trainer).whole_batch == []
 
 
 def test_a_loss_of_paddles_that_divides_by_the_rows():

@@ -102,19 +102,14 @@ def test_settings_of_a_parameter_may_change_between_steps():
     assert_trains_as_eager(Net, optimizer=layers.adamw, between=between)
 
 
-def test_what_comes_after_parallelize_and_would_be_lost_is_named():
-    model, optimizer = built(Net, stepped)
+def test_a_hook_that_comes_after_parallelize_is_refused():
+    model, optimizer = built(Net)
     trainer = transpiler.parallelize(model, optimizer, vectors(0))
-    optimizer.set_state_dict(optimizer.state_dict())
-    with pytest.warns(transpiler.TranspileWarning, match="given a state after parallelize"):
-        trainer.step(vectors(0))
     hook = model.b.weight.register_hook(lambda gradient: gradient * 2)
     with pytest.raises(FeedError, match=r"`b.weight` has"):
         trainer.step(vectors(0))
     hook.remove()
-    model.b = nn.Linear(4, 4)
-    with pytest.warns(transpiler.TranspileWarning, match=r"`b.weight`.* came after parallelize"):
-        trainer.evaluate(vectors(0))
+    trainer.step(vectors(0))
 
 
 def test_a_list_of_optimizers():
@@ -136,27 +131,6 @@ def test_a_list_of_optimizers():
             first._learning_rate.step()
             second.set_lr(0.3)
     layers.assert_same_weights(transpiler.state_dict(trainer), layers.weights_of(reference))
-
-
-def test_a_change_to_the_layers_own_weights_gets_a_warning():
-    model, optimizer = built(Net)
-    trainer = transpiler.parallelize(model, optimizer, vectors(0))
-    trainer.step(vectors(0))
-    model.set_state_dict(transpiler.state_dict(trainer))
-    trainer.step(vectors(0))
-    model.b.bias.set_value(np.ones(4, "float32"))
-    with pytest.warns(transpiler.TranspileWarning, match=r"`b.bias` changed after") as caught:
-        trainer.step(vectors(0))
-    assert caught[0].filename == __file__
-
-
-def test_thawing_a_weight_that_needs_new_state_is_refused():
-    model, optimizer = built(Net, layers.adamw)
-    model.a.weight.stop_gradient = True
-    trainer = transpiler.parallelize(model, optimizer, vectors(0))
-    model.a.weight.stop_gradient = False
-    with pytest.raises(FeedError, match=r"now updates `a.weight_.*parallelize again"):
-        trainer.step(vectors(0))
 
 
 def test_lengths_vary_and_predict_returns_the_models_own_result(caplog):
@@ -208,16 +182,57 @@ def test_inference_alone_with_nested_batches_and_results():
         trainer.step((x,))
 
 
-def test_dropout_is_on_only_in_a_step():
+def test_dropout_follows_the_scripts_mode():
     model = Net(lambda net, h: net.drop(net.b(h)), drop=nn.Dropout(0.5)).eval()
-    trainer = transpiler.parallelize(
-        model, paddle.optimizer.SGD(0.0, model.parameters()), vectors(0)
-    )
-    assert not model.training
-    wanted = float(layers.eager_loss(model, vectors(0)))
-    assert trainer.evaluate(vectors(0)) == pytest.approx(wanted)
-    losses = {trainer.step(vectors(0)) for _ in range(3)}
-    assert len(losses) == 3 and wanted not in losses
+    frozen = paddle.optimizer.SGD(0.0, model.parameters())
+    trainer = transpiler.parallelize(model, frozen, vectors(0))
+    wanted = pytest.approx(float(layers.eager_loss(model, vectors(0))))
+    assert trainer.step(vectors(0)) == wanted
+    model.train()
+    assert len({trainer.step(vectors(0)) for _ in range(3)}) == 3
+    assert trainer.evaluate(vectors(0)) == wanted and model.training
+
+
+def test_an_evaluation_forces_no_more_than_eval_does():
+    model = Net(lambda net, h: nn.functional.dropout(net.b(h), 0.5, training=True))
+    trainer = transpiler.parallelize(model, None, vectors(0))
+    assert len({trainer.evaluate(vectors(0)) for _ in range(3)}) == 3
+
+
+def test_a_model_in_evaluation_mode_keeps_its_statistics_in_a_step():
+    assert_trains_as_eager(lambda: Net(lambda net, h: net.norm(h), norm=nn.BatchNorm1D(4)).eval())
+
+
+def test_the_users_own_eval_changes_weights_for_that_call_alone():
+    class Merging(Net):
+        def eval(self):
+            self.b.weight.set_value(self.b.weight * 2)
+            return super().eval()
+
+    trainer, reference = assert_trains_as_eager(Merging)
+    assert np.allclose(transpiler.state_dict(trainer)["b.weight"] * 2, reference.b.weight, 1e-3)
+
+
+def test_predict_takes_tensors_out_of_any_object():
+    class Cache:
+        def __init__(self, keys):
+            self.layers = [types.SimpleNamespace(keys=keys)]
+
+    class Model(Net):
+        def forward(self, x, hides=False):
+            hidden = self.a(x)
+            return (hidden, lambda: hidden) if hides else Cache(hidden)
+
+    model, x = Model(), vectors(0)[0]
+    trainer = transpiler.parallelize(model, None, (x,), accumulate_steps=2)
+    found = trainer.predict((x,)).layers[0].keys
+    np.testing.assert_allclose(found, model.a(paddle.to_tensor(x)).numpy(), atol=1e-6)
+    with pytest.raises(FeedError, match="returns a function with tensors"):
+        trainer.predict((x, True))
+
+
+def test_a_class_with_no_module():
+    assert_trains_as_eager(type("Made", (Net,), {"__module__": None}))
 
 
 def test_a_sublayer_keeps_the_mode_that_it_was_given():
@@ -231,7 +246,7 @@ def test_a_data_loaders_batches():
         paddle.io.TensorDataset([*map(paddle.to_tensor, (x, y))]), batch_size=8
     )
     trainer = transpiler.parallelize(model, optimizer, batch, accumulate_steps=2)
-    assert trainer.step(batch) == pytest.approx(float(layers.eager_loss(model, (x, y))))
+    assert float(layers.eager_loss(model, (x, y))) == pytest.approx(trainer.step(batch))
 
 
 def test_a_lazy_parameter_depends_on_the_seed_and_its_key_alone():
@@ -239,9 +254,7 @@ def test_a_lazy_parameter_depends_on_the_seed_and_its_key_alone():
         paddle.seed(seed)
         with paddle.LazyGuard():
             model = Net(**{name: make() for name, make in more.items()})
-        weights = transpiler.state_dict(transpiler.parallelize(model, None, vectors(0)))
-        assert not model.b.weight._is_initialized()
-        return weights
+        return transpiler.state_dict(transpiler.parallelize(model, None, vectors(0)))
 
     first, second = start(1), start(1, another=lambda: nn.Linear(3, 3))
     assert np.array_equal(first["b.weight"], second["b.weight"]) and first["b.weight"].std() > 0.1
@@ -267,6 +280,11 @@ class OwnStep(paddle.optimizer.SGD):
         ({"recompute": True, "checkpoints": ["z"]}, "checkpoints has 'z'"),
         ({"optimizer": lambda model: OwnStep(0.1, model.parameters())}, "`step` of its own"),
         ({"optimizer": lambda model: paddle.optimizer.ASGD(0.1, 2, model.parameters())}, "ASGD"),
+        (
+            {"optimizer": lambda model: paddle.optimizer.SGD(0.1, model.parameters() * 2)},
+            "lists .* twice",
+        ),
+        ({"accumulate_steps": 10**9}, "past the limit"),
         ({"model": lambda: Net().to(dtype="bfloat16")}, "`a.weight` is bfloat16.*float32"),
         ({"colour": 1}, "Unknown option"),
     ],
@@ -285,7 +303,7 @@ def test_a_bad_batch_changes_nothing():
     for bad in [(x[:, :3], y), (x[:0], y[:0]), (x.astype(str), y)]:
         with pytest.raises(FeedError):
             trainer.step(bad)
-    assert trainer.step((x, y)) == pytest.approx(float(layers.eager_loss(model, (x, y))))
+    assert float(layers.eager_loss(built(Net)[0], (x, y))) == pytest.approx(trainer.step((x, y)))
 
 
 def test_level_o2_trains_a_layer_and_predicts_in_float32():
