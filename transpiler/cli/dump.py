@@ -19,6 +19,7 @@ from transpiler.cli.dumps import as_dot, as_json, as_text
 from transpiler.cli.dumps.listing import list_ranks
 
 _IMPORT = "import"  # stands for the graph before the first pass
+_MOST_ENTRIES = 20_000_000  # ops and tasks, over all the ranks that are listed
 
 
 @click.command()
@@ -66,7 +67,9 @@ def dump(
         else:
             mesh = resolve_mesh(graph.marks, settings, world_size)
             program = _program_after(after, graph, settings, mesh)
-        ranks = mesh.ranks() if rank is None else [rank]
+        if rank is None and output != "ir":
+            _check_length(program, mesh)
+        ranks = mesh.ranks() if rank is None and output != "ir" else [rank or 0]
         listing = list_ranks(program, mesh, ranks, find_splits(graph, mesh.tensor))
         whole, listing = listing, listing.only(sections, stage)
         if output == "pir":
@@ -79,6 +82,15 @@ def dump(
             renderers = {"json": as_json.render, "dot": as_dot.render}
             shown = format_program(program) if output == "ir" else renderers[output](listing)
     click.echo(shown)
+
+
+def _check_length(program: Program, mesh: Mesh) -> None:
+    entries = (len(program.ops) + sum(map(len, program.orders))) * mesh.size // mesh.pipeline
+    if entries > _MOST_ENTRIES:
+        raise TranspileError(
+            f"The {mesh.size:,} ranks have {entries:,} ops and tasks, which is too many to list. "
+            "Give --rank, or a smaller --world-size: all replicas run the same program."
+        )
 
 
 def _program_after(wanted: str | None, graph: Program, settings: Settings, mesh: Mesh) -> Program:

@@ -166,3 +166,8 @@ def test_strategies_and_control_flow_show_in_every_format(cli, script, before):
     for output in ("text", "json", "dot", "pir"):
         shown = cli("dump", path, "--world-size", 4, "--format", output).stdout
         assert "adam_" in shown and ("pd_op.sin_grad" in shown) == (output == "pir")
+
+
+def test_an_absurd_world_gets_a_refusal(cli, script):
+    assert "at most 1,048,576" in cli.refusal("dump", script(), "--world-size", 10**9)
+    assert "too many to list" in cli.refusal("dump", script(), "--world-size", 2**20)
