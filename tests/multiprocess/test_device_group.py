@@ -23,7 +23,7 @@ def check(plug_in, tmp_path):  # noqa: F811
 
 def test_the_device_and_its_rings(check):
     names = ["selection", "executor_places", "random_state", "memory_figures"]
-    names += ["messages", "collectives", "known_shapes"]
+    names += ["messages", "collectives", "uneven_parts", "known_shapes"]
     for outcome in check(*names, ranks=3):
         assert outcome.output.count("passed") == len(names)
 
@@ -34,7 +34,7 @@ def test_work_is_asynchronous_and_an_absent_peer_is_an_error(check):
 
 
 def test_gloo_carries_device_tensors_through_the_host(check):
-    check("selection", "messages", "collectives", TRANSPILER_BACKEND="gloo")
+    check("selection", "messages", "collectives", "uneven_parts", TRANSPILER_BACKEND="gloo")
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Paddle's NCCL, BKCL and XCCL process groups, on dense tensors."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -41,7 +41,7 @@ class Collectives:
         self._group = group_class.create(store, *kind, rank, size, group_id, *more)
         # Groups take only eager tensors, and making one in static mode crashes.
         with paddle.base.dygraph.guard(place):
-            self._eager = core.eager.Tensor()
+            self._eager = [core.eager.Tensor(), core.eager.Tensor()]
 
     @contextlib.contextmanager
     def only_after(self, event: Any) -> Iterator[None]:
@@ -58,21 +58,36 @@ class Collectives:
             paddle.device.set_stream(compute_stream)
 
     def send(self, tensor: Tensor, destination: int) -> Work:
-        return self._enqueue(self._group.send, tensor, destination)
+        return self._enqueue(self._group.send, [tensor], destination)
 
     def recv(self, tensor: Tensor, source: int) -> Work:
-        return self._enqueue(self._group.recv, tensor, source)
+        return self._enqueue(self._group.recv, [tensor], source)
 
     def all_reduce(self, tensor: Tensor, op: str) -> Work:
-        return self._enqueue(self._group.all_reduce, tensor, REDUCE_OPS[op])
+        return self._enqueue(self._group.all_reduce, [tensor], REDUCE_OPS[op])
 
     def broadcast(self, tensor: Tensor, root: int) -> Work:
-        return self._enqueue(self._group.broadcast, tensor, root)
+        return self._enqueue(self._group.broadcast, [tensor], root)
 
-    def _enqueue(self, call: Any, tensor: Tensor, argument: Any) -> Work:
-        lent = self._eager.get_tensor()
-        lent._share_data_with(tensor)
+    def all_gather(self, whole: Tensor, own: Tensor) -> Work:
+        """The parts are equal in size. `own` may be in its place in `whole`, here and below."""
+        return self._enqueue(self._group.all_gather_into_tensor, [whole, own])
+
+    def reduce_scatter(self, whole: Tensor, own: Tensor) -> Work:
+        return self._enqueue(self._group.reduce_scatter_tensor, [own, whole], REDUCE_OPS["sum"])
+
+    def all_to_all(
+        self, sent: Tensor, counts: Sequence[int], received: Tensor, expected: Sequence[int]
+    ) -> Work:
+        """The tensors are flat."""
+        return self._enqueue(self._group.all_to_all_single, [received, sent], expected, counts)
+
+    def _enqueue(self, call: Any, tensors: Sequence[Tensor], *arguments: Any) -> Work:
+        lent = self._eager[: len(tensors)]
+        for eager, tensor in zip(lent, tensors):
+            eager.get_tensor()._share_data_with(tensor)
         try:
-            return call(self._eager, argument, False)
+            return call(*lent, *arguments, False)
         finally:
-            lent._clear()
+            for eager in lent:
+                eager.get_tensor()._clear()

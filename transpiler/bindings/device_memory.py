@@ -120,10 +120,50 @@ def copy_into(target: Tensor, source: Tensor) -> None:
 def cast(tensor: Tensor, dtype: str, place: Any) -> Tensor:
     """A converted copy. `DenseTensor._as_type` works only on the CPU and on GPUs."""
     with paddle.base.dygraph.guard(place):
-        eager = core.eager.Tensor()
-        eager.get_tensor()._share_data_with(tensor)
-        converted = paddle.cast(eager, dtype)  # named, as `get_tensor` does not keep it alive
-        return alias(converted.get_tensor())
+        return _dense(paddle.cast(_eager(tensor, tensor.shape()), dtype))
+
+
+def zeros(of: Signature, place: Any) -> Tensor:
+    dtype, shape = of
+    with paddle.base.dygraph.guard(place):
+        return _dense(paddle.zeros(shape, DTYPE_NAMES[_VarType(dtype)]))
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """An alias with other sizes."""
+    other = alias(tensor)
+    other._set_dims(list(shape))
+    return other
+
+
+def elements(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """A flat view of some of a tensor's elements, of which there must be at least one."""
+    return reshaped(tensor, [tensor._numel()])._slice(start, stop)
+
+
+def join_columns(tensors: Sequence[Tensor], rows: int, place: Any) -> Tensor:
+    """Takes each tensor for a matrix of so many rows, and copies them side by side."""
+    with paddle.base.dygraph.guard(place):
+        matrices = [_eager(each, [rows, each._numel() // rows]) for each in tensors]
+        return _dense(paddle.concat(matrices, axis=1))
+
+
+def split_columns(tensor: Tensor, widths: Sequence[int], place: Any) -> list[Tensor]:
+    """The reverse of `join_columns`. No width is 0."""
+    with paddle.base.dygraph.guard(place):
+        matrix = _eager(tensor, [tensor._numel() // sum(widths), sum(widths)])
+        return [_dense(each.contiguous()) for each in paddle.split(matrix, list(widths), axis=1)]
+
+
+def _eager(tensor: Tensor, shape: Sequence[int]) -> Any:
+    eager = core.eager.Tensor()
+    eager.get_tensor()._share_data_with(reshaped(tensor, shape))
+    return eager
+
+
+def _dense(eager: Any) -> Tensor:
+    """`get_tensor` alone would not keep the memory alive."""
+    return alias(eager.get_tensor())
 
 
 def _retyped(tensor: Tensor, of: Signature, place: Any) -> Tensor:

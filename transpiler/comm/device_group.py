@@ -5,6 +5,7 @@ does not come, and then so does any wait for the device. So where the host must 
 meanwhile notices faults and keeps the time.
 """
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -15,8 +16,9 @@ import paddle
 from passes.errors import TranspileError
 from transpiler.bindings import device_memory as memory
 from transpiler.bindings.device_collectives import Collectives, Work
+from transpiler.comm.even_parts import EvenParts, batches
 from transpiler.comm.exchange import exchange
-from transpiler.comm.group import Group, Tensor
+from transpiler.comm.group import Group, Parts, Tensor
 from transpiler.comm.message_layout import MessageLayout, bytes_of
 from transpiler.comm.peers import Fault, Peers
 from transpiler.devices import Accelerator
@@ -68,6 +70,7 @@ class DeviceGroup(Group):
         # After it, no kernel uses the latest room. It is kept, since freeing an event waits for it.
         self._room_is_free = device.event()
         self._in_flight: deque[_Transfer] = deque()  # one stream runs them in order
+        self._unpackings: list[Callable[[], None]] = []  # for `wait` to do
         self._write_backs: list[tuple[Tensor, Tensor]] = []  # the caller's tensor, its stand-in
 
     @property
@@ -150,9 +153,43 @@ class DeviceGroup(Group):
             if not memory.is_on(tensor, self._place):
                 self._write_backs.append((memory.alias(tensor), wire))
 
+    def all_gather(self, tensors: Sequence[Parts], task: str) -> None:
+        for even in self._evened(tensors, task):
+            whole, own = (
+                bytes_of(each, self._place) for each in (even.whole, even.row_of(even.whole))
+            )
+            self._issue(self._end.all_gather, [whole], own, task, self._meet_if_new(task))
+            self._unpackings.append(even.unpack_all)
+
+    def reduce_scatter(
+        self, tensors: Sequence[Parts], task: str, wire_dtype: str | None = None
+    ) -> None:
+        for even in self._evened(tensors, task):
+            dtype, wire = memory.float_type(even.whole), even.whole
+            if wire_dtype is not None and dtype not in (None, wire_dtype):
+                wire = self._cast(wire, wire_dtype, task)
+            own = even.row_of(wire)
+            self._issue(self._end.reduce_scatter, [wire], own, task, self._meet_if_new(task))
+            self._unpackings.append(functools.partial(self._unpack_sum, even, own, task))
+
+    def all_to_all(self, sent: Parts, received: Parts, task: str) -> None:
+        (sent,), (received,) = (
+            self._on_device([sent], task),
+            self._on_device([received], task, True),
+        )
+        source, counts = self._as_bytes(sent)
+        target, expected = self._as_bytes(received)
+
+        def call(buffer: Tensor, into: Tensor) -> Work:
+            return self._end.all_to_all(buffer, counts, into, expected)
+
+        self._issue(call, [source], target, task, self._meet_if_new(task))
+
     def wait(self, task: str) -> None:
         if wait := self.deferred_wait():
             wait()
+        while self._unpackings:
+            self._unpackings.pop(0)()
         for transfer in self._in_flight:  # memory is reused in the compute stream's order
             transfer.buffers.clear()
         self._before_copying([tensor for tensor, _ in self._write_backs], task)
@@ -164,6 +201,39 @@ class DeviceGroup(Group):
 
     def deferred_wait(self) -> Callable[[], None] | None:
         return self._in_flight[-1].works[-1].wait if self._in_flight else None
+
+    def _on_device(self, tensors: Sequence[Parts], task: str, written: bool = False) -> list[Parts]:
+        """What an op without a device kernel computes is on the host, and needs a stand-in."""
+        filled = [each.tensor for each in tensors if sum(each.counts)]
+        self._before_copying(filled, task)
+        moved = []
+        for each in tensors:
+            if sum(each.counts) and not memory.is_on(each.tensor, self._place):
+                wire = memory.on_place(each.tensor, self._place)
+                if written:
+                    self._write_backs.append((memory.alias(each.tensor), wire))
+                each = Parts(wire, each.counts)
+            moved.append(each)
+        return moved
+
+    def _evened(self, tensors: Sequence[Parts], task: str) -> list[EvenParts]:
+        own = self._ranks.index(self._peers.rank)
+        moved = self._on_device(tensors, task, written=True)
+        evened = [EvenParts(batch, own, self._place) for batch in batches(moved)]
+        self._after_kernels(task)
+        return evened
+
+    def _unpack_sum(self, even: EvenParts, own: Tensor, task: str) -> None:
+        dtype = memory.float_type(even.whole)
+        is_cast = dtype != memory.float_type(own)
+        even.unpack_own(self._cast(own, dtype, task) if dtype and is_cast else own)
+
+    def _as_bytes(self, parts: Parts) -> tuple[Tensor, list[int]]:
+        """Paddle refuses a tensor that holds no memory, even if it is to carry nothing."""
+        if not sum(parts.counts):
+            return memory.reshaped(memory.empty_bytes(1, self._place), [0]), [*parts.counts]
+        buffer = bytes_of(parts.tensor, self._place)
+        return buffer, [count * buffer._numel() // sum(parts.counts) for count in parts.counts]
 
     def _layout_of(
         self, kind: Hashable, own: Sequence[memory.Signature] | None, task: str
@@ -211,7 +281,9 @@ class DeviceGroup(Group):
         self.forget_finished()
         if works := [call(buffer, argument) for buffer in buffers]:
             self._is_connected = True
-            self._in_flight.append(_Transfer(works, buffers, task, time.monotonic(), is_met))
+            self._in_flight.append(
+                _Transfer(works, [*buffers, argument], task, time.monotonic(), is_met)
+            )
             self._peers.watchdog.arm()
 
     def _await_all_but(self, count: int, task: str) -> None:
@@ -226,8 +298,12 @@ class DeviceGroup(Group):
 
     def _cast(self, tensor: Tensor, dtype: str, task: str) -> Tensor:
         converted = memory.cast(tensor, dtype, self._place)
+        self._after_kernels(task)
+        return converted
+
+    def _after_kernels(self, task: str) -> None:
+        """Makes sure that a call which follows waits for the kernels that were just issued."""
         self._device.after_section()
         if not orders_transfers(self._device):
             self.before_host_copy(task)
             self._device.synchronize()
-        return converted

@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from transpiler.bindings import gloo
-from transpiler.bindings.arrays import converted, widened
+from transpiler.bindings.arrays import array_dtype, converted, widened
 from transpiler.bindings.tensors import to_array
+from transpiler.comm import chains
+from transpiler.comm.chains import Chain
 from transpiler.comm.exchange import exchange
-from transpiler.comm.group import Group, Tensor
+from transpiler.comm.group import Group, Parts, Tensor
 from transpiler.comm.peers import Peers
 from transpiler.comm.shared_memory import Meet, SharedSlots
+from transpiler.comm.socket_mesh import SocketMesh
 from transpiler.comm.stores import End, connect_end
 
 _NATIVE = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
@@ -29,8 +32,9 @@ class GlooRing(Group):
     """The members meet before each call, so Gloo's deadline never runs while one is late."""
 
     def __init__(self, peers: Peers, ranks: tuple[int, ...]) -> None:
-        self._peers, self._ranks = peers, ranks
+        self._peers, self._ranks, self._own = peers, ranks, ranks.index(peers.rank)
         self._gloo: End | None = None  # connected on first use
+        self._mesh: SocketMesh | None = None  # likewise
         self._slots: SharedSlots | None = None
         self._may_share = len(ranks) <= _SHARED_UP_TO  # until a first try has failed
 
@@ -81,9 +85,93 @@ class GlooRing(Group):
             with self._meet(tag, task) as end:
                 for chunk in (chunk for part in sent for chunk in _chunks(part)):
                     end.broadcast(chunk, root)
-        if self._ranks[root] != self._peers.rank:
+        if root != self._own:
             for part in small:
                 part[:], joined = joined[: part.size], joined[part.size :]
+
+    def all_gather(self, tensors: Sequence[Parts], task: str) -> None:
+        with _on_host([each.tensor for each in tensors]) as arrays:
+            parts = [
+                *map(chains.as_bytes, chains.by_rank(arrays, [each.counts for each in tensors]))
+            ]
+            sent = [parts[self._own]] * len(parts)
+            tag, longest = _tag("all-gather", tensors), max(map(chains.length, parts), default=0)
+            self._deal(sent, parts, longest, _copy, np.dtype(np.uint8), tag, task)
+
+    def reduce_scatter(
+        self, tensors: Sequence[Parts], task: str, wire_dtype: str | None = None
+    ) -> None:
+        with (
+            _on_host([each.tensor for each in tensors]) as arrays,
+            np.errstate(over="ignore", invalid="ignore"),
+        ):
+            sent = chains.by_rank(arrays, [each.counts for each in tensors])
+            own, dtype = sent[self._own], arrays[0].dtype
+            if wire_dtype and dtype.kind == "f":
+                sent = [[converted(piece, wire_dtype) for piece in chain] for chain in sent]
+                dtype = array_dtype(wire_dtype)
+            is_narrow = dtype in (np.float16, np.uint16)  # 16 bits are added up in 32
+            totals = [*map(_widen, sent[self._own])] if is_narrow else own
+            tag, longest = (
+                _tag(f"reduce-scatter as {dtype}", tensors),
+                max(map(chains.length, sent)),
+            )
+            self._deal(sent, [totals] * len(sent), longest, _add, dtype, tag, task)
+            if is_narrow:
+                for piece, total in zip(own, totals):
+                    piece[:] = converted(total, piece.dtype)
+
+    def all_to_all(self, sent: Parts, received: Parts, task: str) -> None:
+        with _on_host([sent.tensor, received.tensor]) as (source, target):
+            tag = f"all-to-all of {source.dtype.str}"
+            counts = [[*sent.counts], [*received.counts]]
+            longest = _longest_part(exchange(self._peers, self._ranks, tag, counts, task))
+            outgoing = chains.by_rank([source], [sent.counts])
+            incoming = chains.by_rank([target], [received.counts])
+            for piece, own in zip(incoming[self._own], outgoing[self._own]):
+                piece[:] = own
+            self._deal(outgoing, incoming, longest, _copy, source.dtype, tag, task)
+
+    def _deal(
+        self,
+        sent: Sequence[Chain],
+        received: Sequence[Chain],
+        longest: int,
+        take: Callable[[np.ndarray, np.ndarray], None],
+        dtype: np.dtype,
+        tag: str,
+        task: str,
+    ) -> None:
+        """Sends each other rank its chain, and has `take` put what comes from it into another.
+
+        No rank sends another more than `longest` elements, so all take as many turns.
+        """
+        meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
+        slots = self._shared(meet) if longest else None
+        step = (slots.lane_bytes if slots else _CHUNK_BYTES // len(sent)) // dtype.itemsize
+        for start in range(0, longest, step):
+            outgoing = [chains.as_bytes(chains.window(each, start, start + step)) for each in sent]
+            incoming = [chains.window(each, start, start + step) for each in received]
+            sizes = [chains.length(each) * dtype.itemsize for each in incoming]
+            if slots:
+                arrivals = slots.all_to_all(outgoing, sizes, meet)
+            else:
+                arrivals = self._all_to_all(outgoing, sizes, tag, task)
+            for rank, data in arrivals:
+                values = data.view(dtype)
+                for piece in incoming[rank]:
+                    take(piece, values[: piece.size])
+                    values = values[piece.size :]
+
+    def _all_to_all(
+        self, sent: Sequence[Chain], sizes: Sequence[int], tag: str, task: str
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        exchange(self._peers, self._ranks, tag, None, task)
+        try:
+            self._mesh = self._mesh or SocketMesh(self._peers, self._ranks, task)
+            return self._mesh.all_to_all(sent, sizes, task)
+        except OSError as error:
+            raise self._peers.explain(error, self._ranks, task) from None
 
     def wait(self, task: str) -> None:
         """Nothing to wait for: every call has finished when it returns."""
@@ -101,7 +189,7 @@ class GlooRing(Group):
 
     def _shared(self, meet: Meet) -> SharedSlots | None:
         if self._may_share and not self._slots:
-            self._slots = SharedSlots.among(meet, self._ranks.index(self._peers.rank))
+            self._slots = SharedSlots.among(meet, self._own)
             self._may_share = bool(self._slots)
         return self._slots
 
@@ -132,6 +220,28 @@ def _on_host(tensors: Sequence[Tensor]) -> Iterator[list[np.ndarray]]:
     yield [copies[index] if view is None else view for index, view in enumerate(views)]
     for index, copy in copies.items():
         gloo.overwrite(tensors[index], copy)
+
+
+def _tag(call: str, tensors: Sequence[Parts]) -> str:
+    layout = [(int(each.tensor._dtype()), [*each.counts]) for each in tensors]
+    count = sum(sum(each.counts) for each in tensors)
+    return f"{call} of {count} ({zlib.crc32(repr(layout).encode()):x})"
+
+
+def _longest_part(counts: Sequence[Sequence[Sequence[int]]]) -> int:
+    """`counts` has what each rank sends to every other, and what it expects of every other."""
+    sent, expected = np.array(counts).transpose(1, 0, 2)
+    if not np.array_equal(sent, expected.T):
+        raise ValueError(f"ranks send {sent.tolist()} elements, and expect {expected.T.tolist()}")
+    return int(sent.max())
+
+
+def _copy(target: np.ndarray, values: np.ndarray) -> None:
+    target[:] = values
+
+
+def _add(total: np.ndarray, values: np.ndarray) -> None:
+    np.add(total, widened(values), out=total)
 
 
 def _chunks(values: np.ndarray) -> list[np.ndarray]:

@@ -1,9 +1,16 @@
 """What the runtime asks of a ring, whichever backend carries it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Tensor = Any  # Paddle's DenseTensor, on this rank's device
+
+
+class Parts(NamedTuple):
+    """A tensor whose memory is one part for each rank of a ring, in order. A part may be empty."""
+
+    tensor: Tensor
+    counts: Sequence[int]  # of elements
 
 
 class Group:
@@ -36,6 +43,23 @@ class Group:
 
     def broadcast(self, tensors: Sequence[Tensor], root: int, task: str) -> None:
         """Overwrites the tensors, in place, with those of the ring's `root`-th rank."""
+        raise TypeError("a pair ring has no collectives")
+
+    def all_gather(self, tensors: Sequence[Parts], task: str) -> None:
+        """Overwrites each other rank's part, in place, with what that rank has there."""
+        raise TypeError("a pair ring has no collectives")
+
+    def reduce_scatter(
+        self, tensors: Sequence[Parts], task: str, wire_dtype: str | None = None
+    ) -> None:
+        """Makes this rank's part, in place, the sum over all ranks. The tensors have one dtype.
+
+        Afterwards, the other parts hold nothing of use.
+        """
+        raise TypeError("a pair ring has no collectives")
+
+    def all_to_all(self, sent: Parts, received: Parts, task: str) -> None:
+        """Sends each part to its rank. Each part of `received` gets what its rank has sent here."""
         raise TypeError("a pair ring has no collectives")
 
     def wait(self, task: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 SLOT_BYTES = 2 << 20  # more takes several turns, each of which stays in the cache
+_ALIGNMENT = 64
 Meet = Callable[[Any], list[Any]]  # an all-gather among the ring's ranks
 
 
@@ -53,6 +54,29 @@ class SharedSlots:
             meet(None)
             if self._own != root:
                 part[:] = slots[root]
+
+    @property
+    def lane_bytes(self) -> int:
+        """The most that one turn of `all_to_all` carries from one rank to another."""
+        return SLOT_BYTES // (len(self._buffers) - 1) // _ALIGNMENT * _ALIGNMENT
+
+    def all_to_all(
+        self, sent: Sequence[Sequence[np.ndarray]], sizes: Sequence[int], meet: Meet
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields the `sizes[rank]` bytes that each other rank has for this one, in its own slot."""
+        others = [rank for rank in range(len(self._buffers)) if rank != self._own]
+        for rank in others:
+            if sent[rank]:
+                size = sum(piece.size for piece in sent[rank])
+                np.concatenate(sent[rank], out=self._lane(self._own, rank, size))
+        meet(None)
+        arrived = [(rank, self._lane(rank, self._own, sizes[rank])) for rank in others]
+        self._turn ^= 1
+        return iter(arrived)
+
+    def _lane(self, source: int, target: int, size: int) -> np.ndarray:
+        offset = self._turn * SLOT_BYTES + (target - (target > source)) * self.lane_bytes
+        return np.frombuffer(self._buffers[source], np.uint8, size, offset)
 
     def _turns(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """Parts of the values, each with all ranks' slots for it."""

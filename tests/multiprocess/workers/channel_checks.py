@@ -7,10 +7,12 @@ import paddle
 import pytest
 
 from passes.errors import PeerError, TranspileError
+from tests.support.uneven_parts import assert_parts_travel
 from transpiler.bindings.tensors import from_array, to_array
 from transpiler.cluster import session
 from transpiler.cluster.world import world
 from transpiler.comm.gloo_pair import FRAME_BYTES, WINDOW_BYTES
+from transpiler.comm.group import Parts
 from transpiler.comm.shared_memory import SLOT_BYTES, SharedSlots
 
 TYPES = "bool int8 uint8 int16 int32 int64 uint16 float16 float32 float64 complex64 complex128"
@@ -99,6 +101,22 @@ def check_collectives_in_one_slot_of_shared_memory_and_in_several():
         ring.broadcast([sent], root, "broadcast")
         same(to_array(summed), SIZE * base + sum(ALL))
         same(to_array(sent), base + root)
+
+
+def check_collectives_on_uneven_parts():
+    for dtype in TYPES.replace("uint16", "bfloat16").split():
+        assert_parts_travel(ring, RANK, SIZE, tensor, dtype, adds=dtype != "bool")
+    assert_parts_travel(ring, RANK, SIZE, tensor, "float32", large=5 * SLOT_BYTES // 4 + 3)
+    assert_parts_travel(ring, RANK, SIZE, tensor, "float32", wire_dtype="float16")
+
+
+def check_parts_of_other_sizes_are_refused_on_every_rank():
+    ones = tensor(np.ones(SIZE + RANK, "float32"))
+    uneven = Parts(ones, [1 + RANK] + [1] * (SIZE - 1))
+    with pytest.raises(PeerError, match="all-gather of"):
+        ring.all_gather([uneven], "gather")
+    with pytest.raises(ValueError, match="and expect"):
+        ring.all_to_all(uneven, uneven, "deal")
 
 
 def check_memory_that_one_rank_cannot_open_is_shared_by_none():

@@ -12,6 +12,7 @@ import paddle
 import pytest
 
 from passes.errors import PeerError, TranspileError, TranspileWarning
+from tests.support.uneven_parts import assert_parts_travel
 from transpiler.bindings import device_memory
 from transpiler.bindings.tensors import from_array, to_array
 from transpiler.cluster import session
@@ -144,6 +145,14 @@ def messages():
             for tensors, arrays in zip(received, sent):
                 assert_same(tensors, arrays)
                 assert all(tensor._place().is_custom_place() for tensor in tensors)
+
+
+def uneven_parts():
+    for dtype in ("float32", "float16", "int64", "bool"):
+        assert_parts_travel(everyone, RANK, SIZE, put, dtype, adds=dtype != "bool")
+    assert_parts_travel(everyone, RANK, SIZE, put, "float32", large=200_000)
+    assert_parts_travel(everyone, RANK, SIZE, put, "float32", wire_dtype="float16")
+    assert_parts_travel(everyone, RANK, SIZE, lambda array: from_array(array, HOST), "float32")
 
 
 def collectives():

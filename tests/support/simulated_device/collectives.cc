@@ -80,6 +80,22 @@ void AllReduce(C_CCLComm comm, void* data, size_t count, C_CCLReduceOp op) {
   Broadcast(comm, 0, data, count * sizeof(T));
 }
 
+void AllGather(C_CCLComm comm, void* own, void* whole, size_t size) {
+  std::memmove(static_cast<char*>(whole) + comm->rank * size, own, size);
+  for (size_t root = 0; root < comm->sockets.size(); ++root) {
+    Broadcast(comm, root, static_cast<char*>(whole) + root * size, size);
+  }
+}
+
+auto Reduction(C_DataType type) {
+  return type == FLOAT16   ? AllReduce<_Float16>
+         : type == FLOAT32 ? AllReduce<float>
+         : type == FLOAT64 ? AllReduce<double>
+         : type == INT32   ? AllReduce<int32_t>
+         : type == INT64   ? AllReduce<int64_t>
+                           : nullptr;
+}
+
 C_Status Transfer(C_Stream stream, Work work) {
   stream->Enqueue([=] { Pause(Setting("SIM_TRANSFER_DELAY_US", 2000)), work(); });
   return C_SUCCESS;
@@ -137,16 +153,44 @@ void FillCollectives(C_DeviceInterface* api) {
   };
   api->xccl_all_reduce = [](void* input, void* output, size_t count, C_DataType type,
                             C_CCLReduceOp op, C_CCLComm comm, C_Stream stream) {
-    const auto reduce = type == FLOAT16   ? AllReduce<_Float16>
-                        : type == FLOAT32 ? AllReduce<float>
-                        : type == FLOAT64 ? AllReduce<double>
-                        : type == INT32   ? AllReduce<int32_t>
-                        : type == INT64   ? AllReduce<int64_t>
-                                          : nullptr;
+    const auto reduce = Reduction(type);
     if (!reduce || (op != SUM && op != MAX)) return C_ERROR;
     return Transfer(stream, [=] {
       std::memmove(output, input, Bytes(count, type));
       reduce(comm, output, count, op);
+    });
+  };
+  api->xccl_all_gather = [](void* own, void* whole, size_t count, C_DataType type, C_CCLComm comm,
+                            C_Stream stream) {
+    return Transfer(stream, [=] { AllGather(comm, own, whole, Bytes(count, type)); });
+  };
+  api->xccl_reduce_scatter = [](void* whole, void* own, size_t count, C_DataType type,
+                                C_CCLReduceOp op, C_CCLComm comm, C_Stream stream) {
+    const auto reduce = Reduction(type);
+    if (!reduce) return C_ERROR;
+    return Transfer(stream, [=] {
+      const size_t size = Bytes(count, type), ranks = comm->sockets.size();
+      std::vector<char> total(static_cast<char*>(whole), static_cast<char*>(whole) + ranks * size);
+      reduce(comm, total.data(), ranks * count, op);
+      std::memcpy(own, total.data() + comm->rank * size, size);
+    });
+  };
+  api->xccl_all_to_all = [](const void** sent, const size_t* counts, const C_DataType* types,
+                            void** received, const size_t* expected, const C_DataType*,
+                            size_t rank, size_t ranks, C_CCLComm comm, C_Stream stream) {
+    const std::vector<const void*> from(sent, sent + ranks);
+    const std::vector<void*> to(received, received + ranks);
+    std::vector<size_t> out(ranks), in(ranks);
+    for (size_t peer = 0; peer < ranks; ++peer) {
+      out[peer] = Bytes(counts[peer], types[peer]), in[peer] = Bytes(expected[peer], types[peer]);
+    }
+    return Transfer(stream, [=] {
+      for (size_t peer = 0; peer < ranks; ++peer) {
+        if (peer == rank && in[peer]) std::memcpy(to[peer], from[peer], in[peer]);
+        if (peer < rank) Receive(comm, peer, to[peer], in[peer]);
+        if (peer != rank) Send(comm, peer, const_cast<void*>(from[peer]), out[peer]);
+        if (peer > rank) Receive(comm, peer, to[peer], in[peer]);
+      }
     });
   };
 }
