@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from passes.analysis.batch import BatchAnalysis
@@ -37,13 +37,12 @@ from passes.rewrites.placement.hold_state import HoldState
 from passes.rewrites.placement.narrow_weights import NarrowWeights
 from passes.rewrites.placement.place_startup import PlaceStartup
 from passes.rewrites.placement.seed_random import SeedRandom
-from passes.rewrites.tensor.split_tensors import SplitTensors
+from passes.rewrites.sharding.optimizer import ShardUpdates
+from passes.rewrites.sharding.split_tensors import SplitTensors
 from passes.rewrites.update.average_parameters import AverageParameters
 from passes.rewrites.update.dynamic_loss_scale import DynamicLossScale
 from passes.rewrites.update.merge_gradients import MergeGradients
 from passes.rewrites.update.place_updates import PlaceUpdates
-from passes.rewrites.update.shard_updates import ShardUpdates
-from passes.rewrites.users import run_users_pass
 from passes.schedules.tasks import Schedule
 from passes.sections import Section
 from passes.settings import Settings
@@ -99,7 +98,7 @@ def compile_training(
     inputs = plan.likely_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
     program, phases = _sections(plan, inputs, fetched, observe)
     program = _apply(_training_passes(plan, phases.analysis), program, observe)
-    program = _apply(plan.settings.passes, program, observe, run_users_pass)
+    program = _apply(plan.settings.passes, program, observe)
     return Compiled(program, plan, phases, inputs, verify(program, plan, inputs, fetched))
 
 
@@ -144,6 +143,8 @@ def _training_passes(plan: Plan, analysis: BatchAnalysis) -> Iterator[Pass]:
     yield PlaceStartup()
     yield from _strategy_passes(settings, plan.layout.mesh, analysis)
     yield from _tensor_passes(plan)
+    if settings.sharding:
+        yield ShardUpdates(replicas, settings.bucket_bytes)
     if settings.cpu_speedups:
         yield from (FuseLinear(), FasterKernels(), FastForms())
     yield SeedRandom(random_streams(plan.placed))
@@ -166,8 +167,6 @@ def _tensor_passes(plan: Plan) -> list[Pass]:
 def _strategy_passes(settings: Settings, mesh: Mesh, analysis: BatchAnalysis) -> Iterator[Pass]:
     """Each wraps the update section as the ones before it left it."""
     merge, local = settings.gradient_merge_configs, settings.localsgd_configs
-    if settings.sharding:
-        yield ShardUpdates(mesh.data, settings.bucket_bytes, mesh.tensor)
     if settings.amp:
         yield DynamicLossScale(settings.amp_configs, analysis.nonlinear)
     if merge.k_steps > 1:
@@ -242,14 +241,9 @@ def pass_name(rewrite: Pass) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|_", "-", name).lower()
 
 
-def _apply(
-    rewrites: Iterable[Pass],
-    program: Program,
-    observe: Observer | None,
-    run: Callable[[Pass, Program], Program] = lambda rewrite, program: rewrite(program),
-) -> Program:
+def _apply(rewrites: Iterable[Pass], program: Program, observe: Observer | None) -> Program:
     for rewrite in rewrites:
-        program = run(rewrite, program)
+        program = rewrite(program)
         if not isinstance(program, Program):
             raise TranspileError(
                 f"The pass {pass_name(rewrite)} returned {type(program).__name__}. "

@@ -97,6 +97,12 @@ class Hardware:
         """As a ring does it: the parts go around once to be summed, and once to be shared."""
         return 2 * self.all_gather(size, ranks)
 
+    def collective(self, type: str, size: float, ranks: Collection[int]) -> float:
+        """The seconds of the op of that type, for whole values of `size` bytes."""
+        if type == "all_reduce":
+            return self.all_reduce(size, ranks)
+        return self.all_gather(size / len(ranks) if type == "all_to_all" else size, ranks)
+
     def _by_node(self, ranks: Collection[int]) -> Counter[int]:
         return Counter(rank // self.ranks_per_node for rank in ranks)
 

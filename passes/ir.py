@@ -9,15 +9,16 @@ ranks.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from passes.mesh import Ring
+from passes.mesh import Axes, Ring
 from passes.schedules.tasks import Order, Schedule
 from passes.sections import AFTER_TASKS, ONCE, TASKS, Section, SectionKey, StrEnum
-from passes.splits import Split
+from passes.sharding import OWN, UNSHARDED, Shard, Sharding
 
 FORWARD, BACKWARD, OPTIMIZE = "forward", "backward", "optimize"
 # The role that ops have in each section, where it is not FORWARD. Transfers may have either.
@@ -114,7 +115,6 @@ class Op:
     source: str | None = None  # the user's file and line
     random: bool = False
     peer_stage: int | None = None  # the other end of its transfer
-    replica: int | None = None  # the only one that runs it
     traits: frozenset[Trait] = frozenset()
     sublayer: str | None = None  # the path of the traced Layer that made it
     slots: tuple[str, ...] = ()  # of a forward op: Paddle's names for its inputs, then its outputs
@@ -131,13 +131,6 @@ class Op:
         return SectionKey(self.section, stage, self.peer_stage)
 
     @property
-    def marked_attrs(self) -> Mapping[str, Any]:
-        """Its attributes and the compiler's marks, as dumps and users' passes see them."""
-        marks = {"peer_stage": self.peer_stage, "replica": self.replica}
-        given = {name: value for name, value in marks.items() if value is not None}
-        return {**self.attrs, **{t.value: True for t in Trait if t in self.traits}, **given}
-
-    @property
     def draws_once(self) -> bool:
         """Whether its random numbers are the same for all micro-batches and replicas."""
         return self.role == OPTIMIZE or self.section in ONCE or Trait.ONE_DRAW in self.traits
@@ -145,9 +138,6 @@ class Op:
     @property
     def overwrites(self) -> tuple[str, ...]:
         return tuple(name for name in self.outputs if name in self.inputs)
-
-    def runs_on(self, replica: int) -> bool:
-        return self.replica in (None, replica)
 
     def reading(self, names: Mapping[str, str]) -> Op:
         """This op with its inputs renamed."""
@@ -167,21 +157,7 @@ class State:
     """A tensor that lives in the scope from step to step."""
 
     kind: str  # "parameter", "buffer" or "optimizer"
-    distributed: bool = False  # each replica has its own
     stage: int | None = None  # the guard that it was created under
-
-
-@dataclass(frozen=True, slots=True)
-class Shard:
-    """A part of some optimizer state, which only one replica's holders have in their scope.
-
-    The tensor `name` is rows start:stop of the state, or all of it if those are None.
-    """
-
-    name: str
-    replica: int
-    start: int | None = None
-    stop: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,10 +186,8 @@ class Program:
     gradients: Mapping[str, str] = field(default_factory=dict)  # what updates each parameter
     # Passes fill in the rest.
     schedule: Schedule | None = None
-    holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # pipeline ranks
-    # The state that replicas split. A part has its own `state`, `types` and `holders`; state that
-    # is divided by rows keeps those too, but is in no scope under its own name.
-    shards: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
+    # Of the state, and of each value that some axis cuts. Types are always those of the whole.
+    shardings: Mapping[str, Sharding] = field(default_factory=dict)
     rings: tuple[Ring, ...] = ()
     orders: tuple[Order, ...] = ()
     # For a value of the user's that was rewritten, the values that a fetch of it can return.
@@ -228,8 +202,6 @@ class Program:
     inner: tuple[Op, ...] = ()
     primals: Mapping[str, str] = field(default_factory=dict)  # what each gradient is of
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # as the user gave them
-    # The values of which each tensor rank has a part. Their types are those of the whole.
-    splits: Mapping[str, Split] = field(default_factory=dict)
 
     @property
     def placement(self) -> tuple[int, ...]:
@@ -245,13 +217,34 @@ class Program:
     def batch_axis(self, feed: str) -> int | None:
         return self.batch_axes.get(feed, 0)
 
-    def types_on(self, tensor_rank: int) -> Mapping[str, Type]:
-        """The types of what a tensor rank has."""
-        parts = {
-            name: Type(type.dtype, split.local_shape(tensor_rank, type.shape))
-            for name, split in self.splits.items()
-            for type in [self.types[name]]
-        }
+    @functools.cached_property
+    def holders(self) -> Mapping[str, tuple[int, ...]]:
+        """The pipeline ranks of the state that has been placed."""
+        return {name: each.pipeline for name, each in self.shardings.items() if each.pipeline}
+
+    def sharding_of(self, name: str) -> Sharding:
+        return self.shardings.get(name, UNSHARDED)
+
+    def is_distributed(self, name: str) -> bool:
+        """Whether each replica has its own."""
+        return self.sharding_of(name).data is OWN
+
+    def shards_on(self, axis: str) -> dict[str, Shard]:
+        placements = ((name, each.on(axis)) for name, each in self.shardings.items())
+        return {name: each for name, each in placements if isinstance(each, Shard)}
+
+    def types_on(self, at: Axes) -> Mapping[str, Type]:
+        """The types of what a rank has.
+
+        Kernels cannot be trusted with no elements, so zeros stand in for an empty part.
+        """
+        parts = {}
+        for name, sharding in self.shardings.items():
+            if sharding.is_sharded:
+                shape = list(sharding.local_shape(at, self.types[name].shape))
+                for _, shard in sharding.shards():
+                    shape[shard.dim] = shape[shard.dim] or 1
+                parts[name] = Type(self.types[name].dtype, tuple(shape))
         return {**self.types, **parts} if parts else self.types
 
     def stages_on(self, pipeline_rank: int) -> list[int]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields
 from itertools import count, product
 
 TENSOR_RING, WORLD_RING, REPLICAS_RING, PIPELINE_RING, FIRST_PAIR_RING = 0, 1, 2, 3, 20
+# The axes that can shard a value, in the order in which they cut it, and the ring along each.
+AXIS_RINGS = {"tensor": TENSOR_RING, "data": REPLICAS_RING}
 MOST_RANKS = 2**20
 
 
@@ -20,6 +22,7 @@ class Axes:
     tensor: int = 1
 
 
+FIRST = Axes(**{axis.name: 0 for axis in fields(Axes)})  # the coordinates of rank 0
 AXES = tuple(axis.name for axis in fields(Axes))
 
 
@@ -71,11 +74,11 @@ class Mesh(Axes):
         """Rings 0 to 3, without those of one rank."""
         everyone = tuple(range(self.pipeline))
         rings = [
-            *(Ring(TENSOR_RING, (rank,), ("tensor",)) for rank in everyone),
             Ring(WORLD_RING, everyone, tuple(axis for axis in AXES if axis != "pipeline")),
-            *(Ring(REPLICAS_RING, (rank,), ("data",)) for rank in everyone),
             Ring(PIPELINE_RING, everyone),
+            *(Ring(id, (rank,), (axis,)) for axis, id in AXIS_RINGS.items() for rank in everyone),
         ]
+        rings.sort(key=lambda ring: ring.id)
         return tuple(ring for ring in rings if self.group_size(ring) > 1)
 
     def group_size(self, ring: Ring) -> int:
@@ -96,10 +99,9 @@ class Ring:
         return "data" in self.axes
 
     @property
-    def is_tensor_ring(self) -> bool:
-        return self.axes == ("tensor",) and len(self.pipeline_ranks) == 1
-
-    positions = property(lambda ring: ring.pipeline_ranks)  # as users' passes know them
+    def axis(self) -> str | None:
+        """The one axis along which it runs, unless that is the pipeline's."""
+        return self.axes[0] if len(self.axes) == len(self.pipeline_ranks) == 1 else None
 
 
 class RingTable:

@@ -1,7 +1,7 @@
 """The IR as text, which `parse_program` reads back whole.
 
     feeds = ('x',)
-    state w = State('parameter', False, None)
+    state w = State('parameter', None)
     types w = float32[4,4]
     ops:
       F[0] y: float32[-1,4] = matmul(x, w, transpose_x=False) {key=3, source='train.py:9'}
@@ -17,17 +17,18 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from passes.errors import TranspileError
-from passes.ir import FORWARD, ROLES, Op, Program, Scaling, Shard, State, Trait, Type
+from passes.ir import FORWARD, ROLES, Op, Program, Scaling, State, Trait, Type
 from passes.mesh import Ring
 from passes.schedules.tasks import Schedule, Task, Transfer
 from passes.sections import Section
-from passes.splits import Split
+from passes.sharding import Shard, Sharding, Unsharded
 
 _WORD = r"[\w.@+-]+"
 _TOKEN = re.compile(rf"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|{_WORD}|\S""")
 _BARE = re.compile(r"(?!_$)[A-Za-z_@][\w.@]*", re.ASCII)
 _CLASSES = {
-    c.__name__: c for c in (State, Shard, Split, Scaling, Ring, Schedule, Task, Transfer, frozenset)
+    each.__name__: each
+    for each in (State, Shard, Sharding, Scaling, Ring, Schedule, Task, Transfer, frozenset)
 }
 _LISTS = ("startup", "ops", "inner")
 _IN_BRACES = [
@@ -99,6 +100,8 @@ def _value(value: Any) -> str:
         parts = [getattr(value, f.name) for f in fields(value)] if is_dataclass(value) else value
         given = [sorted(value)] if isinstance(value, frozenset) else parts
         return f"{type(value).__name__}({_values(given)})"
+    if isinstance(value, Unsharded):
+        return value.name
     if isinstance(value, tuple):
         return f"({_values(value)}{',' * (len(value) == 1)})"
     if isinstance(value, list):
@@ -165,6 +168,8 @@ class _Reader:
             return Type(token, tuple(self._value()))
         if token in _CLASSES:
             return _CLASSES[token](*self._value())
+        if token in Unsharded.__members__:
+            return Unsharded[token]
         if token[0] in "'\"" or token in ("True", "False", "None") or token.lstrip("-").isdecimal():
             return ast.literal_eval(token)
         return float(token)

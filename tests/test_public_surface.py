@@ -25,6 +25,11 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PINNED = Path(__file__).with_name("released_surface.json")
+WITHDRAWN = {
+    "passes.ir.Op().runs_on": "`op.runs_on`",
+    "passes.ir.Program().shards": "`program.shards`",
+    "passes.ir.Program": "`Program(holders=...)`",
+}
 PAGE = ROOT / "docs/api.md"
 
 # Outside `__all__`: what the manual names, and the errors that a script can catch.
@@ -286,7 +291,12 @@ def test_only_optional_flags_and_choices_may_be_added():
 
 @pytest.fixture(scope="module")
 def released():
-    return json.loads(PINNED.read_text(encoding="utf-8"))
+    """Without what has been withdrawn, which the changelog must name."""
+    surface, changelog = json.loads(PINNED.read_text()), (ROOT / "CHANGELOG.md").read_text()
+    for name, words in WITHDRAWN.items():
+        assert words in changelog
+        del surface["signatures"][name]
+    return surface
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from passes.analysis.tensor.summary import too_little
+from passes.analysis.sharding.summary import too_little
 from passes.compile import Compiled, compile_job
 from passes.doubts import doubts
 from passes.errors import TranspileError, TranspileWarning

@@ -241,7 +241,7 @@ class Phases:
         tail.moved |= self._backward_of_tail()
         self._demand(tail)
         for name in tail.wanted.keys() & self.program.state.keys():
-            if self.program.state[name].distributed and tail.across_replicas:
+            if self.program.is_distributed(name) and tail.across_replicas:
                 raise refusals.own_on_each_replica(name, self.ops[min(tail.moved)])
 
     def _backward_of_tail(self) -> set[int]:

@@ -10,21 +10,42 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from passes.ir import OPAQUE, Op, Type
+from passes.mesh import AXIS_RINGS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-TRANSFERS, COLLECTIVES = ("send_v2", "recv_v2"), ("all_reduce", "broadcast", "all_gather_rows")
+TRANSFERS = ("send_v2", "recv_v2")
+IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast", "all_gather_rows")
+_ON_PARTS = ("all_gather", "all_gather_into", "reduce_scatter", "all_to_all")
+COLLECTIVES = (*IN_PLACE_COLLECTIVES, *_ON_PARTS)
+RESHARDING = (*_ON_PARTS, "reshard", "view_shards")  # each result is an operand, placed otherwise
+CONSUMING = ("reduce_scatter", "view_shards")  # their results take over their operands' memory
 COMMUNICATION = (*TRANSFERS, *COLLECTIVES)
 GATES = ("skip_if", "skip_unless_due")  # each may end its section early
 SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
 NO_VALUES = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed"))  # they compute nothing
 _ON_ROWS = ("no_rows", "collect_rows", "join_batch", "own_rows")
-ON_HOST = NO_VALUES.union(_ON_ROWS, ["zero_bucket"])  # the executor does not run these
+ON_HOST = NO_VALUES.union(
+    _ON_ROWS, ["zero_bucket", "view_shards"]
+)  # the executor does not run these
 DECLARED: dict[str, Callable[..., Any]] = {}
 
 
 def is_declared(op: Op) -> bool:
     return op.key is None and op.type in DECLARED
+
+
+def axis_of(op: Op) -> str | None:
+    """The axis on which an op changes the placement of its operands, if it does."""
+    if op.type not in RESHARDING:
+        return None
+    along = (axis for axis, ring_id in AXIS_RINGS.items() if ring_id == op.attrs.get("ring_id"))
+    return next(along, op.attrs.get("axis"))
+
+
+def sources_of(op: Op) -> tuple[str, ...]:
+    """For an op that reshards: the operand that each result stands for."""
+    return op.inputs[-len(op.outputs) :]
 
 
 def result_types(op: Op, types: Mapping[str, Type]) -> Sequence[Type] | None:
@@ -216,16 +237,6 @@ def own_rows(result: Type, x: Type, parts: Type | None = None, *, axis: int, blo
 
 
 @_declare
-def take_rows(result: Type, x: Type, *, start: int, stop: int) -> Type:
-    return Type(x.dtype, (stop - start, *x.shape[1:]))
-
-
-@_declare
-def join_rows(result: Type, target: Type, *parts: Type) -> Type:
-    return Type(target.dtype, (sum(part.shape[0] for part in parts), *target.shape[1:]))
-
-
-@_declare
 def check_finite_and_unscale(result: Type, *inputs: Type) -> Sequence[Type]:
     """Takes the gradients, the flag to set if one is not finite, and the scale to divide by."""
     return inputs[:-1]
@@ -268,21 +279,19 @@ def fast_adam(
 
 
 @_declare
-def take_part(result: Type, x: Type) -> Type:
-    """This tensor rank's part of a whole value, by the result's split."""
+def reshard(result: Type, x: Type, *, axis: str, partial: bool = False) -> Type:
+    """Changes a value's placement on an axis with no communication.
+
+    It copies this rank's part out of a whole value. With `partial`, it makes a partial sum: a part
+    in its place among zeros, or a whole value on the first rank and zeros on the others.
+    """
     return x
 
 
 @_declare
-def pad_part(result: Type, x: Type) -> Type:
-    """This tensor rank's part in its place among zeros. The sum over the ranks is the whole."""
-    return x
-
-
-@_declare
-def as_addend(result: Type, x: Type) -> Type:
-    """A whole value on the first tensor rank, and zeros on the others."""
-    return x
+def view_shards(result: Type, *tensors: Type, axis: str) -> Sequence[Type]:
+    """This rank's part of each whole value, with no copy where the part is contiguous."""
+    return tensors
 
 
 @_declare
@@ -325,6 +334,34 @@ def all_reduce(
 @_declare
 def broadcast(result: Type, *tensors: Type, ring_id: int, root: int) -> Sequence[Type]:
     return tensors
+
+
+@_declare
+def all_gather(result: Type, *parts: Type, ring_id: int) -> Sequence[Type]:
+    return parts
+
+
+@_declare
+def all_gather_into(result: Type, *tensors: Type, ring_id: int) -> Sequence[Type]:
+    """Takes the whole tensors to overwrite, and then this rank's part for each."""
+    wholes, parts = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    if wholes != parts:
+        raise TypeError("it needs a part of the same type for each whole")
+    return wholes
+
+
+@_declare
+def reduce_scatter(
+    result: Type, *tensors: Type, ring_id: int, wire_dtype: str | None = None
+) -> Sequence[Type]:
+    """This rank's part of each sum."""
+    return tensors
+
+
+@_declare
+def all_to_all(result: Type, x: Type, *, ring_id: int) -> Type:
+    """This rank's part along another dim."""
+    return x
 
 
 @_declare

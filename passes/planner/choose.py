@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from passes.analysis.tensor.search import find_splits
+from passes.analysis.sharding.search import find_splits
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
@@ -16,7 +16,7 @@ from passes.planner.saved import AGAIN, SavedPlan, fingerprint, rates_of
 from passes.planner.search import CutSearch, splits_backward
 from passes.planner.segments import Cuts, Segments, linearise
 from passes.planner.sublayers import at_sublayers
-from passes.planner.tensor_parts import on_parts
+from passes.planner.tensor_ranks import on_parts, split_alone
 from passes.planner.timings import Timings, estimate_timings
 from passes.planner.workload import Workload
 from passes.rewrites.placement.place_stages import PlaceStages
@@ -53,6 +53,7 @@ class Findings:
 
     def __init__(self, graph: Program, settings: Settings) -> None:
         self.splits = functools.cache(functools.partial(find_splits, graph))  # by the degree
+        self.split_alone = functools.cache(lambda parts: split_alone(graph, self.splits(parts)))
         self.kernels = kernels = functools.cache(functools.partial(kernels_of, graph, settings))
         self.timings = functools.cache(lambda rows: estimate_timings(kernels(rows), settings.rates))
 
@@ -90,8 +91,8 @@ class Planner:
         mesh = replace(mesh, pipeline=layout.degree)
         priced = self.timings  # which stay those of the whole ops, as a saved plan has them
         if mesh.tensor > 1:
-            ring = mesh.along(0, "tensor")
-            kernels, priced = on_parts(graph, kernels, priced, self.tensors, settings.rates, ring)
+            ring, split = mesh.along(0, "tensor"), found.split_alone(mesh.tensor)
+            kernels, priced = on_parts(graph, split, kernels, priced, settings.rates, ring)
         self.work = Workload(graph, self.segments, kernels, priced, settings, mesh)
 
     def choose(self) -> Choice:

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 
 from passes.analysis.batch import likely_batch_inputs
-from passes.analysis.tensor.summary import too_little
+from passes.analysis.sharding.summary import too_little
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import resolve_layout

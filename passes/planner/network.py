@@ -23,9 +23,14 @@ class Network:
         return self._links[source, target]
 
     def sum_gradients(self, size: float, holders: Sequence[int]) -> float:
-        """An allreduce over these ranks and their replicas. Under sharding, weights go back."""
-        settings = self._settings
+        """Over these ranks and their replicas. Under sharding, the weights also come back."""
+        settings, rates = self._settings, self._rates
+        wire = size / 2 if settings.fp16_allreduce else size
+        if settings.sharding:
+            replicas, tied = self.replicas[holders[0]], [self.replicas[n][0] for n in holders]
+            seconds = rates.collective("reduce_scatter", wire, replicas)
+            seconds += rates.all_reduce(size / len(replicas), tied)
+            return seconds + rates.all_gather(size, replicas)
         copies = 1 if settings.localsgd else None
         ranks = [rank for holder in holders for rank in self.replicas[holder][:copies]]
-        seconds = self._rates.all_reduce(size / 2 if settings.fp16_allreduce else size, ranks)
-        return seconds + self._rates.all_gather(size * settings.sharding, self.replicas[holders[0]])
+        return rates.all_reduce(wire, ranks)

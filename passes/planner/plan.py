@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from passes.analysis.phases import Phases, likely_inputs
-from passes.analysis.tensor.search import TensorPlan
+from passes.analysis.sharding.search import TensorPlan
 from passes.ir import Program
 from passes.layout import Layout
 from passes.mesh import Mesh

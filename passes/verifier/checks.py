@@ -18,8 +18,7 @@ from passes.verifier.operators import Operators
 from passes.verifier.orders import Timetable, calls_of
 from passes.verifier.reference import Reference
 from passes.verifier.sections import read_ranks
-from passes.verifier.shards import HeldState, holdings_of
-from passes.verifier.splits import SplitChecker
+from passes.verifier.sharding import Completed, check_shardings
 from passes.verifier.startup import check_startup
 from passes.verifier.streams import check_streams
 from passes.verifier.terms import Terms
@@ -85,7 +84,7 @@ def _verify(
     structure.check_precisions(program, graph, ranks)
     if graph.gradients:  # an evaluation borrows the state of its training program
         structure.check_holders(program, ranks, added_state(graph, settings))
-    held = holdings_of(program, ranks, replicas)
+    held = [structure.state_on(rank, program) for rank in ranks]
 
     tables = [Timetable(*each, settings.accumulate_steps) for each in zip(ranks, program.orders)]
     matcher = Matcher(program, plan.layout.mesh)
@@ -95,34 +94,30 @@ def _verify(
         check_streams(rank.once([Section.STARTUP]))
         check_streams(rank.step(chain.from_iterable(table.routes)))
 
-    if plan.layout.mesh.tensor > 1:
-        splits = SplitChecker(program, plan, operators.originals)
-        for rank, table in zip(ranks, tables):
-            splits.check(rank, rank.once([Section.STARTUP]))
-            splits.check(rank, rank.step(table.first_route))
-    elif program.splits:
-        raise VerificationError("The program splits values, but the job has no tensor ranks.")
-    check_startup(program, plan, ranks, held)
+    completed = check_shardings(program, plan, tables, operators.originals)
+    check_startup(program, plan, ranks, held, completed)
     reference = Reference(operators, settings, plan.gradient_replicas, phases)
-    _check_step(program, reference, tables, held)
+    _check_step(program, reference, tables, held, completed)
     copies = sum(len(program.holders[name]) for name in graph.gradients)
     size, ops = plan.layout.mesh.size, len(program.startup) + len(program.ops)
     return Summary(size, ops, matcher.transfers, matcher.collectives, copies * replicas)
 
 
 def _check_step(
-    program: Program, reference: Reference, tables: list[Timetable], held: list[list[HeldState]]
+    program: Program,
+    reference: Reference,
+    tables: list[Timetable],
+    held: list[list[str]],
+    completed: Completed,
 ) -> None:
     replicas, processes, scripts = reference.terms.replicas, [], []
     for table, holdings in zip(tables, held):
-        env = TermEnvironment(program, replicas)
-        for holding in holdings:
-            value = holding.part_of(reference.initial_value(holding.whole), reference.terms)
-            env.set(holding.name, value, holding.replica)
+        env = TermEnvironment(program, reference.terms)
+        env.values.update((name, reference.initial_value(name)) for name in holdings)
         env.values.update(reference.lasting)
         processes.append(Process(table.rank, env, reference.operators))
         scripts.append(processes[-1].step(table.first_route, reference.given, reference.changing))
-    execute(processes, scripts)
+    execute(processes, scripts, completed)
     wanted = list(endings(reference, replicas))
     for process, table, holdings in zip(processes, tables, held):
         table.check_dependencies(process.totals)

@@ -68,7 +68,7 @@ class Matcher:
     """Checks that the calls that meet belong together, and counts them."""
 
     def __init__(self, program: Program, mesh: Mesh) -> None:
-        self.types, self.splits, self.mesh = program.types, program.splits, mesh
+        self.program, self.types, self.mesh = program, program.types, mesh
         self.transfers = self.collectives = 0
         self._partners: dict[int, Call] = {}  # by the id of an op: whom it met first
 
@@ -101,8 +101,11 @@ class Matcher:
         if given != taken:
             ours, theirs = (", ".join(map(str, types)) for types in (given, taken))
             raise _mismatch(first, other, f"One has ({ours}), and the other ({theirs}).")
-        if [*map(self.splits.get, first.op.inputs)] != [*map(self.splits.get, other.op.outputs)]:
+        if self._shards(first.op.inputs) != self._shards(other.op.outputs):
             raise _mismatch(first, other, "Their values are split in different ways.")
+
+    def _shards(self, names: Sequence[str]) -> list[object]:
+        return [[*self.program.sharding_of(name).shards()] for name in names]
 
 
 def _mismatch(first: Call, other: Call, why: str) -> VerificationError:

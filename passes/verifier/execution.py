@@ -1,18 +1,20 @@
 """Runs the emitted ops of all ranks on terms, for one micro-batch that stands for all."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
+from passes.analysis.idle import idle_version
 from passes.errors import VerificationError
 from passes.ir import Op
 from passes.mesh import Mesh
-from passes.ops.inserted import COMMUNICATION, GATES, NO_VALUES
-from passes.sections import AFTER_TASKS, BW, B, Section, W
+from passes.ops.inserted import COMMUNICATION, GATES, NO_VALUES, RESHARDING
+from passes.sections import AFTER_TASKS, BW, ONCE, B, Section, W
 from passes.verifier.deadlock import Call, simulate_blocking
 from passes.verifier.environment import TermEnvironment
-from passes.verifier.operators import Operators, any_of, not_due
+from passes.verifier.operators import Operators, any_of, not_due, resharded
 from passes.verifier.sections import Rank, RankSection
-from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, Term, Terms
+from passes.verifier.sharding import Completed
+from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, VARYING, Term
 
 
 class Process:
@@ -26,11 +28,14 @@ class Process:
         self.repeated: set[str] = set()  # state that each micro-batch changes
         self.exits: list[tuple[Term, TermEnvironment]] = []  # each gate's condition and values
         self.gates_passed = 0  # in the current section
+        self.absent: Collection[str] = ()  # in a micro-batch with no rows
 
     def step(
         self, route: Sequence[RankSection], given: Mapping[str, Term], changing: set[str]
     ) -> Iterator[Call]:
         """`given` has the feeds and row scalars; `changing`, the state that forward ops write."""
+        repeated = [op for each in (*self.rank.once([Section.COUNT]), *route) for op in each.ops]
+        self.absent = idle_version(repeated, given, self.rank.rings).absent
         yield from self.run(self.rank.once([Section.BEGIN]))
         yield from self._repeat(self.rank.once([Section.COUNT]), given, changing)
         yield from self.run(self.rank.once([Section.TOTAL]))
@@ -66,8 +71,6 @@ class Process:
             values[name] = terms.plus([start, *added])
         self.totals.update(before)
         self.env.expired.update((name, values.pop(name)) for name in own & values.keys())
-        for name in own & self.env.apart.keys():
-            del self.env.apart[name]
 
     def _check_late_reads(self, sections: Sequence[RankSection]) -> None:
         if not self.terms.rows.depends & MICRO_BATCH:
@@ -89,10 +92,6 @@ class Process:
             for op in section.ops:
                 if op.type not in NO_VALUES:
                     self._compute(op, section)
-                elif (
-                    op.type in COMMUNICATION and self.rank.rings[op.attrs["ring_id"]].is_tensor_ring
-                ):
-                    self.env.read(op, section, op.replica)  # its terms are of whole values already
                 elif op.type in COMMUNICATION:
                     yield Call(op, self.rank.rings[op.attrs["ring_id"]], section)
                 elif op.type in GATES:
@@ -101,17 +100,31 @@ class Process:
                 self._forget_skippable()
 
     def _compute(self, op: Op, section: RankSection) -> None:
-        env, replica = self.env, op.replica
-        if replica is not None and replica not in range(env.replicas):
-            return
-        operands = env.read(op, section, replica)
-        results = self.operators.results(op, operands)
+        env = self.env
+        results = self.operators.results(op, env.read(op, section))
         if env.program.loss_gradient in op.outputs and not results[0].depends & GRADIENT:
             results = [self.terms.times(self.terms.seed, result) for result in results]
-        env.write(op, section, results, replica)
+        env.write(op, section, results)
         if op.key is None and op.type.endswith("_") and op.inputs and not op.overwrites:
             # Paddle's op works in place, whatever its result is called.
-            env.set(op.inputs[0], results[0] if results else self.terms.apply(op.type), replica)
+            env.values[op.inputs[0]] = results[0] if results else self.terms.apply(op.type)
+
+    def contribution(self, call: Call) -> list[Term]:
+        """A replica gives zeros for what an empty micro-batch has not computed."""
+        given = self.env.read(call.op, call.section)
+        if not call.ring.across_replicas or call.op.section in ONCE:
+            return list(given)
+        for name in filter(self.absent.__contains__, call.op.inputs):
+            if not self.env.program.types[name].is_static:
+                problem = (
+                    f"needs fixed sizes for `{name}`, since a replica with no rows gives zeros."
+                )
+                raise call.section.refusal(call.op, problem)
+        has_rows = self.terms.apply("has rows", (), VARYING)
+        return [
+            self.terms.times(term, has_rows) if name in self.absent else term
+            for name, term in zip(call.op.inputs, given)
+        ]
 
     def _gate(self, op: Op, section: RankSection) -> None:
         if op.type == "skip_if":
@@ -130,12 +143,14 @@ class Process:
         self.gates_passed = 0
 
 
-def execute(processes: Sequence[Process], scripts: Sequence[Iterator[Call]]) -> None:
+def execute(
+    processes: Sequence[Process], scripts: Sequence[Iterator[Call]], completed: Completed
+) -> None:
     def meet(calls: list[Call]) -> None:
         members = [processes[pipeline_rank] for pipeline_rank in calls[0].ring.pipeline_ranks]
         if len({member.gates_passed for member in members}) > 1:
             raise VerificationError(f"Some ranks of {calls[0]} could skip it, and others not.")
-        results = _delivered(calls, [member.env for member in members], members[0].terms)
+        results = _delivered(calls, members, completed)
         for member, call in zip(members, calls):
             if call.op.outputs:
                 member.env.write(call.op, call.section, results)
@@ -143,23 +158,34 @@ def execute(processes: Sequence[Process], scripts: Sequence[Iterator[Call]]) -> 
     simulate_blocking(scripts, meet)
 
 
-def _delivered(calls: list[Call], envs: list[TermEnvironment], terms: Terms) -> Sequence[Term]:
-    op, across = calls[0].op, calls[0].ring.across_replicas
-    if op.type == "broadcast" and across:
-        source = Mesh(data=envs[0].replicas, pipeline=len(calls)).coordinates(op.attrs["root"])
-        replica, root = source.data, source.pipeline
-        for env, call in zip(envs, calls):  # each needs a tensor to receive into
-            for other in range(env.replicas if env.apart else 1):
-                env.read(call.op, call.section, other)
-        sent = envs[root].read(calls[root].op, calls[root].section, replica)
-        return [terms.gathered(("on replica", replica), term) for term in sent]
-    given = [env.read(call.op, call.section) for env, call in zip(envs, calls)]
-    if op.type not in ("all_reduce", "all_gather_rows"):
-        return given[op.attrs["root"] if op.type == "broadcast" else 0]
+def _delivered(calls: list[Call], members: list[Process], completed: Completed) -> Sequence[Term]:
+    op, ring, terms = calls[0].op, calls[0].ring, members[0].terms
+    if ring.pair:
+        return members[0].env.read(op, calls[0].section)
+    given = [member.contribution(call) for member, call in zip(members, calls)]
+    if ring.axis == "tensor":  # its terms are of whole values already
+        return given[0][-len(op.outputs) :]
+    if op.type == "broadcast":
+        mesh = Mesh(data=terms.replicas if ring.across_replicas else 1, pipeline=len(calls))
+        root = mesh.coordinates(op.attrs["root"] % mesh.size)
+        if not ring.across_replicas:
+            return given[root.pipeline]
+        return [terms.gathered(("on replica", root.data), term) for term in given[root.pipeline]]
+    if op.type in RESHARDING and op.type != "reduce_scatter":
+        return [resharded(terms, term, ring.axis) for term in given[0][-len(op.outputs) :]]
     how = op.attrs.get("reduce", "sum")
     if how == "max":
-        return [any_of(terms, copies, across) for copies in zip(*given)]
+        return [any_of(terms, copies, ring.across_replicas) for copies in zip(*given)]
     if how != "sum":
-        return [terms.apply((how, across), copies) for copies in zip(*given)]
-    totals = [terms.plus(copies) for copies in zip(*given)]
-    return [terms.total(total, REPLICA) for total in totals] if across else totals
+        return [terms.apply((how, ring.across_replicas), copies) for copies in zip(*given)]
+
+    def over_replicas(call: Call, name: str, term: Term) -> Term:
+        if (id(call.op), name) in completed:
+            return resharded(terms, term, "data")
+        return terms.total(term, REPLICA) if ring.across_replicas else term
+
+    sums = [
+        [over_replicas(call, *each) for each in zip(call.op.inputs, own)]
+        for call, own in zip(calls, given)
+    ]
+    return [terms.plus(copies) for copies in zip(*sums)]

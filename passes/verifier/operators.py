@@ -8,7 +8,6 @@ from passes.ops.inserted import Implementations
 from passes.ops.registry import rule_of
 from passes.verifier import speedups  # noqa: F401  (it adds rules)
 from passes.verifier.equivalences import RULES, Site
-from passes.verifier.shards import DIVISIBLE_UPDATES, RowRange, join_rows, rows_in_common, take_rows
 from passes.verifier.terms import GRADIENT, REPLICA, VARYING, Term, Terms
 
 
@@ -55,8 +54,6 @@ class Operators:
         elif op.type in _INSERTED:
             result = _INSERTED.apply(op, self.site(op), operands)
             return result if isinstance(result, list) else [result] * len(op.outputs)
-        if op.type in DIVISIBLE_UPDATES and (rows := rows_in_common(op, operands, self.types)):
-            return self._on_rows(op, operands, rows)
         named = RULES[op.type](self.site(op), *operands) if op.type in RULES else None
         if named is None:
             return self._unnamed(op, operands)
@@ -78,15 +75,6 @@ class Operators:
         if op.role == BACKWARD:
             return [terms.apply_linear((key, n), operands) for n in positions]
         return [terms.apply((key, n), operands, depends) for n in positions]
-
-    def _on_rows(self, op: Op, operands: tuple[Term, ...], rows: RowRange) -> list[Term]:
-        """An elementwise update of some rows gives those rows of the whole update."""
-        whole = tuple(term.operands[0] if term.head == rows else term for term in operands)
-        shape = self.types[op.inputs[0]].shape
-        return [
-            self.terms.apply(rows, (result,)) if self.types[name].shape == shape else result
-            for name, result in zip(op.outputs, self.results(op, whole))
-        ]
 
     def _batch_norm(self, op: Op, operands: tuple[Term, ...]) -> list[Term]:
         """The statistics collect one term for each time that they are changed."""
@@ -134,6 +122,11 @@ def _check_finite_and_unscale(site: Site, *operands: Term) -> list[Term]:
     return [*(terms.ratio(gradient, scale) for gradient in gradients), flag]
 
 
+def resharded(terms: Terms, x: Term, axis: str | None) -> Term:
+    """The value stays what it is, unless replicas take their parts from different values."""
+    return terms.gathered("parts from each replica of", x) if axis == "data" else x
+
+
 def rows_of(terms: Terms, x: Term) -> Term:
     """A micro-batch in its place among all. The list of them is the sum of these."""
     return terms.apply("rows of", (x, terms.rows))
@@ -174,9 +167,6 @@ _INSERTED = Implementations(
     no_rows=lambda site, axis, blocks: site.terms.apply(("no rows", axis, blocks)),
     collect_rows=lambda site, parts, x: site.terms.plus([parts, rows_of(site.terms, x)]),
     own_rows=_own_rows,
-    take_part=lambda site, x: x,
-    pad_part=lambda site, x: x,
-    as_addend=lambda site, x: x,
-    take_rows=take_rows,
-    join_rows=join_rows,
+    reshard=lambda site, x, axis, partial: resharded(site.terms, x, axis),
+    view_shards=lambda site, *wholes, axis: [resharded(site.terms, x, axis) for x in wholes],
 )

@@ -53,7 +53,7 @@ def _alike_on_all_replicas(graph: Program, changing: set[str]) -> set[str]:
     written, forward = changing & graph.gradients.keys(), forward_ops(graph)
     if not written:
         return written
-    own = {*graph.feeds, *(n for n, state in graph.state.items() if state.distributed)}
+    own = {*graph.feeds, *filter(graph.is_distributed, graph.state)}
     own |= (changing - written) | {name for op in forward if op.random for name in op.outputs}
     for _ in written:  # a write reaches the next step's ops, and through them other parameters
         count = len(own)
@@ -102,8 +102,7 @@ class Reference:
         self.gradients = self._gradients() if graph.gradients else {}
 
     def initial_value(self, name: str) -> Term:
-        state = self.graph.state.get(name)
-        apart = name in self._drifting or self.settings.localsgd or (state and state.distributed)
+        apart = name in self._drifting or self.settings.localsgd or self.graph.is_distributed(name)
         return self.terms.apply(("state", name), (), REPLICA if apart else 0)
 
     def run(self, ops: Iterable[Op], values: dict[str, Term]) -> None:
@@ -236,7 +235,7 @@ class Reference:
         gradients, site = {}, self.operators.site(Op("accumulate"))
         for parameter, name in graph.gradients.items():
             site.zeros.update(constants.intersection(site.addends(values[name])))
-            batch = self.own if graph.state[parameter].distributed else self.everyone
+            batch = self.own if graph.is_distributed(parameter) else self.everyone
             total = batch.total(site.accumulated(terms.zero, values[name], factor))
             gradients[parameter] = terms.ratio(total, divisor)
         return gradients

@@ -9,27 +9,20 @@ from passes.verifier.environment import TermEnvironment
 from passes.verifier.execution import Process
 from passes.verifier.explain import difference
 from passes.verifier.reference import Reference
-from passes.verifier.shards import HeldState
 from passes.verifier.terms import MICRO_BATCH, Term
 from passes.verifier.updates import Ending
 
 
 def check_state(
-    age: str, process: Process, env: TermEnvironment, held: list[HeldState], wanted: dict[str, Term]
+    age: str, process: Process, env: TermEnvironment, held: list[str], wanted: dict[str, Term]
 ) -> None:
-    for holding in held:
-        if holding.whole not in wanted:
-            continue
-        found = env.get(holding.name, holding.replica)
-        part = holding.part_of(wanted[holding.whole], process.terms)
-        if found is not part:
-            what = f"The {age} value of `{holding.name}` on rank {process.rank.pipeline_rank}"
-            if found is None:
-                raise VerificationError(f"{what} would reach only some replicas.")
-            raise difference(what, found, part, process.operators)
+    for name in held:
+        if name in wanted and env.values[name] is not wanted[name]:
+            what = f"The {age} value of `{name}` on rank {process.rank.pipeline_rank}"
+            raise difference(what, env.values[name], wanted[name], process.operators)
 
 
-def check_update(process: Process, held: list[HeldState], endings: Sequence[Ending]) -> None:
+def check_update(process: Process, held: list[str], endings: Sequence[Ending]) -> None:
     pipeline_rank = process.rank.pipeline_rank
     if len(process.exits) + 1 != len(endings):
         raise VerificationError(

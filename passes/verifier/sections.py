@@ -1,12 +1,21 @@
 """Reads a program as the runtime does: as each rank's sections, and the rings that it is in."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from passes.errors import VerificationError
 from passes.ir import Op, Program
-from passes.mesh import TENSOR_RING, Mesh, Ring
-from passes.ops.inserted import COMMUNICATION, GATES, ON_HOST, SYNCS, TRANSFERS
+from passes.mesh import Mesh, Ring
+from passes.ops.inserted import (
+    COMMUNICATION,
+    GATES,
+    IN_PLACE_COLLECTIVES,
+    ON_HOST,
+    RESHARDING,
+    SYNCS,
+    TRANSFERS,
+    axis_of,
+)
 from passes.sections import AFTER_TASKS, BEFORE_TASKS, ONCE, TASKS, Section, SectionKey
 
 
@@ -85,14 +94,14 @@ def _add(op: Op, pipeline_rank: int | None, key: SectionKey | None, ranks: list[
     sections = ranks[pipeline_rank].sections
     if key not in sections:
         sections[key] = RankSection(key, pipeline_rank)
-    sections[key].ops.append(op)
+    # Calls are told apart by their identity, and a pass may list one op twice.
+    sections[key].ops.append(replace(op) if op.type in COMMUNICATION else op)
 
 
 def _survey(section: RankSection, rank: Rank, mesh: Mesh) -> None:
     for op in section.ops:
-        within_replica = op.type == "c_sync_calc_stream" or op.attrs.get("ring_id") == TENSOR_RING
-        if op.type in ON_HOST and not (op.key is None and (op.replica is None or within_replica)):
-            raise section.refusal(op, "must run on all replicas, and have no key.")
+        if op.type in ON_HOST and op.key is not None:
+            raise section.refusal(op, "runs on the host, and so must have no key.")
         if op.type in GATES and section.key.section != Section.UPDATE:
             raise section.refusal(op, "is a gate, and only the update may be skipped.")
         if op.type in SYNCS:
@@ -128,11 +137,18 @@ def _check_call(op: Op, ring: Ring, section: RankSection, mesh: Mesh) -> None:
             raise section.refusal(op, "has both inputs and outputs.")
     elif ring.pair or size == 1:
         raise section.refusal(op, f"uses ring {ring.id}, which is a pair or holds one rank.")
-    elif section.key.section in (*TASKS, Section.COUNT) and not ring.is_tensor_ring:
+    elif op.type in RESHARDING and (ring.axis is None or ring.axis != axis_of(op)):
+        raise section.refusal(op, f"uses ring {ring.id}, which is not that of one axis.")
+    elif op.overwrites != _overwritten(op) or len(set(op.inputs)) < len(op.inputs):
         raise section.refusal(
-            op, "would run for each micro-batch. Collectives belong in sections that run once."
+            op, "must list each tensor once, and those that it overwrites as both."
         )
-    elif op.inputs != op.outputs or len(set(op.inputs)) < len(op.inputs):
-        raise section.refusal(op, "works in place, so must list each tensor once as both.")
     elif op.type == "broadcast" and op.attrs.get("root") not in range(size):
         raise section.refusal(op, f"has a root that is not among the {size} ranks of its ring.")
+
+
+def _overwritten(op: Op) -> tuple[str, ...]:
+    """The operands that a collective works on in place."""
+    if op.type == "all_gather_into":
+        return op.inputs[: len(op.inputs) // 2]
+    return op.inputs if op.type in IN_PLACE_COLLECTIVES else ()

@@ -14,7 +14,7 @@ from passes.verifier.execution import Process, execute
 from passes.verifier.operators import Operators
 from passes.verifier.results import check_state
 from passes.verifier.sections import Rank
-from passes.verifier.shards import HeldState
+from passes.verifier.sharding import Completed
 from passes.verifier.terms import Term, Terms
 from passes.verifier.updates import added_state
 
@@ -32,17 +32,17 @@ class _Initialisers(Operators):
 
 
 def check_startup(
-    program: Program, plan: Plan, ranks: list[Rank], held: list[list[HeldState]]
+    program: Program, plan: Plan, ranks: list[Rank], held: list[list[str]], completed: Completed
 ) -> None:
     graph, replicas = plan.placed, plan.layout.mesh.data
     terms = Terms(1, 1)  # replicas that are seeded alike start alike
     operators = _Initialisers(graph, program.types, terms)
     unset = {name: terms.apply(("unset", name)) for name in program.state}
-    processes = [Process(r, TermEnvironment(program, replicas), copy(operators)) for r in ranks]
+    processes = [Process(r, TermEnvironment(program, terms), copy(operators)) for r in ranks]
     for process, holdings in zip(processes, held):
-        for holding in holdings:
-            process.env.set(holding.name, unset[holding.name], holding.replica)
-    execute(processes, [process.run(process.rank.once([Section.STARTUP])) for process in processes])
+        process.env.values.update((name, unset[name]) for name in holdings)
+    scripts = [process.run(process.rank.once([Section.STARTUP])) for process in processes]
+    execute(processes, scripts, completed)
 
     wanted = {name: unset[name] for name in graph.state}
     for op in graph.startup:
@@ -52,14 +52,10 @@ def check_startup(
         wanted[name] = terms.constant(value)
     for process, holdings in zip(processes, held):
         check_state("first", process, process.env, holdings, wanted)
-        for name, whole, replica, _ in holdings:
-            if whole not in wanted and process.env.get(name, replica) is unset[name]:
+        for name in holdings:
+            if name not in wanted and process.env.values[name] is unset[name]:
                 raise VerificationError(f"The startup program does not initialise `{name}`.")
-        names = [
-            h.name
-            for h in holdings
-            if h.name in graph.given or wanted.get(h.name) is not unset[h.name]
-        ]
+        names = [n for n in holdings if n in graph.given or wanted.get(n) is not unset[n]]
         _check_broadcasts(process.rank, names, program, replicas)
 
 
@@ -69,7 +65,7 @@ def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: 
     last: dict[str, Op] = {}
     shared: set[str] = set()  # with the other tensor ranks, since they were last written
     for op in (op for op in ops if op.type not in SYNCS):
-        if op.type == "broadcast" and rank.rings[op.attrs["ring_id"]].is_tensor_ring:
+        if op.type == "broadcast" and rank.rings[op.attrs["ring_id"]].axis == "tensor":
             shared.update(op.outputs)
         else:
             shared.difference_update(op.outputs)
@@ -78,12 +74,13 @@ def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: 
         state, end = program.state[name], last.get(name)
         ring = rank.rings[end.attrs["ring_id"]] if end and end.type == "broadcast" else None
         across = bool(ring and ring.across_replicas) and replicas > 1
-        if across and state.distributed:
+        if across and program.is_distributed(name):
             raise VerificationError(f"`{name}` is distributed, but is broadcast over replicas.")
         members = ring.pipeline_ranks if ring else [rank.pipeline_rank]
         reached = set(members) >= set(program.holders[name])
-        everywhere = reached and (across or state.distributed or replicas == 1)
-        everywhere &= TENSOR_RING not in rank.rings or name in shared or name in program.splits
+        everywhere = reached and (across or program.is_distributed(name) or replicas == 1)
+        is_split = program.sharding_of(name).is_sharded
+        everywhere &= TENSOR_RING not in rank.rings or name in shared or is_split
         if state.kind != "optimizer" and not everywhere:
             raise VerificationError(
                 f"The copies of `{name}` could start unequal: on rank {rank.pipeline_rank}, "

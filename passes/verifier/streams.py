@@ -61,8 +61,9 @@ class _Streams:
                 )
         ring_id = op.attrs["ring_id"]
         self.busy[ring_id] = op, section
-        table = self.arriving if op.outputs else self.leaving
-        table.setdefault(ring_id, set()).update(op.outputs or op.inputs)
+        if op.outputs:
+            self.arriving.setdefault(ring_id, set()).update(op.outputs)
+        self.leaving.setdefault(ring_id, set()).update(set(op.inputs) - set(op.outputs))
 
 
 def _unsynced(

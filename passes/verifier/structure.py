@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from passes.analysis.dataflow import producers
 from passes.errors import VerificationError
-from passes.ir import BACKWARD, OPAQUE, OPTIMIZE, Op, Program, Trait, Type
+from passes.ir import BACKWARD, OPAQUE, Op, Program, Trait, Type
 from passes.ops import inserted
 from passes.ops.fast_forms import has_fast_form
 from passes.sections import Section
@@ -22,7 +22,8 @@ def check_declarations(program: Program, graph: Program, ranks: int) -> None:
         if declared is not type and declared != type:
             raise VerificationError(f"`{name}` was {type}, but the program now has {declared}.")
     for name, state in graph.state.items():
-        if program.state.get(name) != state:
+        is_same = program.is_distributed(name) == graph.is_distributed(name)
+        if program.state.get(name) != state or not is_same:
             raise VerificationError(f"`{name}` is no longer declared as the state that it was.")
     if program.feeds != graph.feeds:
         raise VerificationError(f"The inputs were {graph.feeds}, but are now {program.feeds}.")
@@ -40,6 +41,13 @@ def check_holders(program: Program, ranks: list[Rank], added: Iterable[str]) -> 
                     raise section.refusal(
                         _user(section, name), f"uses `{name}`, which this rank does not hold."
                     )
+
+
+def state_on(rank: Rank, program: Program) -> list[str]:
+    if program.holders:
+        return [name for name, holders in program.holders.items() if rank.pipeline_rank in holders]
+    used = {name for section in rank.sections.values() for name in section.reads}
+    return sorted(used & program.state.keys())  # an evaluation borrows what it reads
 
 
 def check_precisions(program: Program, graph: Program, ranks: list[Rank]) -> None:
@@ -122,11 +130,9 @@ def _stands_for(op: Op, original: Op) -> bool:
 def _retyped(
     op: Op, original: Op, types: Mapping[str, Type], original_types: Mapping[str, Type]
 ) -> Iterator[str]:
-    """The results that are not declared as the original's. An update may be of a shard."""
+    """The results that are not declared as the original's."""
     for name, own in zip(op.outputs, original.outputs):
-        if not (name and own) or (found := types[name]) is (wanted := original_types[own]):
-            continue
-        if found.dtype != wanted.dtype or (found != wanted and op.role != OPTIMIZE):
+        if name and own and types[name] != original_types[own]:
             yield name
 
 

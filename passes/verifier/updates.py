@@ -61,7 +61,7 @@ def endings(reference: Reference, replicas: int) -> Iterator[Ending]:
         condition = not_due(terms, local.k_steps * steps, local.begin_step * steps)
         yield Ending(condition, dict(values))
         for name in gradients:
-            if not graph.state[name].distributed:
+            if not graph.is_distributed(name):
                 total = terms.total(values[name], REPLICA)
                 values[name] = terms.ratio(total, terms.constant(replicas))
     yield Ending(None, values)
@@ -70,7 +70,7 @@ def endings(reference: Reference, replicas: int) -> Iterator[Ending]:
 def _optimize(reference: Reference, values: dict[str, Term]) -> None:
     graph = reference.graph
     updates = [op for op in graph.ops if op.role == OPTIMIZE]
-    apart = {name for name, state in graph.state.items() if state.distributed}
+    apart = set(filter(graph.is_distributed, graph.state))
     counts_apart = apart and reference.everyone.across_replicas
     parameter_of = parameters_of(updates, graph) if counts_apart else {}
     for op in updates:

@@ -24,6 +24,15 @@ def one_large_table(stages=1):
         return nn.functional.cross_entropy(logits, paddle.static.data("y", [-1, m.LENGTH], "int64"))
 
 
+def odd_shapes():
+    """Vectors with fewer elements than replicas, and a stack that is cut on its last dim."""
+    table = nn.Embedding(m.VOCABULARY, 3)
+    h = nn.LayerNorm(3)(table(paddle.static.data("x", [-1, m.LENGTH], "int64")))
+    stack = nn.Layer().create_parameter([2, 3, 4 * m.VOCABULARY])
+    logits = paddle.matmul(h, stack[0] * stack[1] + stack[0]) * nn.Layer().create_parameter([1])
+    return nn.functional.cross_entropy(logits, paddle.static.data("y", [-1, m.LENGTH], "int64"))
+
+
 def beside_another_pipeline():
     with paddle.static.program_guard(paddle.static.Program()):
         PipelineOptimizer(optimizer.Adam(), sharding=True).minimize(m.chain(1))
@@ -31,7 +40,7 @@ def beside_another_pipeline():
 
 
 def optimizer_state(run):
-    """What is really in the scope. A part is filed under its whole and its first row."""
+    """What is really in the scope. A part is filed under its name, its dim and its start."""
     pipeline, scope = Pipeline.find(run.main), paddle.static.global_scope()
     if pipeline is None:
         ops = run.main.global_block().ops
@@ -41,10 +50,10 @@ def optimizer_state(run):
     state = {}
     for name in pipeline.program.state:
         assert pipeline.here.holds(name) == (tensors.find(scope, name) is not None), name
-    for whole, shards in pipeline.program.shards.items():
-        for shard in shards:
-            if (tensor := tensors.find(scope, shard.name)) is not None:
-                state[f"state/{whole}/{shard.start or 0}"] = np.array(tensor)
+    for name, shard in pipeline.program.shards_on("data").items():
+        ((start, stop),) = shard.ranges(pipeline.here.at.data)
+        if name in pipeline.program.state and pipeline.here.holds(name) and start < stop:
+            state[f"state/{name}/{shard.dim}/{start}"] = np.array(tensors.find(scope, name))
     return state
 
 
@@ -70,6 +79,7 @@ WHOLE = {
 DIVIDED = [
     sharded("tied", partial(one_large_table, 2), replicas=2, optimizer=m.adamw_recipe),
     sharded("four-replicas", one_large_table, ranks=1, replicas=4, optimizer=m.adamw_recipe),
+    sharded("empty-parts", odd_shapes, ranks=1, replicas=4, optimizer=m.adamw_recipe),
     sharded("one-startup", beside_another_pipeline, ranks=1, replicas=2, optimizer=m.adamw_recipe),
     *(
         sharded(name, one_large_table, ranks=1, replicas=2, optimizer=make)
@@ -89,9 +99,10 @@ def test_weights_and_state_match_one_process(case, trained):
     parts = {key: part for result in results for key, part in under("state", result).items()}
     assert bool(parts) == (case.name != "sgd")
     for key, part in parts.items():
-        name, start = key.split("/")
-        rows = expected[name][int(start) :][: len(part)]
-        np.testing.assert_allclose(part, rows, rtol=1e-3, atol=1e-6, err_msg=key)
+        name, *place = key.split("/")
+        dim, start = map(int, place)
+        wanted = expected[name].take(range(start, start + part.shape[dim]), dim)
+        np.testing.assert_allclose(part, wanted, rtol=1e-3, atol=1e-6, err_msg=key)
 
 
 @pytest.mark.parametrize("case", DIVIDED, ids=str)

@@ -22,7 +22,7 @@ def test_the_ir_is_well_formed_after_every_pass(name):
     [
         lambda op: replace(op, inputs=("nowhere",)),
         lambda op: replace(op, type="undeclared"),
-        lambda op: replace(op, attrs={**op.attrs, "replica": 0}),
+        lambda op: replace(op, attrs={**op.attrs, "peer_stage": 0}),
         lambda op: replace(op, attrs={**op.attrs, "scale": object()}),
         lambda op: replace(op, section="BW"),
     ],

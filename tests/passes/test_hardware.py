@@ -52,7 +52,7 @@ def test_a_plan_pays_for_the_edges_and_rings_that_leave_a_node():
     assert edges == pytest.approx([value / 4e9, value / 1e9, value / 4e9])
     assert found.sent_bytes == (value, 2 * value, 2 * value, value)
     assert found.reduce[0] == pytest.approx(matrix / 1e9)
-    for option, factor in (("sharding", 1.5), ("fp16_allreduce", 0.5), ("localsgd", 0)):
+    for option, factor in (("sharding", 1), ("fp16_allreduce", 0.5), ("localsgd", 0)):
         other = planner_for(graph, replace(job, **{option: True}), world_size=8).choose()
         assert other.estimate.reduce[0] == pytest.approx(factor * matrix / 1e9)
 

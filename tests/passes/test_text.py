@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from passes.errors import TranspileError
-from passes.ir import Op, Program, Scaling, Shard, State, Trait, Type
+from passes.ir import Op, Program, Scaling, State, Trait, Type
 from passes.mesh import Ring
 from passes.schedules.tasks import Schedule, Task, Transfer
 from passes.sections import Section
-from passes.splits import Split
+from passes.sharding import Shard, Sharding, Unsharded
 from passes.text import format_program, parse_program
 
 
@@ -40,12 +40,13 @@ ops = st.builds(
     *[maybe(small)] * 4,
     maybe(st.text()),
     st.booleans(),
-    *[maybe(small)] * 2,
+    maybe(small),
     st.frozensets(st.sampled_from(Trait)),
     maybe(st.text()),
     slots=tuples(names),
 )
 tasks = st.builds(Task, sections, small, small)
+placements = st.sampled_from(Unsharded) | st.builds(Shard, small, tuples(small), small)
 
 
 def by_name(of):
@@ -57,15 +58,14 @@ programs = st.builds(
     tuples(ops),
     by_name(types),
     tuples(names),
-    by_name(st.builds(State, names, st.booleans(), maybe(small))),
+    by_name(st.builds(State, names, maybe(small))),
     tuples(ops),
     st.frozensets(small),
     maybe(names),
     maybe(names),
     by_name(names),
     maybe(st.builds(Schedule, tuples(small), tuples(tuples(tasks)))),
-    by_name(tuples(small)),
-    by_name(tuples(st.builds(Shard, names, small, maybe(small), maybe(small)))),
+    by_name(st.builds(Sharding, tuples(small), placements, placements)),
     tuples(st.builds(Ring, small, tuples(small), tuples(names), st.booleans())),
     tuples(tuples(tasks | st.builds(Transfer, sections, small, small, small))),
     by_name(tuples(names)),
@@ -73,7 +73,6 @@ programs = st.builds(
     st.frozensets(names),
     inner=tuples(ops),
     batch_axes=by_name(maybe(small)),
-    splits=by_name(st.builds(Split, small, tuples(small), small)),
 )
 
 
@@ -90,7 +89,7 @@ def test_any_program_comes_back_whole(program):
 def test_a_line_means_what_it_says():
     program = parse_program(
         """
-        state w = State('parameter', False, None)
+        state w = State('parameter', None)
         types w = float32[4,4]
         ops:
           BW[1] y: float32[-1,4], _ = f(x, w, axes=(0,), fill=nan) {key=3, source='a.py:9'}

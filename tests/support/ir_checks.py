@@ -18,7 +18,7 @@ def check_ir(after, program):
         assert op.section is None or isinstance(op.section, Section), where
         assert all(name in program.types for name in (*op.inputs, *op.outputs) if name), where
         assert defined.issuperset(op.inputs), (*where, "reads what nothing defines")
-        assert not {"peer_stage", "replica", *map(str, op.traits)} & op.attrs.keys(), where
+        assert not {"peer_stage", *map(str, op.traits)} & op.attrs.keys(), where
         if op.key is None:
             assert op.type in inserted.DECLARED, (*where, "has no declaration")
             inserted.check_types(op, program.types)

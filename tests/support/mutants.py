@@ -12,11 +12,11 @@ from passes.analysis.batch_facts import STATISTICS, Kind
 from passes.compile import Plan, compile_training
 from passes.errors import VerificationError
 from passes.ir import Type
-from passes.mesh import TENSOR_RING
-from passes.ops.inserted import COLLECTIVES, SYNCS, is_declared
+from passes.mesh import AXIS_RINGS
+from passes.ops.inserted import COLLECTIVES, IN_PLACE_COLLECTIVES, RESHARDING, SYNCS, is_declared
 from passes.verifier import verify
 
-NUMBERS = "scale value stream period begin start stop incr_ratio decr_every_n_nan_or_inf".split()
+NUMBERS = "scale value stream period begin incr_ratio decr_every_n_nan_or_inf".split()
 
 
 class Mutant(NamedTuple):
@@ -126,8 +126,9 @@ def _edits(program, ops, inserted):
                 yield "re-ring", {index: [_with(ops[index], ring_id=ring_id)] for index in moved}
         if op.type == "broadcast" and op.section:
             yield "re-ring", {i: [_with(ops[i], root=int(not op.attrs["root"]))] for i in group}
-        if op.replica is not None:
-            yield "re-ring", {i: [replace(ops[i], replica=int(not op.replica))] for i in group}
+        if op.key is None and op.type in RESHARDING:
+            for other in _other_reshardings(op):
+                yield "re-shard", {index: [replace(ops[index], **other)] for index in group}
         for name in NUMBERS:
             if op.key is None and name in op.attrs:
                 value = 2 * op.attrs[name] or 1
@@ -138,9 +139,9 @@ def _edits(program, ops, inserted):
             name = op.outputs[0]
             last = [index, *_wait_for(ops, index, following)][-1]
             if op.type not in (*SYNCS, "recv_v2"):
-                twice = replace(op.beside("scale", [name], name, scale=2.0), replica=op.replica)
+                twice = op.beside("scale", [name], name, scale=2.0)
                 yield "re-scale", {last: [ops[last], twice]}
-        if op.key is None and len(op.inputs) > 1 and op.type not in COLLECTIVES:
+        if op.key is None and len(op.inputs) > 1 and op.type not in IN_PLACE_COLLECTIVES:
             inputs = (op.inputs[1], op.inputs[0], *op.inputs[2:])
             yield "swap operands", {index: [replace(op, inputs=inputs)]}
     for first, second in following.items():
@@ -150,10 +151,21 @@ def _edits(program, ops, inserted):
         yield from _misplaced(ops, indices)
 
 
+def _other_reshardings(op):
+    """Another collective in its place, or the same change on another axis."""
+    if "axis" not in op.attrs:
+        types = ("all_gather", "reduce_scatter", "all_to_all")
+        return [{"type": type} for type in types if type != op.type]
+    changes = [{"axis": axis} for axis in AXIS_RINGS if axis != op.attrs["axis"]]
+    if op.type == "reshard":
+        changes.append({"partial": not op.attrs.get("partial")})
+    return [{"attrs": {**op.attrs, **change}} for change in changes]
+
+
 def _misplaced(ops, indices):
-    """Each allreduce among tensor ranks goes a little earlier or later, with its syncs."""
+    """Each collective that changes a placement goes a little earlier or later, with its syncs."""
     for at, index in enumerate(indices):
-        if ops[index].type == "all_reduce" and ops[index].attrs["ring_id"] == TENSOR_RING:
+        if ops[index].type in COLLECTIVES and ops[index].attrs["ring_id"] in AXIS_RINGS.values():
             call = [
                 n for n in indices[max(at - 1, 0) : at + 2] if n == index or ops[n].type in SYNCS
             ]
@@ -182,7 +194,6 @@ def _of_types(program, graph, op):
                 op.beside("convert", ["@narrow"], back),
                 op.beside("overwrite", [name, back], name),
             )
-            trip = [replace(each, replica=op.replica) for each in trip]
             yield "round", dtype, [op, *trip], {"@narrow": narrow, back: type}
     changes = {
         "an operand less": {"inputs": op.inputs[:-1]},

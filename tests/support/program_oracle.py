@@ -14,7 +14,7 @@ from fractions import Fraction
 from hashlib import blake2s
 
 from passes.ir import GLOBAL_ROWS, GLOBAL_SHARE, REPLICA_ROWS, REPLICA_SHARE, ROW_FACTOR, ROWS
-from passes.ops.inserted import DECLARED, GATES, Implementations, is_declared
+from passes.ops.inserted import CONSUMING, DECLARED, GATES, Implementations, is_declared
 from passes.sections import AFTER_TASKS
 
 PRIME = 2**61 - 1
@@ -49,15 +49,24 @@ ARITHMETIC = Implementations(
     ratio=lambda _, x, divisor: ratio(x, divisor),
     accumulate=lambda _, total, x, gate=None: total + x,
     add_scalars=lambda _, *scalars: sum(scalars),
-    join_rows=lambda _, target, *parts: digest(parts),
     collect_rows=lambda place, parts, x: parts + digest(place, x),
     own_rows=lambda place, x, parts=None, **layout: x * digest(place, parts, layout),
 )
-# These get the tensor rank. Unlike the verifier, this gives each its own numbers.
+
+
+def part_of(x, index):
+    return x * digest("take", index)
+
+
+def reshard(at, x, axis, partial):
+    index = getattr(at, axis)
+    return [x * digest("pad", index) if partial else part_of(x, index)]
+
+
+# These get the rank's coordinates. Unlike the verifier, this gives each its own numbers.
 ON_PARTS = Implementations(
-    take_part=lambda part, x: [x * digest("take", part)],
-    pad_part=lambda part, x: [x * digest("pad", part)],
-    as_addend=lambda part, x: [0 if part else x],
+    reshard=reshard,
+    view_shards=lambda at, *wholes, axis: [part_of(x, getattr(at, axis)) for x in wholes],
     split_cross_entropy=lambda _, logits, *whole, **attrs: [digest(logits, whole), digest(whole)],
 )
 
@@ -98,6 +107,14 @@ def exchange(calls):
         return [tensors[first.attrs["root"]]] * len(ops)
     if first.type == "all_gather_rows":
         return [[digest(tensors)]] * len(ops)
+    if first.type in ("all_gather", "all_gather_into"):
+        parts = (each[-len(first.outputs) :] for each in tensors)
+        return [[digest(copies) for copies in zip(*parts)]] * len(ops)
+    if first.type == "all_to_all":
+        return [[digest(tensors, rank)] for rank in range(len(ops))]
+    if first.type == "reduce_scatter":
+        sums = [sum(copies) for copies in zip(*tensors)]
+        return [[part_of(x, rank) for x in sums] for rank in range(len(ops))]
     if first.type != "all_reduce":
         raise Fault
     combine = max if first.attrs.get("reduce") == "max" else sum
@@ -109,7 +126,7 @@ class Rank:
         self.program, self.plan, self.rank = program, compiled.plan, rank
         at = self.plan.layout.mesh.coordinates(rank)
         self.replica, self.pipeline_rank = at.data, at.pipeline
-        self.tensor_rank = at.tensor
+        self.tensor_rank, self.at = at.tensor, at
         self.generator, self.step, self.seen = digest("seed", rank), None, []
         self.correct_types = compiled.program.types
         self.computing, self.in_flight = set(), defaultdict(set)
@@ -172,7 +189,7 @@ class Rank:
 
     def run(self, ops, values, micro_batch=0):
         for op in ops:
-            if self.program.rank_of(op) != self.pipeline_rank or not op.runs_on(self.replica):
+            if self.program.rank_of(op) != self.pipeline_rank:
                 continue
             if is_declared(op):
                 signature(DECLARED[op.type]).bind(None, *op.inputs, **op.attrs)
@@ -202,7 +219,9 @@ class Rank:
                     results = self.compute(op, operands, micro_batch)
                 if len(results) != len(op.outputs):
                     raise Fault
-                for name, result in zip(op.outputs, results):
+                given_up = op.inputs if op.type in CONSUMING else ()
+                spoilt = [(name, digest("given up", name)) for name in given_up]
+                for name, result in (*spoilt, *zip(op.outputs, results)):
                     home = next((m for m in values.maps if name in m), values.maps[0])
                     home[name] = self.stored(name, op, result % PRIME)
 
@@ -237,7 +256,7 @@ class Rank:
                 len(op.outputs) if op.type == "zero_bucket" else 1
             )
         if op.key is None and op.type in ON_PARTS:
-            return ON_PARTS.apply(op, self.tensor_rank, operands)
+            return ON_PARTS.apply(op, self.at, operands)
         if op.type == "check_finite_and_unscale":
             *gradients, _, scale = operands
             overflows = (self.step, self.rank) in ((1, 0), (3, self.program.ranks + 1))

@@ -138,6 +138,13 @@ def split_words():
         return F.cross_entropy(logits, data("y", [-1, m.LENGTH], "int64"))
 
 
+def two_ways():
+    """A weight that is split by columns is also added to one that is split by rows."""
+    first, second = (nn.Linear(m.WIDTH, m.WIDTH) for _ in range(2))
+    h = second(paddle.tanh(first(m.features())))
+    return {"loss": m.classify(h), "sum": first.weight + second.weight}
+
+
 def _case(name, build, ranks=2, replicas=2, **settings):
     return Case(name, build, m.vectors, ranks, replicas, micro_batches=3, **settings)
 
@@ -173,10 +180,12 @@ CASES = {
         _case("gradient-merge", m.chain, strategy=MERGE),
         _case("local-sgd", m.chain, strategy=LOCAL),
         _case("sharded", m.chain, optimizer=m.adamw_recipe, strategy=SHARDED),
+        _case("sharded-lamb", m.chain, optimizer=lambda: paddle.optimizer.Lamb(), strategy=SHARDED),
         _case("faster-kernels", wide, optimizer=m.adamw_recipe, strategy=SHARDED),
         _case("pure", m.chain, strategy=PURE),
         _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
         _case("split-words", split_words, 2, 1, tensor=2, optimizer=m.clipped_sgd),
+        _case("split-two-ways", two_ways, 1, 1, tensor=2),
         _case(
             "split-together", m.chain, tensor=2, optimizer=m.adamw_recipe, strategy=AMP | SHARDED
         ),

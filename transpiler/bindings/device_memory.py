@@ -1,5 +1,6 @@
 """Dense tensors on any place: allocation, views of their bytes, and copies."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,7 +12,7 @@ from paddle.base import core
 
 from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.devices import kind_and_index
-from transpiler.bindings.tensors import DTYPE_NAMES, Tensor, from_array, to_array
+from transpiler.bindings.tensors import DTYPE_NAMES, Tensor, alias_of, from_array, to_array
 
 Signature = tuple[int, Sequence[int]]  # Paddle's number for the dtype, and the shape
 
@@ -111,7 +112,11 @@ def copy_of(tensor: Tensor, place: Any = None) -> Tensor:
 
 def copy_into(target: Tensor, source: Tensor) -> None:
     """Overwrites the target's own memory, wherever it is, in the compute stream's order."""
-    if target._place().is_cpu_place():  # `_copy_from` would return before the host has the data
+    if not target._numel() or target._ptr() == source._ptr():
+        return
+    if is_on_host(target) and is_on_host(source):  # `to_array` would copy all around a view
+        ctypes.memmove(target._ptr(), source._ptr(), byte_count(signature(target)))
+    elif target._place().is_cpu_place():  # `_copy_from` would return before the host has the data
         target.set(to_array(source), paddle.CPUPlace())
     else:
         target._copy_from(source, target._place())
@@ -131,7 +136,7 @@ def zeros(of: Signature, place: Any) -> Tensor:
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """An alias with other sizes."""
-    other = alias(tensor)
+    other = alias_of(tensor)
     other._set_dims(list(shape))
     return other
 
@@ -142,7 +147,9 @@ def elements(tensor: Tensor, start: int, stop: int) -> Tensor:
 
 
 def join_columns(tensors: Sequence[Tensor], rows: int, place: Any) -> Tensor:
-    """Takes each tensor for a matrix of so many rows, and copies them side by side."""
+    """Takes each tensor for a matrix of so many rows, and puts them side by side."""
+    if len(tensors) == 1:
+        return tensors[0]
     with paddle.base.dygraph.guard(place):
         matrices = [_eager(each, [rows, each._numel() // rows]) for each in tensors]
         return _dense(paddle.concat(matrices, axis=1))
@@ -150,6 +157,8 @@ def join_columns(tensors: Sequence[Tensor], rows: int, place: Any) -> Tensor:
 
 def split_columns(tensor: Tensor, widths: Sequence[int], place: Any) -> list[Tensor]:
     """The reverse of `join_columns`. No width is 0."""
+    if len(widths) == 1:
+        return [tensor]
     with paddle.base.dygraph.guard(place):
         matrix = _eager(tensor, [tensor._numel() // sum(widths), sum(widths)])
         return [_dense(each.contiguous()) for each in paddle.split(matrix, list(widths), axis=1)]

@@ -4,10 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 
-from passes.ir import OPTIMIZE, Shard, Type
-from transpiler.checkpoint.regions import Region, RowSlice, region_of
+from passes.ir import OPTIMIZE, Type
+from passes.mesh import Mesh
+from passes.sharding import Sharding
 from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.regions import Region
 
 MASTER = "_fp32_master_0"  # ends the key of the optimizer's float32 copy of a 16-bit weight
 
@@ -42,32 +45,29 @@ Holdings = dict[str, StatePlacement]  # by key
 def holdings(pipeline: Pipeline) -> Holdings:
     """All the state of the job, in the same order on every rank."""
     program, mesh = pipeline.program, pipeline.mesh
-    pieces = {s.name for name, shards in program.shards.items() for s in shards if s.name != name}
-    names = sorted(program.state.keys() - pieces)
+    names = sorted(program.state)
     keys = optimizer_keys(name for name in names if program.state[name].kind == "optimizer")
     # The optimizer's state is named after its parameter.
-    own = tuple(name + mark for name in names if program.state[name].distributed for mark in "_@")
+    own = tuple(name + mark for name in names if program.is_distributed(name) for mark in "_@")
     drifting, is_local = statistics(pipeline), pipeline.settings.localsgd
-
-    def parts_of(name: str, shard: Shard, replicas: Iterable[int]) -> Iterator[LocalTensor]:
-        split, at = program.splits.get(name), {"data": replicas, "pipeline": program.holders[name]}
-        for tensor in [[n] for n in range(mesh.tensor)] if split else [[*range(mesh.tensor)]]:
-            region = region_of(split, tensor[0], program.types[name].shape, _rows(shard))
-            yield LocalTensor(shard.name, mesh.ranks(**at, tensor=tensor), region)
-
     found = {}
     for name in names:
-        state, shards = program.state[name], program.shards.get(name, ())
-        parts = [part for shard in shards for part in parts_of(name, shard, [shard.replica])]
-        distributed = state.distributed or (state.kind == "optimizer" and name.startswith(own))
-        found[keys.get(name, name)] = StatePlacement(
-            state.kind,
-            program.types[name],
-            distributed,
-            not shards and (distributed or is_local or name in drifting),
-            tuple(parts or parts_of(name, Shard(name, 0), range(mesh.data))),
-        )
+        kind, type = program.state[name].kind, program.types[name]
+        distributed = program.is_distributed(name) or (kind == "optimizer" and name.startswith(own))
+        by_replica = distributed or is_local or name in drifting
+        parts = tuple(_parts(name, program.sharding_of(name), type, mesh))
+        found[keys.get(name, name)] = StatePlacement(kind, type, distributed, by_replica, parts)
     return found
+
+
+def _parts(name: str, sharding: Sharding, type: Type, mesh: Mesh) -> Iterator[LocalTensor]:
+    shards = dict(sharding.shards())
+    for indices in product(*(range(shard.parts) for shard in shards.values())):
+        at = {axis: [index] for axis, index in zip(shards, indices)}
+        ranks = mesh.ranks(pipeline=sharding.pipeline, **at)
+        region = Region.held(sharding, mesh.coordinates(ranks[0]), type.shape)
+        if not region.is_empty:
+            yield LocalTensor(name, ranks, region)
 
 
 def statistics(pipeline: Pipeline) -> set[str]:
@@ -89,7 +89,3 @@ def optimizer_keys(names: Iterable[str]) -> dict[str, str]:
         keys[name] = f"{stem}_{seen[stem]}"
         seen[stem] += 1
     return keys
-
-
-def _rows(shard: Shard) -> RowSlice:
-    return None if shard.start is None or shard.stop is None else (shard.start, shard.stop)

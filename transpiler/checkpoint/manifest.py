@@ -10,11 +10,12 @@ from typing import Any
 from passes.errors import CheckpointError
 from passes.ir import Type
 from passes.mesh import Mesh
-from transpiler.checkpoint.regions import Part, Region, RowSlice
+from passes.sharding import Ranges
+from transpiler.runtime.regions import Region
 
 NAME = "manifest.json"
 FORMAT = "paddle-pipeline-transpiler checkpoint"
-VERSION = 2  # which adds tensor ranks. Without those a checkpoint is still written as version 1.
+VERSION = 2  # which adds tensor ranks and parts. Without those it is still written as 1.
 SAVE_FOLDER = re.compile(r"save-[0-9a-f]{16}")
 TENSOR_FILE = re.compile(r"rank-\d+-\d+\.safetensors")
 
@@ -39,12 +40,20 @@ class Piece:
 
     file: str
     replica: int | None = None  # None if all replicas have the same
-    rows: RowSlice = None
-    part: Part = None
+    rows: tuple[int, int] | None = None  # a start and a stop on dim 0
+    part: tuple[int, Ranges] | None = None  # a dim, and the ranges along it
+
+    @staticmethod
+    def of(file: str, replica: int | None, region: Region) -> "Piece":
+        cuts = dict(region.cuts)
+        rows = cuts.pop(0)[0] if len(cuts.get(0, ())) == 1 else None
+        (part,) = cuts.items() or [None]
+        return Piece(file, replica, rows, part)
 
     @property
     def region(self) -> Region:
-        return Region(self.rows, self.part)
+        cuts = [self.rows and (0, (self.rows,)), self.part]
+        return Region(tuple(filter(None, cuts)))
 
 
 @dataclass(frozen=True)
@@ -78,12 +87,11 @@ class Manifest:
 
     def text(self) -> str:
         content: dict[str, Any] = {"format": FORMAT, "version": VERSION, **asdict(self)}
-        if self.tensor_ranks == 1:
+        pieces = [each for entry in content["tensors"].values() for each in entry["pieces"]]
+        if self.tensor_ranks == 1 and not any(piece["part"] for piece in pieces):
             del content["tensor_ranks"]
             content["version"] = 1
-            for piece in (
-                each for entry in content["tensors"].values() for each in entry["pieces"]
-            ):
+            for piece in pieces:
                 del piece["part"]
         return json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n"
 

@@ -28,7 +28,6 @@ from transpiler.checkpoint.weight_files import DTYPES, StoredTensor, differ
 from transpiler.checkpoint.weights import masters_of
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.reports import Report
-from transpiler.runtime.tensor_parts import gathered
 from transpiler.runtime.whole_steps import between_steps
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
@@ -88,12 +87,12 @@ def _load_weights(
         def read(key: str, into: np.ndarray | None = None) -> np.ndarray:
             """This rank's part."""
             type = pipeline.here.types[names[key]]
-            part = state[names[key]].parts_on(pipeline.here.rank)[0].region.part
+            region = state[names[key]].parts_on(pipeline.here.rank)[0].region
             array = np.empty(type.shape, array_dtype(type.dtype)) if into is None else into
             if key in turned:
-                stored[key].read_into(typed(array).T, part and (1 - part[0], part[1]))
+                stored[key].read_into(typed(array).T, region.transposed())
             else:
-                stored[key].read_into(typed(array), part)
+                stored[key].read_into(typed(array), region)
             return array
 
         own = {name: keys for name, keys in sources.items() if pipeline.here.holds(name)}
@@ -165,9 +164,8 @@ def save_weights(
             del pending[key]
             memory, name = here.memory(names[key]), names[key]
             array = here.read(name) if memory is None else memory
-            if name in program.splits:
-                whole = gathered({name: array}, program.splits, here.tensor_ring, "save_weights")
-                array = whole[name]
+            if (sharding := program.sharding_of(name)).is_sharded:
+                array = here.gathered(array, sharding, program.types[name], "save_weights")
             if any(overwriting.is_worse(array, each) for each in old[name]):
                 spoilt.append(key)
             elif not old[name] and overwriting.not_finite(array)[0]:
@@ -184,7 +182,7 @@ def save_weights(
                             size = weight_files.write_tensors(file, own, read, format)
                 finally:  # even after a failure, the ring's ranks must all gather the same tensors
                     for key in weight_files.in_file_order(own):
-                        if key in pending and names[key] in program.splits:
+                        if key in pending and program.sharding_of(names[key]).is_sharded:
                             read(key)
                 written.own = size, spoilt, diverged
             sizes, spoilt_keys, diverged_keys = zip(*written.all)

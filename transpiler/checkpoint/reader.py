@@ -11,8 +11,8 @@ from safetensors import safe_open
 from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint.folder import describe
 from transpiler.checkpoint.manifest import NAME, Manifest, Piece, damaged, file_name
-from transpiler.checkpoint.regions import Region, Slices
 from transpiler.checkpoint.weight_files import StoredTensor, tensors_in
+from transpiler.runtime.regions import Region, Slices
 
 RANK_STATE = "rank_state"  # in the metadata of each rank's first file
 _ALL = Region()

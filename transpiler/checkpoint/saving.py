@@ -196,7 +196,7 @@ def _divide(state: Holdings, pipeline: Pipeline) -> tuple[dict[str, Entry], list
                 files[-1][key] = part.name
                 total[rank] += size
                 in_last_file[rank] += size
-                pieces.append(Piece(file_name(rank, len(files) - 1), replica, **vars(part.region)))
+                pieces.append(Piece.of(file_name(rank, len(files) - 1), replica, part.region))
         dtype, shape = holding.type.dtype, holding.type.shape
         entries[key] = Entry(holding.kind, dtype, shape, holding.distributed, tuple(pieces))
     return entries, shares

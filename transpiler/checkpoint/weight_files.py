@@ -17,7 +17,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from passes.errors import CheckpointError
-from transpiler.checkpoint.regions import Part, Region
+from transpiler.runtime.regions import Region
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 MARKS = {"paddle": "np", "torch": "pt"}  # the `format` in the metadata, for each layout
@@ -56,17 +56,17 @@ class StoredTensor:
         flat = np.memmap(self.file, DTYPES[self.dtype], "r", self.start, (math.prod(self.shape),))
         return np.asarray(flat).reshape(self.shape)
 
-    def read_into(self, array: np.ndarray, part: Part = None) -> None:
-        """With a part on the first axis, it reads no other rows."""
-        axis, ranges = part or (0, ())
+    def read_into(self, array: np.ndarray, region: Region) -> None:
+        """It reads no rows that are outside the region."""
+        inside = Region(tuple(cut for cut in region.cuts if cut[0]))  # each row
         row, dtype = self.shape[1:], DTYPES[self.dtype]
         rows, at = np.atleast_1d(array), 0
         with self.file.open("rb") as file:
-            for start, stop in ranges if part and not axis else [(0, len(rows))]:
+            for start, stop in dict(region.cuts).get(0, [(0, len(rows))]):
                 file.seek(self.start + start * math.prod(row) * dtype.itemsize)
                 for piece in pieces(rows[at : at + stop - start]):
                     read = np.fromfile(file, dtype, len(piece) * math.prod(row))
-                    piece[...] = Region(part=part if axis else None).of(read.reshape(-1, *row))
+                    piece[...] = inside.of(read.reshape(-1, *row))
                 at += stop - start
 
     def checksum(self, dtype: np.dtype) -> int:

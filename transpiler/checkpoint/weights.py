@@ -20,7 +20,7 @@ from transpiler.checkpoint.refusals import collective, some
 from transpiler.cluster import session
 from transpiler.comm.channels import Arrays
 from transpiler.runtime.pipeline import Pipeline
-from transpiler.runtime.tensor_parts import joined
+from transpiler.runtime.regions import joined
 from transpiler.runtime.whole_steps import between_steps
 
 
@@ -36,20 +36,25 @@ def state_dict(main: Any, layer: Any = None) -> Arrays:
 
 def _state_dict(pipeline: Pipeline, layer: Any) -> Arrays:
     here = pipeline.here
-    holders, splits, ranks = pipeline.program.holders, pipeline.program.splits, here.own_replica
+    program, ranks = pipeline.program, here.own_replica
     with collective("state_dict", ranks) as asked:
         here.started_scope("state_dict")
         names = names_by_key(pipeline, layer)
         asked.own = list(names.values())
     with collective("state_dict", ranks):
         wanted = sorted({name for each in asked.all for name in each})
-        first = (name for name in wanted if holders[name][0] == here.at.pipeline)
-        own = {name: here.read(name) for name in first if name in splits or not here.at.tensor}
+        first = (name for name in wanted if program.holders[name][0] == here.at.pipeline)
+        own = {
+            name: here.read(name)
+            for name in first
+            if not (here.holds_whole(name) and here.at.tensor)
+        }
     shares = session.current().channels.gather_arrays(ranks, "the weights", own, "state_dict")
     arrays = {}
     for name in set(names.values()):
-        parts = [share.pop(name) for share in shares if name in share]
-        arrays[name] = joined(parts, splits[name]) if name in splits else parts[0]
+        parts = {rank: share.pop(name) for rank, share in zip(ranks, shares) if name in share}
+        shape = program.types[name].shape
+        arrays[name] = joined(parts, program.sharding_of(name), pipeline.mesh, shape)
     return {key: arrays[name] for key, name in names.items()}
 
 
@@ -105,7 +110,7 @@ def _sync_buffers(main: Any, reduce: bool) -> None:
         pipeline = Pipeline.of(main, "sync_buffers")
         program, here = pipeline.program, pipeline.here
         here.started_scope("sync_buffers")
-        names = sorted(n for n in statistics(pipeline) if not program.state[n].distributed)
+        names = sorted(n for n in statistics(pipeline) if not program.is_distributed(n))
         gives = reduce or here.at.data == 0
         own = {name: here.read(name) for name in names if gives and here.holds(name)}
     ranks = pipeline.mesh.along(here.rank, "data")

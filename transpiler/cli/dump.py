@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from passes.analysis.tensor.search import find_splits
+from passes.analysis.sharding.search import find_splits
 from passes.compile import compile_job
 from passes.errors import TranspileError
 from passes.ir import Program

@@ -11,7 +11,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from passes.analysis.tensor.summary import as_json
+from passes.analysis.sharding.summary import as_json
 from passes.compile import compile_training
 from passes.errors import TranspileError
 from passes.layout import resolve_mesh

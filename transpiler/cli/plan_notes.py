@@ -1,7 +1,7 @@
 """What `transpiler plan` says below its figures."""
 
+from passes.analysis.sharding.summary import summary_lines
 from passes.analysis.symbols import ASSUMED_SIZE
-from passes.analysis.tensor.summary import summary_lines
 from passes.hardware import CPU, H100
 from passes.ir import Program
 from passes.planner.advice import format_bytes, format_seconds

@@ -76,9 +76,5 @@ def _runs(counts: Sequence[int]) -> list[tuple[int, int, int]]:
 
 def _copy(target: Tensor, at: int, source: Tensor, start: int, count: int) -> None:
     if count:
-        into, out_of = (
-            memory.elements(target, at, at + count),
-            memory.elements(source, start, start + count),
-        )
-        if into._ptr() != out_of._ptr():
-            memory.copy_into(into, out_of)
+        into = memory.elements(target, at, at + count)
+        memory.copy_into(into, memory.elements(source, start, start + count))

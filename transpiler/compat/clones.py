@@ -48,7 +48,7 @@ def check_has_weights(program: Any, scope: Scope | None) -> None:
     placed = (name for name in persistent_types(program) if name in pipeline.program.holders)
     for name in placed:
         is_missing = not pipeline.here.holds(name) and tensors.find(scope, name) is None
-        if is_missing or name in pipeline.program.splits:
+        if is_missing or pipeline.program.sharding_of(name).is_sharded:
             raise TranspileError(
                 f"This clone of the main program needs `{name}`, which another rank holds"
                 f"{'' if is_missing else ' a part of'}. {_FOR_TEST}"

@@ -11,6 +11,7 @@ from typing import Any
 
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, State, Trait, Type
+from passes.sharding import OWN, Sharding
 from transpiler.bindings import guards, pir
 from transpiler.frontend.attributes import is_random, part_of, plain_attributes, source_line
 from transpiler.frontend.blocks import look_inside
@@ -32,6 +33,7 @@ class Importer:
         self.inner: list[Op] = []
         self.types: dict[str, Type] = {}
         self.state: dict[str, State] = {}
+        self.shardings: dict[str, Sharding] = {}
         self.declared: set[str] = set()  # the state that the main program names
         self.feeds: list[str] = []
         self.marks: set[int] = set()
@@ -93,7 +95,9 @@ class Importer:
         if is_parameter or value.persistable:
             state = self.state.get(name, State("buffer"))
             if is_parameter and state.kind != "optimizer":
-                state = replace(state, kind="parameter", distributed=bool(value.is_distributed))
+                state = replace(state, kind="parameter")
+                if value.is_distributed:
+                    self.shardings[name] = Sharding(data=OWN)
             self.state[name] = state
             self.declared.add(name)
         elif name not in self.feeds:

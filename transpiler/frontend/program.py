@@ -298,6 +298,7 @@ def _import(
         loss_name,
         next(op.outputs[0] for op in importer.ops if op.role == BACKWARD),
         {p.name: importer.name_of(gradient) for p, gradient in trace.gradients},
+        shardings=importer.shardings,
         inner=tuple(importer.inner),
         primals=importer.primals,
     )

@@ -113,16 +113,6 @@ def add_scalars(result: Type, *scalars: pir.Value) -> pir.Value:
 
 
 @builder
-def take_rows(result: Type, x: pir.Value, start: int, stop: int) -> pir.Value:
-    return paddle.slice(x, [0], [start], [stop])
-
-
-@builder
-def join_rows(result: Type, target: pir.Value, *parts: pir.Value) -> pir.Value:
-    return _ops.assign_out_(paddle.concat(parts), target)
-
-
-@builder
 def check_finite_and_unscale(result: Type, *inputs: pir.Value) -> list[pir.Value]:
     *gradients, flag, loss_scale = inputs
     unscaled, found = _ops.check_finite_and_unscale_(gradients, loss_scale)

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
 
 import paddle
 
 from passes.ir import OPAQUE, Op, Program, Trait, Type
+from passes.mesh import FIRST, Axes
+from passes.sharding import UNSHARDED, Shard, Sharding
 from transpiler.bindings import guards, pir, precision
 from transpiler.frontend.originals import Original
 from transpiler.frontend.program import ImportedProgram
@@ -19,6 +21,7 @@ from transpiler.lowering import (
     fast_kernels,  # noqa: F401  (it adds builders)
     unsafe_kernels,
 )
+from transpiler.lowering.resharding import LocalPart, as_first_addend
 from transpiler.lowering.tensor_rank import TensorRank, resized
 
 
@@ -37,15 +40,24 @@ class Lowering:
     types: Mapping[str, Type]
     test_mode: bool = False
     tensor_rank: TensorRank | None = None
+    shardings: Mapping[str, Sharding] = field(default_factory=dict)
+    at: Axes = FIRST
+    empty: Collection[str] = ()  # the values of which this rank's part is empty
 
     @staticmethod
     def of(
-        program: Program, imported: ImportedProgram, tensor_rank: int, test_mode: bool = False
+        program: Program, imported: ImportedProgram, at: Axes, test_mode: bool = False
     ) -> "Lowering":
-        part = TensorRank(program, tensor_rank) if program.splits else None
-        types = program.types_on(tensor_rank)
+        shards = program.shards_on("tensor")
+        part = TensorRank(program, shards, at.tensor) if shards else None
+        sharded = {name: each for name, each in program.shardings.items() if each.is_sharded}
+        empty = {
+            n for n, each in sharded.items() if 0 in each.local_shape(at, program.types[n].shape)
+        }
         # A program with no optimizer was built in the mode that it is to run in.
-        return Lowering(imported.originals, types, test_mode and bool(imported.params_grads), part)
+        test_mode = test_mode and bool(imported.params_grads)
+        types = program.types_on(at)
+        return Lowering(imported.originals, types, test_mode, part, sharded, at, empty)
 
     def lower(self, block: Block, on_host: Collection[str] = ()) -> pir.Program:
         """The inputs `on_host` stay there. Paddle moves all others to the executor's device."""
@@ -63,8 +75,10 @@ class Lowering:
                     results = self._build(op, operands)
                 else:
                     results = self._clone(op, self.originals[op.key], operands)
-                if self.tensor_rank:
+                if self.tensor_rank or not self.shardings.keys().isdisjoint(op.outputs):
                     self._declare_shapes(op, results)
+                if self.empty and any(name in self.empty for name in op.inputs):
+                    results = self._without_stand_ins(op, results)
                 values.update(zip(op.outputs, results))
                 self._give_source(op, results)
             for name in outputs:
@@ -99,6 +113,25 @@ class Lowering:
             ):
                 pir.set_shape(result, self.types[name].shape)
 
+    def _without_stand_ins(self, op: Op, results: list[pir.Value]) -> list[pir.Value]:
+        """An empty part adds nothing to a partial sum, whatever its stand-in has come to hold."""
+        return [
+            x if not name or name in self.empty or name in op.inputs else pir.full_like(x, 0.0)
+            for name, x in zip(op.outputs, results)
+        ]
+
+    def _reshard(self, op: Op, x: pir.Value) -> pir.Value:
+        axis, (source,), (result,) = op.attrs["axis"], op.inputs, op.outputs
+        part, whole = (source, result) if op.attrs.get("partial") else (result, source)
+        shard, index = self.shardings.get(part, UNSHARDED).on(axis), getattr(self.at, axis)
+        if not isinstance(shard, Shard):
+            return as_first_addend(x, index)
+        if part in self.empty:
+            return builders.fill_constant(self.types[result], 0.0)
+        size = self.types[whole].shape[shard.dim]
+        local = LocalPart(shard.over(size), index, size)
+        return local.among_zeros(x) if part is source else local.taken_from(x)
+
     def _give_source(self, op: Op, results: list[pir.Value]) -> None:
         """Paddle's errors quote an op's call stack, which gradients and fused ops lack."""
         made = next((r for n, r in zip(op.outputs, results) if n and n not in op.inputs), None)
@@ -111,6 +144,8 @@ class Lowering:
             made.get_defining_op().callstack = [f'  File "{file}", line {line}, in {op.type}']
 
     def _build(self, op: Op, operands: list[pir.Value]) -> list[pir.Value]:
+        if op.type == "reshard":
+            return [self._reshard(op, *operands)]
         results = self.tensor_rank.build(op, operands) if self.tensor_rank else None
         results = results or builders.build(
             op, self.types.get(next(iter(op.outputs), "")), operands

@@ -19,7 +19,7 @@ from passes.analysis.dataflow import needed_for
 from passes.analysis.likely_shapes import Shape
 from passes.compile import Compiled
 from passes.ir import Type
-from passes.mesh import Axes
+from passes.mesh import FIRST, Axes
 from passes.ops.inserted import COMMUNICATION, SYNCS
 from passes.planner.calibration import Measured
 from passes.sections import TASKS, Section
@@ -117,7 +117,7 @@ def _started(
 ) -> Iterator[Runner]:
     gc.collect()  # earlier runners, with their gradients, are in cycles with their closures
     program, scope, device = compiled.program, paddle.static.Scope(), cast(Any, _Waiting())
-    backend = Backend(Lowering.of(program, imported, 0), scope, groups, device)
+    backend = Backend(Lowering.of(program, imported, FIRST), scope, groups, device)
     held = [name for name, holders in program.holders.items() if rank in holders]
     own = [op for op in program.startup if op.rank == rank and op.type not in COMMUNICATION + SYNCS]
     run_once(needed_for(own, held), program, backend)

@@ -24,7 +24,13 @@ class Evaluation:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, graph = pipeline, pipeline.compiled.plan.placed
         computed = (name for op in forward_ops(graph) for name in op.outputs)
-        self._available = {*computed, *graph.feeds, *graph.state}
+        # A replica evaluates on its own, and may have only a part of the optimizer's state.
+        state = (
+            n
+            for n, each in graph.state.items()
+            if each.kind != "optimizer" or not pipeline.program.sharding_of(n).is_sharded
+        )
+        self._available = {*computed, *graph.feeds, *state}
 
     @running(_TASK)
     def _run(self, feed: Any, fetch_list: Sequence[Any]) -> list[np.ndarray | None]:

@@ -7,8 +7,10 @@ from itertools import accumulate
 
 from passes.analysis.steady_shapes import Edge
 from passes.ir import Op, Type
+from passes.mesh import Axes
 from passes.ops.inserted import Implementations
 from passes.sections import Section
+from passes.sharding import Sharding
 from transpiler.bindings import tensors
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
@@ -28,8 +30,6 @@ class StepContext:
     seed: int = 0
     step: int = 0
     shared_seed: int = 0  # the first rank's
-    tensor_rank: int = 0
-    replica: int = 0
     replicas: int = 1
     rows: tuple[int, int, int] = (0, 0, 0)  # the micro-batch's start and stop, and the batch's rows
     micro_batch: int = 0
@@ -44,6 +44,8 @@ class Host:
     groups: Mapping[int, Group]
     device: Accelerator
     types: Mapping[str, Type]
+    shardings: Mapping[str, Sharding]
+    at: Axes
     zeros: Callable[[Type, Tensor | None], Tensor]  # makes a tensor of zeros, or clears one
     context: StepContext = field(default_factory=StepContext)
     buckets: dict[tuple[str, ...], tuple[Tensor, list[Tensor]]] = field(default_factory=dict)
@@ -61,6 +63,12 @@ class Host:
         if self.groups:
             next(iter(self.groups.values())).before_host_copy(self.context.task)
         self.device.synchronize()
+
+    def await_kernels(self) -> None:
+        """Makes the transfer that follows wait for the kernels that have been issued."""
+        self.device.after_section()
+        if not orders_transfers(self.device):
+            self.drain()
 
     def await_arrivals(self) -> None:
         """Holds up the compute stream until the micro-batch's messages are there."""
@@ -100,8 +108,7 @@ def broadcast(host: Host, *values: Tensor, ring_id: int, root: int) -> None:
 
 @HOST_OPS.add
 def c_sync_calc_stream(host: Host) -> None:
-    if not orders_transfers(host.device):
-        host.drain()
+    host.await_kernels()
 
 
 @HOST_OPS.add
@@ -116,8 +123,8 @@ def c_sync_comm_stream(host: Host, *, ring_id: int) -> None:
 def seed(host: Host, *, stream: int, shared: bool, split: bool) -> None:
     context = host.context
     # Replicas may be seeded differently, but what has no rows must be the same on all.
-    own = (context.shared_seed,) if shared else (context.seed, context.replica, context.micro_batch)
-    text = repr((context.step, stream, *own, *[context.tensor_rank] * split)).encode()
+    own = (context.shared_seed,) if shared else (context.seed, host.at.data, context.micro_batch)
+    text = repr((context.step, stream, *own, *[host.at.tensor] * split)).encode()
     host.device.manual_seed(int.from_bytes(hashlib.blake2s(text).digest()[:7], "little"))
 
 
@@ -151,7 +158,7 @@ def collect_rows(host: Host, parts: RowParts, x: Tensor) -> None:
 def all_gather_rows(host: Host, parts: RowParts, *, ring_id: int) -> None:
     at = host.context
     host.drain()
-    parts.all_gather(host.groups[ring_id], at.replicas, at.replica, host.device, at.task)
+    parts.all_gather(host.groups[ring_id], at.replicas, host.at.data, host.device, at.task)
 
 
 @HOST_OPS.add

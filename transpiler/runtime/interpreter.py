@@ -17,6 +17,7 @@ from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
 from transpiler.lowering.executables import Runnable, build_executable
 from transpiler.lowering.lowering import Block, Lowering
+from transpiler.runtime import resharding  # noqa: F401  (it adds host ops)
 from transpiler.runtime.host_ops import Host, SectionSkipped
 from transpiler.runtime.units import Unit
 
@@ -66,7 +67,9 @@ class Interpreter:
     ) -> None:
         lowering, self.scope, groups, self.device = backend
         self.sections, self.state, self.lowering = sections, state, lowering
-        self.host = Host(groups, self.device, lowering.types, self._zeros)
+        self.host = Host(
+            groups, self.device, lowering.types, lowering.shardings, lowering.at, self._zeros
+        )
         self.values: Values = {}  # of the whole step
         self.given: Callable[[str], Tensor] = (
             self.values.__getitem__

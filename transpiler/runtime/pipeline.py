@@ -89,11 +89,15 @@ class Pipeline:
     def id(self) -> str:
         """Equal on ranks that built the same program. Initial weights may differ."""
         program = self.program
-        ops = [(op.type, op.inputs, op.outputs, op.marked_attrs, op.stage) for op in program.ops]
+        ops = [
+            (op.type, op.inputs, op.outputs, op.attrs, op.section_key, op.stage, sorted(op.traits))
+            for op in program.ops
+        ]
         # The optimizer's state, with its learning rate, is not broadcast, so it must start equal.
         own = {name for name, state in program.state.items() if state.kind == "optimizer"}
         fills = [op.attrs.get("value") for op in program.startup if own & {*op.outputs}]
-        what = ops, fills, program.types, program.splits, program.orders, self.compiled.plan.layout
+        shardings = sorted(program.shardings.items())
+        what = ops, fills, program.types, shardings, program.orders, self.compiled.plan.layout
         # Paddle gives every zero attribute the sign of the first that this process made.
         text = re.sub(r"-0\.0\b", "0.0", repr(what))
         return hashlib.blake2s(text.encode(), digest_size=8).hexdigest()

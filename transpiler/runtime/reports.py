@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from passes.errors import TranspileError
+from passes.mesh import AXIS_RINGS
+from passes.sharding import REPLICATED
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import widened
 from transpiler.cluster import session
@@ -66,15 +68,24 @@ def last_step(main: Any) -> StepReport:
     if here.last_runner is None:
         raise TranspileError("last_step has no step to report on. Run the main program first.")
     program, interpreter = here.last_runner.program, here.last_runner.interpreter
-    apart = {name for name in program.gradients if program.state[name].distributed}
-    spans_replicas = bool(apart) and pipeline.compiled.plan.gradient_replicas > 1
-    ranks = here.world if spans_replicas else here.own_replica
+    placements = (program.sharding_of(n).data for each in program.gradients.items() for n in each)
+    is_spread = any(each is not REPLICATED for each in placements)
+    shares_gradients = pipeline.compiled.plan.gradient_replicas > 1
+    ranks = here.world if is_spread and shares_gradients else here.own_replica
+    first = pipeline.mesh.coordinates(ranks[0])
+
+    def counts_here(name: str, gradient: str) -> bool:
+        """One copy of each part counts, and so does each replica's own parameter."""
+        copies = [a for a in AXIS_RINGS if program.sharding_of(gradient).on(a) is REPLICATED]
+        if program.is_distributed(name):
+            copies.remove("data")
+        is_first = all(getattr(here.at, axis) == getattr(first, axis) for axis in copies)
+        return is_first and program.holders[name][0] == here.at.pipeline
+
     squares = sum(
         _squared_norm(tensors.to_array(interpreter.values[gradient]))
         for name, gradient in program.gradients.items()
-        if program.holders[name][0] == here.at.pipeline
-        and (name in program.splits or here.at.tensor == 0)
-        and (name in apart or not spans_replicas or here.at.data == 0)
+        if counts_here(name, gradient)
     )
     loss_scale, found_inf = program.scaling.loss_scale or "", program.scaling.found_inf or ""
     scale = here.read(loss_scale).item() if here.holds(loss_scale) else None

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from passes.analysis.dataflow import producers
+from passes.analysis.idle import idle_version
 from passes.compile import Compiled
+from passes.ir import ROW_SCALARS, ROWS
 from passes.mesh import Axes
+from passes.rewrites.comm.sync_streams import with_syncs
 from passes.schedules.timeline import Span
 from passes.sections import AFTER_TASKS, Section, SectionKey
-from passes.splits import Split
+from passes.sharding import Sharding
 from transpiler.bindings import tensors
 from transpiler.bindings.executor import ops_in_order
 from transpiler.runtime.fetches import join
@@ -39,13 +42,11 @@ class Runner:
     def __init__(self, compiled: Compiled, at: Axes, backend: Backend) -> None:
         self.compiled, self.program, self.device = compiled, compiled.program, backend.device
         ops = [op for op in self.program.ops if self.program.rank_of(op) == at.pipeline]
-        ops = [op for op in ops if op.runs_on(at.data)]
         self.interpreter = Interpreter(sections_of(ops), self.program.state, backend)
-        self.interpreter.host.context.replica = at.data
-        self.interpreter.host.context.tensor_rank = at.tensor
         self.interpreter.host.context.replicas = compiled.plan.layout.mesh.data
         if self.device.backend != "gloo":  # whose messages describe themselves
             self.interpreter.host.context.steady = compiled.steady_edges
+        self._idle = self._idle_interpreter(at, backend)
         self._read = dict.fromkeys(name for op in ops for name in op.inputs)
         self.rank = compiled.plan.layout.mesh.rank_at(at)
         self.spans: list[Span] = []  # of the latest step, by `time.perf_counter`
@@ -94,11 +95,10 @@ class Runner:
             del self.interpreter.values[name]  # `last_step` reads only those
         return {name: array for name, array in found.items() if array is not None}
 
-    def split_of(self, name: str) -> Split | None:
-        """If `run` returns only this tensor rank's part of a value."""
-        return self.program.splits.get(
-            name if name in self.program.state else self._source_of(name) or ""
-        )
+    def sharding_of(self, name: str) -> Sharding:
+        """That of what `run` returns for a value."""
+        is_state = name in self.program.state
+        return self.program.sharding_of(name if is_state else self._source_of(name) or "")
 
     def take_over(self, other: "Runner") -> None:
         """Shares the gradients' memory with the runner of the step before."""
@@ -109,12 +109,18 @@ class Runner:
         self._run(SectionKey(Section.BEGIN), "the start of the step", keep)
         for index, frame in enumerate(frames):
             self._run(SectionKey(Section.COUNT), "counting the batch", keep, index, frame)
+        empty = range(len(frames), self.compiled.plan.settings.accumulate_steps)
+        idle_frames = {index: Frame(self.interpreter.given) for index in empty if self._idle}
+        for frame in idle_frames.values():
+            self._run_idle(SectionKey(Section.COUNT), "counting the batch", frame)
         self._run(SectionKey(Section.TOTAL), "counting the batch", keep)
         for key, index, task in self._order:
             if key.section == Section.WHOLE:
                 self._run(key, "the ops on the whole batch", keep)
             elif index < len(frames):
                 self._run(key, task, keep, index, frames[index])
+            elif idle_frames:
+                self._run_idle(key, task, idle_frames[index])
         for section in AFTER_TASKS:
             has_rows = frames or self.compiled.phases.metrics.across_replicas
             if has_rows or section != Section.METRICS:
@@ -147,6 +153,28 @@ class Runner:
                 raise
             end = time.perf_counter()
             self.spans.append(Span(self.rank, str(key.section), key.stage, micro_batch, start, end))
+
+    def _idle_interpreter(self, at: Axes, backend: Backend) -> Interpreter | None:
+        """For empty micro-batches, if other replicas wait for this one in them."""
+        program, sections = self.program, self.interpreter.sections
+        route = [
+            SectionKey(Section.COUNT),
+            *(task.section_key for task in program.orders[at.pipeline]),
+        ]
+        units = (unit for key in dict.fromkeys(route) for unit in sections.get(key, ()))
+        given = [*self.compiled.batch_inputs, ROWS, *ROW_SCALARS]
+        rings = {ring.id: ring for ring in program.rings if at.pipeline in ring.pipeline_ranks}
+        ops = idle_version([op for unit in units for op in unit.ops], given, rings).ops
+        if not ops:
+            return None
+        idle = Interpreter(sections_of(with_syncs(ops, program)), program.state, backend)
+        idle.values, idle.host = self.interpreter.values, self.interpreter.host
+        return idle
+
+    def _run_idle(self, key: SectionKey, task: str, frame: Frame) -> None:
+        assert self._idle is not None
+        self._idle.host.context.task = task
+        self._idle.run(key, frozenset(), frame)
 
     def _bounds(self, start: int, stop: int) -> tuple[int, int, int]:
         """Where some of this replica's rows lie among those that share a gradient."""

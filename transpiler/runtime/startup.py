@@ -11,7 +11,6 @@ from passes.errors import TranspileError
 from passes.ir import Op, Program
 from passes.ops.inserted import COMMUNICATION, SYNCS
 from passes.sections import Section, SectionKey, name_stages
-from passes.splits import Split
 from transpiler.bindings import pir, tensors
 from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.cluster import session
@@ -21,8 +20,8 @@ from transpiler.runtime import freshness
 from transpiler.runtime.handshake import check_same_program
 from transpiler.runtime.interpreter import Backend, Interpreter
 from transpiler.runtime.pipeline import Pipeline
+from transpiler.runtime.regions import Region
 from transpiler.runtime.rings import aborting_on_error, open_rings
-from transpiler.runtime.tensor_parts import part_of
 from transpiler.runtime.units import units_of
 
 _ATTRIBUTE = "_transpiler_startup"  # on the user's startup program
@@ -65,19 +64,21 @@ class Startup:
                 tensors.release(scope, name)
 
     def _keep_parts(self, scope: Scope) -> None:
-        splits: dict[str, Split | None] = {}
-        for program in (pipeline.program for pipeline in self.pipelines):
+        regions: dict[str, Region] = {}
+        for pipeline in self.pipelines:
+            program = pipeline.program
             for name in (n for n, state in program.state.items() if state.kind != "optimizer"):
-                if splits.setdefault(name, program.splits.get(name)) != program.splits.get(name):
+                sharding, shape = program.sharding_of(name), program.types[name].shape
+                region = Region.held(sharding, pipeline.here.at, shape)
+                if regions.setdefault(name, region) != region:
                     raise TranspileError(
                         f"Two programs share `{name}`, but split it over tensor ranks in different "
                         "ways. Train them as one program, with a list of optimizers, or leave "
                         "tensor_degree out."
                     )
-        for name, split in splits.items():
-            if split and (whole := tensors.find(scope, name)) is not None:
-                part = next(p.here.at.tensor for p in self.pipelines if name in p.program.splits)
-                array = part_of(tensors.to_array(whole), split, part)
+        for name, region in regions.items():
+            if region.cuts and (whole := tensors.find(scope, name)) is not None:
+                array = region.of(tensors.to_array(whole)).copy()
                 tensors.store(scope, name, tensors.from_array(array, accelerator().place))
 
 
@@ -94,7 +95,7 @@ def start(pipeline: Pipeline, scope: Scope, given: Collection[str] = ()) -> None
 def initialise(pipeline: Pipeline, scope: Scope, names: Collection[str]) -> None:
     """Gives some state its first values, in a scope that has been started. It needs no peer."""
     if ops := needed_for([op for op in _own_ops(pipeline) if not _is_transfer(op)], names):
-        lowering = Lowering.of(pipeline.program, pipeline.imported, pipeline.here.at.tensor)
+        lowering = Lowering.of(pipeline.program, pipeline.imported, pipeline.here.at)
         run_once(ops, pipeline.program, Backend(lowering, scope, {}, accelerator()))
 
 
@@ -113,8 +114,7 @@ def run_once(ops: Iterable[Op], program: Program, backend: Backend) -> None:
 
 
 def _own_ops(pipeline: Pipeline) -> list[Op]:
-    at = pipeline.here.at
-    return [op for op in pipeline.program.startup if op.rank == at.pipeline and op.runs_on(at.data)]
+    return [op for op in pipeline.program.startup if op.rank == pipeline.here.at.pipeline]
 
 
 def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
@@ -127,7 +127,7 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
     ids = channels.exchange(here.world, "the startup program", pipeline.id, "startup")
     check_same_program(here.world, ids)
     groups = open_rings(pipeline.compiled, here.world)
-    lowering = Lowering.of(program, pipeline.imported, here.at.tensor)
+    lowering = Lowering.of(program, pipeline.imported, here.at)
     with aborting_on_error():
         run_once(ops, program, Backend(lowering, scope, groups, accelerator()))
     here.scope, here.last_runner, here.runners = scope, None, {}

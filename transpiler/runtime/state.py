@@ -6,24 +6,27 @@ from typing import Any
 import numpy as np
 
 from passes.errors import CheckpointError, TranspileError
-from passes.ir import Program
+from passes.ir import Program, Type
 from passes.mesh import Mesh
+from passes.sharding import Sharding
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.executor import Scope
+from transpiler.cluster import session
 from transpiler.devices import accelerator
 from transpiler.runtime import freshness
+from transpiler.runtime.regions import joined
 from transpiler.runtime.runner import Runner
 
 
 class RankState:
     def __init__(self, program: Program, mesh: Mesh, rank: int) -> None:
         self.rank, self.at, self._program = rank, mesh.coordinates(rank), program
-        self.world = mesh.ranks()
+        self._mesh, self.world = mesh, mesh.ranks()
         self.replicas = [mesh.ranks(data=[replica]) for replica in range(mesh.data)]
         self.own_replica = self.replicas[self.at.data]
         self.tensor_ring = mesh.along(rank, "tensor")
-        self.types = program.types_on(self.at.tensor)  # of what this rank has
+        self.types = program.types_on(self.at)  # of what this rank has
         self.scope: Scope | None = None  # where the startup program ran
         self.steps = self.evaluations = 0  # taken so far
         self.was_fed = False  # for training
@@ -31,9 +34,6 @@ class RankState:
         self.runners: dict[Any, Runner] = {}  # bound to the scope's variables
         self.last_runner: Runner | None = None  # of the latest training step
         self.last_seconds = 0.0
-        shards = [shard for parts in program.shards.values() for shard in parts]
-        own = {shard.name for shard in shards if shard.replica == self.at.data}
-        self._on_other_replicas = {*program.shards, *(shard.name for shard in shards)} - own
         weights = {name for name, state in program.state.items() if state.kind != "optimizer"}
         self.held = frozenset(filter(self.holds, weights))
         changed = weights.intersection(name for op in program.ops for name in op.overwrites)
@@ -42,11 +42,17 @@ class RankState:
 
     def holds(self, name: str) -> bool:
         """Whether this rank's scope has a tensor of that name."""
-        holders = self._program.holders.get(name, ())
-        return self.at.pipeline in holders and name not in self._on_other_replicas
+        return self.at.pipeline in self._program.sharding_of(name).pipeline
 
     def holds_whole(self, name: str) -> bool:
-        return self.holds(name) and name not in self._program.splits
+        return self.holds(name) and not self._program.sharding_of(name).is_sharded
+
+    def gathered(self, part: np.ndarray, sharding: Sharding, type: Type, task: str) -> np.ndarray:
+        """The whole array, on the host. All the ranks that have parts of it call this."""
+        ranks = self._mesh.along(self.rank, *(axis for axis, _ in sharding.shards()))
+        found = session.current().channels.gather_arrays(ranks, "their parts", {"": part}, task)
+        parts = {rank: arrays[""] for rank, arrays in zip(ranks, found)}
+        return joined(parts, sharding, self._mesh, type.shape)
 
     def tear(self) -> None:
         self.is_torn = True

@@ -1,12 +1,13 @@
 """One step on this rank, of training or of evaluation."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from passes.errors import TranspileError
+from passes.sharding import Sharding
 from transpiler.bindings import pir, tensors
 from transpiler.bindings.arrays import converted
 from transpiler.bindings.executor import Scope
@@ -21,7 +22,6 @@ from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.pipeline import Names, Pipeline
 from transpiler.runtime.rings import aborting_on_error, open_rings
 from transpiler.runtime.runner import Runner, Step
-from transpiler.runtime.tensor_parts import gathered
 from transpiler.runtime.whole_steps import running
 
 
@@ -107,15 +107,12 @@ def run_step(
             tensors.store(here.scope, name, tensors.from_array(array, accelerator().place))
         # Negative step numbers keep an evaluation's draws apart from those of training.
         number = here.steps if trains else -here.evaluations
-        ring = [by_rank[rank] for rank in here.tensor_ring]
-        splits = {
-            n: split for hello in ring for n in hello["fetches"] if (split := runner.split_of(n))
-        }
-        seeds = hellos.all[0]["seed"], ring[0]["seed"]
+        seeds = hellos.all[0]["seed"], by_rank[here.tensor_ring[0]]["seed"]
         step = Step(arrays, batch, number, *seeds, (pipeline.id, variant))
-        found = runner.run(step, [*wanted, *splits])
-        parts = {name: found[name] for name in sorted(splits) if name in found}
-        found |= gathered(parts, splits, here.tensor_ring, "fetching")
+        asked = {name for hello in hellos.all for name in hello["fetches"]}
+        shardings = {n: each for n in sorted(asked) if (each := runner.sharding_of(n)).is_sharded}
+        found = runner.run(step, [*wanted, *shardings])
+        found |= _gathered(found, shardings, pipeline)
         if batch.has_empty_replica:
             found = borrow_means(found, runner.compiled, here.rank, batch.rows)
     amp = pipeline.settings.amp_configs
@@ -125,6 +122,19 @@ def run_step(
     return [found.get(name) for name in wanted]
 
 
+def _gathered(
+    found: Mapping[str, np.ndarray], shardings: Mapping[str, Sharding], pipeline: Pipeline
+) -> dict[str, np.ndarray]:
+    """The whole arrays of the values of which this rank has found a part."""
+    return {
+        name: pipeline.here.gathered(
+            found[name], sharding, pipeline.program.types[name], "fetching"
+        )
+        for name, sharding in shardings.items()
+        if name in found
+    }
+
+
 def _runner(pipeline: Pipeline, key: tuple[Names, Names, bool], ranks: Sequence[int]) -> Runner:
     here = pipeline.here
     if key not in here.runners:
@@ -132,7 +142,7 @@ def _runner(pipeline: Pipeline, key: tuple[Names, Names, bool], ranks: Sequence[
         if compiled is not pipeline.compiled and not compiled.program.given:
             unpipelined.note(pipeline, compiled)  # the feed has shown other inputs to have rows
         groups, test_mode = open_rings(compiled, ranks), not key[2]
-        lowering = Lowering.of(compiled.program, pipeline.imported, here.at.tensor, test_mode)
+        lowering = Lowering.of(compiled.program, pipeline.imported, here.at, test_mode)
         backend = Backend(lowering, here.scope, groups, accelerator())
         here.runners[key] = Runner(compiled, here.at, backend)
     return here.runners[key]

@@ -10,8 +10,8 @@ from transpiler.bindings import eager_memory, tensors
 from transpiler.bindings.executor import Scope
 from transpiler.bindings.tensors import Tensor
 from transpiler.checkpoint.holdings import LocalTensor
-from transpiler.checkpoint.regions import Region
 from transpiler.devices import accelerator
+from transpiler.runtime.regions import Region
 from transpiler.training.shares import WHOLE, Share
 
 

@@ -11,8 +11,8 @@ from passes.ir import Type
 from transpiler.bindings import eager, tensors
 from transpiler.bindings.arrays import array_dtype, converted
 from transpiler.bindings.tensors import Tensor
-from transpiler.checkpoint.regions import Region
 from transpiler.devices import accelerator
+from transpiler.runtime.regions import Region
 
 _TILE = 256  # rows and columns. Each tile has a generator of its own.
 
@@ -56,7 +56,7 @@ def _drawn_in_tiles(
         rows, columns = (
             (n * _TILE, min(n * _TILE + _TILE, size)) for n, size in zip(place, type.shape)
         )
-        tile = Region(rows, (1, (columns,)))
+        tile = Region(((0, (rows,)), (1, (columns,))))
         values = draw(np.random.default_rng([entropy, *place]), tile.shape_in(type.shape), attrs)
         for own, theirs in region.shared_with(tile, type.shape):
             array[own] = converted(values[theirs], type.dtype)

@@ -1,4 +1,4 @@
-"""Where a trainer's state lies while it is saved, loaded or read as a whole."""
+"""Where a trainer's state is while it is saved, loaded or read as a whole."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from passes.ir import Program, State, Type
+from passes.sharding import Sharding
 from transpiler.checkpoint.holdings import optimizer_keys
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.state import RankState
@@ -14,14 +15,13 @@ from transpiler.tracing.weights import LayerWeights
 from transpiler.training.optimizer_state import stem_of
 from transpiler.training.shares import Share
 
-_TABLES = ("state", "types", "holders", "shards", "splits")
+_TABLES = ("state", "types", "shardings")
 Kept = Mapping[str, tuple[str, Type]]  # the kind and the type of each tensor, by its key
 
 
 def names_by_key(program: Program) -> dict[str, str]:
-    """Of a program's state, without the pieces that sharding makes."""
-    pieces = {s.name for name, shards in program.shards.items() for s in shards if s.name != name}
-    names = program.state.keys() - pieces
+    """Of a program's state."""
+    names = program.state
     keys = optimizer_keys(name for name in names if program.state[name].kind == "optimizer")
     return {keys.get(name, name): name for name in sorted(names)}
 
@@ -38,8 +38,8 @@ def state_only(program: Program) -> Program:
 class Home(Pipeline):
     """A trainer's first pipeline, with all the state that the trainer has now. It does not run.
 
-    A tensor lies as in the earliest of the programs that has it. Those that are `everywhere` are
-    whole on each rank, and any other lies with its parameter or on the first rank.
+    A tensor is sharded as in the earliest of the programs that has it. Those that are `everywhere`
+    are whole on each rank, and any other is with its parameter or on the first rank.
     """
 
     def __init__(
@@ -58,16 +58,15 @@ class Home(Pipeline):
         for program in programs:
             for key, name in names_by_key(program).items():
                 if key in left and key not in everywhere and program.types[name] == left[key][1]:
-                    names = {name, *(shard.name for shard in program.shards.get(name, ()))}
                     for table in _TABLES:
-                        tables[table] |= _only(getattr(program, table), names)
+                        tables[table] |= _only(getattr(program, table), [name])
                     del left[key]
-        all_ranks = tuple(range(first.mesh.pipeline))
+        all_ranks, shardings = tuple(range(first.mesh.pipeline)), tables["shardings"]
         for key, (kind, type) in sorted(left.items()):  # a parameter comes before its state
-            beside = stem_of(key, tables["holders"]) if kind == "optimizer" else None
+            beside = stem_of(key, shardings) if kind == "optimizer" else None
             tables["state"][key], tables["types"][key] = State(kind), type
-            holders = tables["holders"].get(beside, (0,))
-            tables["holders"][key] = all_ranks if key in everywhere else holders
+            holders = shardings[beside].pipeline if beside else (0,)
+            shardings[key] = Sharding(all_ranks if key in everywhere else holders)
         ops = tuple(op for program in programs for op in program.ops)
         given = frozenset(key for key, (kind, _) in kept.items() if kind != "optimizer")
         self.program = replace(first.program, ops=ops, given=given, **tables)

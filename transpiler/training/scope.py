@@ -33,7 +33,6 @@ class Use:
     def __init__(self, pipeline: Pipeline, needs_all: bool) -> None:
         program, names = pipeline.program, names_by_key(pipeline.program)
         used = {name for op in program.ops for name in op.inputs}
-        used.update(name for name, shards in program.shards.items() if shards)
         self.state: Holdings = {
             key: placement
             for key, placement in holdings(pipeline).items()

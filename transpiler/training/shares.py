@@ -16,8 +16,8 @@ from transpiler.bindings import eager_access, eager_memory, pir, tensors
 from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.tensors import Tensor
 from transpiler.checkpoint.holdings import StatePlacement
-from transpiler.checkpoint.regions import Region
 from transpiler.devices import accelerator
+from transpiler.runtime.regions import Region
 
 WHOLE = Region()
 

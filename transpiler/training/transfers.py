@@ -10,8 +10,8 @@ from passes.errors import TranspileError
 from transpiler.bindings.arrays import array_dtype
 from transpiler.checkpoint.holdings import StatePlacement
 from transpiler.checkpoint.refusals import some
-from transpiler.checkpoint.regions import Region
 from transpiler.cluster import session
+from transpiler.runtime.regions import Region
 from transpiler.runtime.state import RankState
 from transpiler.training.shares import WHOLE, Change, Share
 
@@ -43,11 +43,10 @@ def move(
         given = _gathered(key, share, here.rank in givers.values(), ranks)
     if here.rank in lacking:
         type, region = share.type, new[here.rank]
-        array = np.empty(region.shape_in(type.shape), array_dtype(type.dtype))
-        for theirs, rank in givers.items():
-            for into, out_of in region.shared_with(theirs, type.shape):
-                array[into] = given[rank][out_of]
-        share.hold_array(region, array, place)
+        arrays = ((theirs, given[rank]) for theirs, rank in givers.items())
+        share.hold_array(
+            region, region.assembled(arrays, type.shape, array_dtype(type.dtype)), place
+        )
     else:
         share.narrow(new.get(here.rank))
     share.place(target)

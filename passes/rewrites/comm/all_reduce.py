@@ -1,11 +1,25 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from passes.ir import Program, Type
 from passes.mesh import TENSOR_RING, RingTable
-from passes.rewrites.builder import Builder, at
+from passes.ops.inserted import axis_of
+from passes.rewrites.builder import at
+from passes.rewrites.sharding.redistribute import Redistributor
 from passes.sections import Section
+from passes.sharding import PARTIAL, REPLICATED
+
+
+class _Kind(NamedTuple):
+    """What the accumulators in one bucket have in common."""
+
+    holders: tuple[int, ...]
+    dtype: str
+    across_replicas: bool
+    is_scattered: bool  # a replica needs only its part of the sum
+    is_split: bool  # over tensor ranks
 
 
 @dataclass(frozen=True)
@@ -16,8 +30,9 @@ class AllReduce:
     Kernels need not round alike, so tensor ranks all take the first one's gradient of a whole
     parameter.
 
-    After: begin:  a@GRAD@MERGED, b@GRAD@MERGED = zero_bucket()
-           reduce: all_reduce(a@GRAD@MERGED, b@GRAD@MERGED, ring_id=2)
+    Before: reduce: c@SHARD = reshard(c)
+    After:  begin:  a, b = zero_bucket()    c = fill_constant(0)
+            reduce: all_reduce(a, b, ring_id=2)    c@SHARD = reduce_scatter(c, ring_id=2)
     """
 
     replicas: int
@@ -25,39 +40,69 @@ class AllReduce:
     wire_dtype: str | None = None
 
     def __call__(self, program: Program) -> Program:
-        groups: dict[tuple[tuple[int, ...], bool, str, bool], list[str]] = defaultdict(list)
+        out, table = Redistributor(program, "data"), RingTable(program.rings)
+        gradients, accumulators = set(program.gradients.values()), {}
+        for op in program.ops:
+            if axis_of(op) == "data" and op.outputs[0] in gradients:
+                accumulators[op.outputs[0]] = op.inputs[0]
+            else:
+                out.ops.append(op)
+        groups: dict[_Kind, list[str]] = defaultdict(list)
         for parameter, gradient in program.gradients.items():
-            across = self.replicas > 1 and not program.state[parameter].distributed
-            dtype = program.types[gradient].dtype
-            groups[program.holders[parameter], across, dtype, gradient in program.splits].append(
-                gradient
+            kind = _Kind(
+                program.holders[parameter],
+                program.types[gradient].dtype,
+                self.replicas > 1 and not program.is_distributed(parameter),
+                gradient in accumulators,
+                program.sharding_of(gradient).tensor is not REPLICATED,
             )
-
-        out, table = Builder(program, program.ops), RingTable(program.rings)
+            groups[kind].append(gradient)
         # Shared weights come last, since they must wait for the slowest of their ranks.
-        ordered = sorted(groups.items(), key=lambda group: len(group[0][0]))
-        has_tensor_ranks = any(ring.id == TENSOR_RING for ring in program.rings)
-        for (holders, across, dtype, is_split), names in ordered:
-            ring_id = table.joining(holders, across)
-            narrow = across and self.wire_dtype and dtype == "float32"
-            attrs = {"ring_id": ring_id} | ({"wire_dtype": self.wire_dtype} if narrow else {})
-            for bucket in buckets(names, out.types, self.bucket_bytes):
-                for rank in holders:
-                    begin, end = at(rank, Section.BEGIN), at(rank, Section.REDUCE)
-                    if len(bucket) > 1:
-                        out.ops.append(begin.beside("zero_bucket", (), *bucket))
-                    else:
-                        out.zeros(begin, bucket[0], out.types[bucket[0]])
-                    if ring_id is not None:
-                        out.ops.append(end.beside("all_reduce", bucket, *bucket, **attrs))
-                    if has_tensor_ranks and not is_split:
-                        first = {"ring_id": TENSOR_RING, "root": 0}
-                        out.ops.append(end.beside("broadcast", bucket, *bucket, **first))
+        for kind in sorted(groups, key=lambda kind: len(kind.holders)):
+            for bucket in buckets(groups[kind], out.types, self.bucket_bytes):
+                sources = [accumulators.get(name, name) for name in bucket]
+                for rank in kind.holders:
+                    _clear(rank, sources, out)
+                    self._sum(rank, sources, bucket, kind, table, out)
         if program.scaling.divisor:
             for parameter, gradient in program.gradients.items():
                 for rank in program.holders[parameter]:
                     out.update(at(rank, Section.REDUCE), "ratio", gradient, program.scaling.divisor)
         return out.finish(rings=tuple(table.rings))
+
+    def _sum(
+        self,
+        rank: int,
+        sources: list[str],
+        results: list[str],
+        kind: _Kind,
+        table: RingTable,
+        out: Redistributor,
+    ) -> None:
+        where = at(rank, Section.REDUCE)
+        attrs: dict[str, Any] = {}
+        if kind.across_replicas and self.wire_dtype and kind.dtype == "float32":
+            attrs["wire_dtype"] = self.wire_dtype
+        if kind.is_scattered:
+            for name in sources:
+                out.note(where, name, PARTIAL)
+            out.redistribute(where, sources, {name: out.shards[name] for name in results}, **attrs)
+            if (tied := table.joining(kind.holders, across_replicas=False)) is not None:
+                out.ops.append(where.beside("all_reduce", results, *results, ring_id=tied))
+        elif (ring_id := table.joining(kind.holders, kind.across_replicas)) is not None:
+            out.add_up(where, *results, ring_id=ring_id, **attrs)
+        if not kind.is_split and any(ring.id == TENSOR_RING for ring in table.rings):
+            out.ops.append(
+                where.beside("broadcast", results, *results, ring_id=TENSOR_RING, root=0)
+            )
+
+
+def _clear(rank: int, names: list[str], out: Redistributor) -> None:
+    where = at(rank, Section.BEGIN)
+    if len(names) > 1:
+        out.ops.append(where.beside("zero_bucket", (), *names))
+    else:
+        out.zeros(where, names[0], out.types[names[0]])
 
 
 def buckets(names: list[str], types: Mapping[str, Type], limit: int) -> Iterator[list[str]]:

@@ -21,7 +21,7 @@ class Broadcast:
         groups: dict[tuple[tuple[int, ...], bool], list[str]] = defaultdict(list)
         for name, state in program.state.items():
             if state.kind != "optimizer" and name in initialised:
-                across = self.replicas > 1 and not state.distributed
+                across = self.replicas > 1 and not program.is_distributed(name)
                 groups[program.holders[name], across].append(name)
         startup, table = list(program.startup), RingTable(program.rings)
         for (holders, across), names in groups.items():
@@ -35,7 +35,7 @@ class Broadcast:
             held = (
                 name for (holders, _), names in groups.items() if rank in holders for name in names
             )
-            whole = [name for name in held if name not in program.splits]
+            whole = [name for name in held if not program.sharding_of(name).is_sharded]
             for bucket in map(tuple, buckets(whole, program.types, self.bucket_bytes)):
                 startup.append(Op("broadcast", bucket, bucket, attrs, rank=rank))
         return replace(program, startup=tuple(startup), rings=tuple(table.rings))

@@ -2,7 +2,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from passes.ir import Op, Program
-from passes.mesh import TENSOR_RING
 from passes.ops.inserted import COLLECTIVES, COMMUNICATION
 from passes.rewrites.builder import at
 from passes.sections import Section
@@ -27,11 +26,11 @@ class SyncStreams:
             at(rank, Section.REDUCE).beside("c_sync_comm_stream", (), ring_id=ring_id)
             for rank, ring_id in sorted(used)
         ]
-        ops = [*_with_syncs(program.ops, program), *drained]
-        return program.with_ops(ops, startup=tuple(_with_syncs(program.startup, program)))
+        ops = [*with_syncs(program.ops, program), *drained]
+        return program.with_ops(ops, startup=tuple(with_syncs(program.startup, program)))
 
 
-def _with_syncs(ops: Iterable[Op], program: Program) -> list[Op]:
+def with_syncs(ops: Iterable[Op], program: Program) -> list[Op]:
     synced: list[Op] = []
     in_flight: dict[tuple[int, str | None], list[Op]] = {}
 
@@ -59,14 +58,11 @@ def _with_syncs(ops: Iterable[Op], program: Program) -> list[Op]:
 def _continues(run: list[Op], op: Op) -> bool:
     if op.type not in COLLECTIVES or op.attrs["ring_id"] != run[0].attrs["ring_id"]:
         return False
-    is_elsewhere = (op.stage, op.replica) != (run[0].stage, run[0].replica)
-    if is_elsewhere and op.attrs["ring_id"] == TENSOR_RING:
+    if op.section_key != run[0].section_key:
         return False
     names = set(op.inputs)
     return all(names.isdisjoint(earlier.outputs) for earlier in run)
 
 
 def _sync(call: Op, type: str, names: tuple[str, ...], **attrs: int) -> Op:
-    return replace(
-        call.beside(type, names, *names, **attrs), peer_stage=call.peer_stage, replica=call.replica
-    )
+    return replace(call.beside(type, names, *names, **attrs), peer_stage=call.peer_stage)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import producers
 from passes.ir import Op, Program, Trait
+from passes.mesh import FIRST
 from passes.ops.dims import Types
 from passes.ops.fast_forms import has_fast_form, pieces_of, tiled_axis
 
@@ -22,7 +23,7 @@ class FastForms:
     """
 
     def __call__(self, program: Program) -> Program:
-        makers, types = producers(program.ops), program.types_on(0)
+        makers, types = producers(program.ops), program.types_on(FIRST)
         return program.with_ops(
             replace(op, traits=op.traits | {Trait.FAST_FORM})
             if has_fast_form(op, program.types, makers) and _pays(op, types)

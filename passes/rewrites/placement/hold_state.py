@@ -3,6 +3,7 @@ from dataclasses import dataclass, replace
 
 from passes.errors import TranspileError
 from passes.ir import OPTIMIZE, Op, Program
+from passes.sharding import placed
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class HoldState:
             elif state.kind != "optimizer":
                 marked = state.stage is not None and 0 <= state.stage < len(program.placement)
                 holders[name] = (program.placement[state.stage or 0] if marked else 0,)
-        return replace(program, holders=holders)
+        return replace(program, shardings=placed(program.shardings, "pipeline", holders))
 
 
 def _refuse_divided(name: str, writer: Op, users: dict[int, Op], program: Program) -> None:

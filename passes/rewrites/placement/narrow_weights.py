@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from passes.ir import OPTIMIZE, Op, Program, Trait, Type
 from passes.ops.registry import forward_rule_of, rule_of
@@ -23,7 +23,7 @@ class NarrowWeights:
             for name in program.state.keys() - changing
             if program.types[name].dtype == "float32" and program.types[name].shape
         }
-        out, ops, splits = Builder(program), [], dict(program.splits)
+        out, ops, shardings = Builder(program), [], dict(program.shardings)
         made: set[tuple[int, str]] = set()
         for op in program.ops:
             copies = {n: f"{n}@NARROW" for n in op.inputs if n in masters and _is_product(op)}
@@ -32,10 +32,11 @@ class NarrowWeights:
                     made.add((rank, name))
                     type = Type(self.dtype, program.types[name].shape)
                     out.add(at(rank, Section.BEGIN), "convert", [name], copy, type)
-                    splits.update({copy: splits[name]} if name in splits else {})
+                    if program.sharding_of(name).is_sharded:
+                        shardings[copy] = replace(shardings[name], pipeline=())
             ops.append(op.reading(copies))
         out.ops += ops
-        return out.finish(splits=splits)
+        return out.finish(shardings=shardings)
 
 
 def _is_product(op: Op) -> bool:

@@ -26,7 +26,8 @@ class SeedRandom:
             # A stack does not outlast a seeding, so its maker and its user share the maker's.
             at = _maker_of_stack(op, ops, program) if op.random else len(ops)
             if op.random and not (at < len(ops) and ops[at].random):
-                apart = {} if program.splits.keys().isdisjoint(op.outputs) else {"split": True}
+                is_split = any(program.sharding_of(name).is_sharded for name in op.outputs)
+                apart = {"split": True} if is_split else {}
                 stream = self.streams.get(op.key)
                 ops.insert(at, op.beside("seed", (), stream=stream, shared=op.draws_once, **apart))
             ops.append(op)

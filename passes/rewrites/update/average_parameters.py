@@ -31,7 +31,7 @@ class AverageParameters:
         # The holders of a tied parameter reduce equal buckets, and so round alike.
         groups: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for parameter in program.gradients:
-            if not program.state[parameter].distributed:
+            if not program.is_distributed(parameter):
                 groups[program.holders[parameter]].append(parameter)
         out = Builder(program, program.ops)
         for rank in range(program.ranks):

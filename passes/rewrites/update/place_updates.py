@@ -8,6 +8,7 @@ from passes.ir import Op, Program, Type
 from passes.mesh import PIPELINE_RING, REPLICAS_RING
 from passes.rewrites.builder import Builder, at
 from passes.sections import Section
+from passes.sharding import placed
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class PlaceUpdates:
         everyone = range(program.ranks)
         rest = [name for name in program.state if name not in program.holders]
         added = {name: tuple(sorted(holders.get(name, everyone))) for name in rest}
-        return out.finish(holders={**program.holders, **added})
+        return out.finish(shardings=placed(program.shardings, "pipeline", added))
 
     def _global_sum(self, op: Op, parameter_of: dict[str, str], out: Builder) -> None:
         program, (result,) = out.program, op.outputs
@@ -56,7 +57,7 @@ class PlaceUpdates:
         own: dict[int, list[str]] = defaultdict(list)  # of parameters that differ between replicas
         for name in op.inputs:
             parameter = parameter_of.get(name)
-            apart = parameter and program.state[parameter].distributed and self.replicas > 1
+            apart = parameter and program.is_distributed(parameter) and self.replicas > 1
             first_holder = program.holders[parameter][0] if parameter else 0
             (own if apart else common)[first_holder].append(name)
         for rank in range(program.ranks):
@@ -72,7 +73,7 @@ class PlaceUpdates:
 
     def _share(self, name: str, op: Op, parameter: str, shared: set[str], out: Builder) -> None:
         program = out.program
-        apart = program.state[parameter].distributed and self.replicas > 1
+        apart = program.is_distributed(parameter) and self.replicas > 1
         if name in program.state or name in program.gradients.values() or op.overwrites or apart:
             raise TranspileError(
                 f"The optimizer's `{op.type}` works on `{parameter}` and on parameters of other "

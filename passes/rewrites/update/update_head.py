@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from passes.ir import Op, Program, State, Type
 from passes.sections import Section
+from passes.sharding import Sharding
 
 
 def at_head_of_update(ops: Iterable[Op], head: Iterable[Op]) -> list[Op]:
@@ -19,12 +20,14 @@ def with_state(program: Program, added: Iterable[tuple[str, Type, float, str | N
 
     Every rank holds state that goes with no parameter.
     """
-    types, state, holders = dict(program.types), dict(program.state), dict(program.holders)
+    types, state, shardings = dict(program.types), dict(program.state), dict(program.shardings)
     startup = list(program.startup)
     for name, type, value, parameter in added:
         types[name] = type
-        state[name] = State("optimizer", parameter is not None and state[parameter].distributed)
-        holders[name] = holders[parameter] if parameter else tuple(range(program.ranks))
+        state[name] = State("optimizer")
+        shardings[name] = (
+            shardings[parameter] if parameter else Sharding(tuple(range(program.ranks)))
+        )
         fill = Op("fill_constant", (), (name,), {"value": value})
-        startup += [replace(fill, rank=rank) for rank in holders[name]]
-    return replace(program, types=types, state=state, holders=holders, startup=tuple(startup))
+        startup += [replace(fill, rank=rank) for rank in shardings[name].pipeline]
+    return replace(program, types=types, state=state, shardings=shardings, startup=tuple(startup))

@@ -31,7 +31,7 @@ def trains(make, optimizer=layers.sgd, batch=text, **options):
     options = {"tensor_degree": 2, "pipeline_degree": 1, "tolerance": 5e-4, **options}
     trainer, reference = layers.assert_trains_as_eager(make, batch, optimizer, **options)
     pipeline = Pipeline.find(trainer)
-    here, splits = pipeline.here, pipeline.program.splits
+    here, splits = pipeline.here, pipeline.program.shards_on("tensor")
     own = {name: here.read(name).tobytes().hex() for name in here.held if name not in splits}
     copies = WORLD.all_gather(own)
     assert all(copies[rank] == own for rank in here.tensor_ring)

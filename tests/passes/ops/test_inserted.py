@@ -37,8 +37,8 @@ def test_each_op_is_either_built_or_performed_by_the_host():
         ("F y: float32[] = fill_constant(value=0.0)", "F m, s = fill_constant(value=0.0)"),
         ("F m, s = all_reduce(m, s, ring_id=2)", "F s, m = all_reduce(m, s, ring_id=2)"),
         (
-            "F y: float32[2,4] = take_rows(m, start=1, stop=3)",
-            "F y: float32[3,4] = take_rows(m, start=1, stop=3)",
+            "F y: float32[4,4] = reshard(m, axis='data')",
+            "F y: float32[2,4] = reshard(m, axis='data')",
         ),
     ],
 )

@@ -1,11 +1,11 @@
 """The passes that insert transfers, collectives and syncs."""
 
-from passes.ir import State
 from passes.mesh import Mesh, Ring
 from passes.rewrites.comm.all_reduce import AllReduce
 from passes.rewrites.comm.broadcast import Broadcast
 from passes.rewrites.comm.send_recv import SendRecv
 from passes.rewrites.comm.sync_streams import SyncStreams
+from passes.sharding import OWN, Sharding, placed
 from tests.support.text_ir import lines, parse_ops, program, show
 
 
@@ -38,14 +38,14 @@ def test_a_rank_gets_a_value_once_and_none_from_itself():
 
 
 def two_by_two(**fields):
+    holders = {"a": (0,), "b": (0,), "t": (0, 1), "d": (1,)}
     return program(
         "update a = f(da, db, dt, dd)",
         "a b t d",
         ranks=2,
         replicas=2,
-        state={"d": State("parameter", distributed=True)},
         gradients={name: f"d{name}" for name in "abtd"},
-        holders={"a": (0,), "b": (0,), "t": (0, 1), "d": (1,)},
+        shardings=placed({"d": Sharding(data=OWN)}, "pipeline", holders),
         **fields,
     )
 

@@ -11,6 +11,7 @@ from passes.rewrites.placement.place_stages import PlaceStages
 from passes.rewrites.placement.place_startup import PlaceStartup
 from passes.rewrites.update.place_updates import PlaceUpdates
 from passes.settings import Settings
+from passes.sharding import Sharding
 from tests.support.text_ir import lines, parse_ops, program, show
 
 
@@ -84,7 +85,10 @@ def test_a_global_norm_counts_a_shared_parameter_once():
         update t = sgd_(t, ct) {rank=1}
     """
     scalars = dict.fromkeys(("nt", "nv", "norm"), Type("float32"))
-    fields = {"gradients": {"t": "dt", "v": "dv"}, "holders": {"t": (0, 1), "v": (1,)}}
+    fields = {
+        "gradients": {"t": "dt", "v": "dv"},
+        "shardings": {"t": Sharding((0, 1)), "v": Sharding((1,))},
+    }
     assert show(PlaceUpdates(1)(program(before, "t v", 2, types=scalars, **fields)).ops) == lines(
         after
     )
@@ -93,7 +97,15 @@ def test_a_global_norm_counts_a_shared_parameter_once():
 def test_every_rank_draws_all_initial_values_but_keeps_its_own():
     startup = parse_ops("F a = uniform()\nF b = uniform()\nF c = full()")
     holders = {"a": (0,), "b": (1,), "c": (1,)}
-    placed = PlaceStartup()(program("F[0] y = f(x)", "a b c", 2, startup=startup, holders=holders))
+    placed = PlaceStartup()(
+        program(
+            "F[0] y = f(x)",
+            "a b c",
+            2,
+            startup=startup,
+            shardings={name: Sharding(ranks) for name, ranks in holders.items()},
+        )
+    )
     outputs = [[op.outputs[0] for op in placed.startup if op.rank == rank] for rank in (0, 1)]
     assert outputs == [["a", "b@DROPPED"], ["a@DROPPED", "b", "c"]]
 

@@ -8,10 +8,11 @@ import pytest
 from paddle import nn
 from paddle.static import data
 
-from passes.analysis.tensor.summary import too_little
+from passes.analysis.sharding.summary import too_little
 from passes.errors import VerificationError
-from passes.mesh import TENSOR_RING
-from passes.rewrites.tensor.conversions import Conversions
+from passes.mesh import TENSOR_RING, Axes
+from passes.rewrites.sharding.redistribute import Redistributor
+from passes.sharding import Shard, placed
 from passes.verifier import verify
 from tests.support import models as m
 from tests.support.blocks import AWKWARD, SPELLINGS
@@ -38,11 +39,13 @@ def test_a_block_takes_two_allreduces_each_way(name):
     job = language_model(SPELLINGS[name])
     # The embedding and the cross entropy add one each, and the head one backward.
     assert (len(allreduces(job, "F")), len(allreduces(job, "BW"))) == (4, 3)
-    held = job.program.types_on(1)
+    held = job.program.types_on(Axes(0, 0, 1))
     made = (name for op in job.program.ops for name in op.outputs if name)
     assert not [name for name in made if held[name].shape[-1:] == (19,)]
     matrices = [n for n in job.program.gradients if len(held[n].shape) == 2]
-    assert sum(n not in job.program.splits for n in matrices) == 2 * name.startswith("one-key")
+    assert sum(n not in job.program.shards_on("tensor") for n in matrices) == 2 * name.startswith(
+        "one-key"
+    )
 
 
 def test_heads_that_do_not_divide_are_gathered_with_the_reason():
@@ -64,8 +67,8 @@ def test_a_model_with_little_to_split_gets_a_warning():
 def test_an_op_with_no_use_for_parts_gets_the_whole():
     job = split(lambda: m.classify(paddle.cumsum(F.softmax(m.dense(m.features(), 32)), 1)))
     (softmax,) = (op for op in job.program.ops if op.type == "softmax")
-    assert softmax.inputs[0] not in job.program.splits
-    assert "linear_0.w_0" in job.program.splits
+    assert softmax.inputs[0] not in job.program.shards_on("tensor")
+    assert "linear_0.w_0" in job.program.shards_on("tensor")
 
 
 def test_a_gradient_that_is_added_up_may_be_sent_at_once():
@@ -105,25 +108,31 @@ def test_replicas_may_share_out_the_rows_of_a_split_parameter(on_rows):
     case = Case("rows", build, None, 1, 2, optimizer=m.adamw_recipe, strategy=SHARDED, tensor=2)
     program = compile_case(case).program
     updated = (op.inputs[0] for op in program.ops if op.type == "adamw_")
-    assert sum("@ROWS" in name and name in program.splits for name in updated) == 2
+    assert any(len([*program.sharding_of(name).shards()]) == 2 for name in updated)
+
+
+def test_a_value_that_is_split_on_another_dim_takes_an_all_to_all():
+    (call,) = (op for op in compiled("split-two-ways").program.ops if op.type == "all_to_all")
+    assert (call.section, call.attrs["ring_id"]) == ("F", TENSOR_RING)
 
 
 def test_a_new_name_is_not_one_that_another_pass_has_taken():
     taken = program("F y@WHOLE = f(y)")
-    assert Conversions(taken, {}).fresh("y", "WHOLE") not in taken.types
+    assert Redistributor(taken, "tensor").fresh("y", "WHOLE") not in taken.types
 
 
 def other_axis(program, name):
-    own = program.splits[name]
-    return {**program.splits, name: replace(own, axis=0, segments=(program.types[name].shape[0],))}
+    return placed(program.shardings, "tensor", {name: Shard(0, program.types[name].shape[:1], 2)})
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda p: {"splits": other_axis(p, "linear_0.w_0")}, "not split as the ranks hold it"),
+        (lambda p: {"shardings": other_axis(p, "linear_0.w_0")}, "not split as the ranks hold it"),
         (
-            lambda p: {"splits": {n: s for n, s in p.splits.items() if not n.startswith("tanh")}},
+            lambda p: {
+                "shardings": {n: s for n, s in p.shardings.items() if not n.startswith("tanh")}
+            },
             "cannot work with",
         ),
         (

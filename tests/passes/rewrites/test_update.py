@@ -1,24 +1,22 @@
 """The passes that wrap the update section, on small programs that are already placed."""
 
-from collections import Counter
 from dataclasses import replace
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from passes.analysis.partition import Update, partition
-from passes.errors import TranspileError
-from passes.ir import BACKWARD, Op, Program, Shard, State, Type
-from passes.mesh import Mesh
+from passes.ir import BACKWARD, Op, Program, State, Type
+from passes.mesh import FIRST, Mesh
 from passes.rewrites.builder import at
+from passes.rewrites.comm.all_reduce import AllReduce
 from passes.rewrites.comm.sync_streams import SyncStreams
+from passes.rewrites.sharding.optimizer import ShardUpdates
 from passes.rewrites.update.average_parameters import AverageParameters
 from passes.rewrites.update.dynamic_loss_scale import DynamicLossScale
 from passes.rewrites.update.merge_gradients import MergeGradients
-from passes.rewrites.update.shard_updates import ShardUpdates
 from passes.schedules.tasks import Schedule
 from passes.settings import AmpConfigs
+from passes.sharding import OWN, REPLICATED, Shard, Sharding
 
 BUCKET = 2**20
 
@@ -31,7 +29,7 @@ def placed(optimizer="adam_", distributed=(), **shapes):
         own = f"{name}.moment", f"{name}.power"
         types |= dict.fromkeys((name, f"{name}@G", own[0]), Type("float32", shape))
         types[own[1]] = Type("float32", (1,))
-        state |= {name: State("parameter", name in distributed)}
+        state |= {name: State("parameter")}
         state |= dict.fromkeys(own, State("optimizer"))
         startup += [Op("full", (), (each,), rank=0) for each in own]
         ops.append(at(0, "update").beside(optimizer, (name, f"{name}@G", *own), name, *own))
@@ -43,68 +41,56 @@ def placed(optimizer="adam_", distributed=(), **shapes):
         loss_gradient="seed",
         gradients={name: f"{name}@G" for name in shapes},
         schedule=Schedule((0,), ((),)),
-        holders=dict.fromkeys(state, (0,)),
+        shardings={n: Sharding((0,), OWN if n in distributed else REPLICATED) for n in state},
         rings=Mesh(data=2).standard_rings(),
     )
 
 
-def update_of(program, replica=0):
-    ops = [op for op in program.ops if op.section == "update" and op.runs_on(replica)]
-    return [" ".join((op.type, *op.inputs)) for op in ops]
+def update_of(program, section="update"):
+    return [" ".join((op.type, *op.inputs)) for op in program.ops if op.section == section]
 
 
-def test_equal_parameters_go_whole_to_a_replica_each():
-    program = ShardUpdates(2, BUCKET)(placed(a=(4, 4), b=(4, 4)))
-    assert update_of(program, 1) == ["adam_ b b@G b.moment b.power", "broadcast a", "broadcast b"]
-    assert [op.attrs["root"] for op in program.ops if op.type == "broadcast"] == [0, 1]
-    assert program.shards["b.moment"] == (Shard("b.moment", 1),)
-    assert [op.outputs for op in program.startup if op.runs_on(0)] == [("a.moment",), ("a.power",)]
+def sharded(program, replicas=2):
+    return AllReduce(replicas, BUCKET)(ShardUpdates(replicas, BUCKET)(program))
 
 
-def test_a_dominant_parameter_is_divided_by_rows():
-    program = ShardUpdates(2, BUCKET)(placed(w=(100, 4)))
-    assert update_of(program, 1) == [
-        "take_rows w",
-        "take_rows w",
-        "take_rows w@G",
-        "adam_ w@ROWS.1 w@G@ROWS.1 w.moment@ROWS.1 w.power",
-        "broadcast w@ROWS.0",
-        "broadcast w@ROWS.1",
-        "join_rows w w@ROWS.0 w@ROWS.1",
+def test_stage_1_is_a_reduce_scatter_and_an_all_gather():
+    program = sharded(placed(a=(4, 4), b=(5,), gain=(1,)))
+    assert update_of(program, "reduce") == ["reduce_scatter a@G b@G", "all_reduce gain@G"]
+    assert update_of(program) == [
+        "view_shards a b",
+        "adam_ a@SHARD a@G@SHARD a.moment a.power",
+        "adam_ b@SHARD b@G@SHARD b.moment b.power",
+        "adam_ gain gain@G gain.moment gain.power",
+        "all_gather_into a b a@SHARD b@SHARD",
     ]
-    assert program.shards == {
-        "w.moment": (Shard("w.moment@ROWS.0", 0, 0, 50), Shard("w.moment@ROWS.1", 1, 50, 100))
-    }
+    assert program.shardings["b.moment"] == Sharding((0,), data=Shard(0, (5,), 2))
+    assert not program.sharding_of("b.power").is_sharded
 
 
-def test_lamb_keeps_parameters_whole_and_distributed_ones_are_left_alone():
-    program = ShardUpdates(2, BUCKET)(placed("lamb_", distributed=["b"], a=(100, 4), b=(100, 4)))
-    assert program.shards == {name: (Shard(name, 0),) for name in ("a.moment", "a.power")}
-    assert update_of(program, 1) == ["lamb_ b b@G b.moment b.power", "broadcast a"]
+def test_the_ops_are_the_same_for_any_number_of_replicas():
+    few, many = (sharded(placed(a=(4, 4), b=(3, 512), c=(300,)), n) for n in (2, 256))
+    assert (few.startup, few.ops) == (many.startup, many.ops)
 
 
-def test_state_that_joins_parameters_is_not_sharded_in_silence():
-    program = placed(a=(4,), b=(4,))
-    joint = at(0, "update").beside("add", ("a", "b"), "both")
-    with pytest.raises(TranspileError, match=r"sharding cannot.*`add` joins"):
-        ShardUpdates(2, BUCKET)(program.with_ops([*program.ops, joint]))
+def test_lamb_gets_its_state_gathered_and_distributed_parameters_are_left_alone():
+    program = sharded(placed("lamb_", distributed=["b"], a=(100, 4), b=(100, 4)))
+    assert update_of(program, "reduce") == ["all_reduce a@G"]
+    assert update_of(program) == [
+        "all_gather a.moment",
+        "lamb_ a a@G a.moment@WHOLE a.power",
+        "reshard a.moment@WHOLE",
+        "overwrite a.moment a.moment@WHOLE@PART",
+        "lamb_ b b@G b.moment b.power",
+    ]
 
 
 @settings(derandomize=True, deadline=None)
-@given(
-    st.integers(2, 16), st.lists(st.tuples(st.integers(10, 900), st.integers(1, 99)), min_size=1)
-)
-def test_every_replica_gets_its_share(replicas, shapes):
-    shapes = {str(i): (rows * replicas + i % replicas, w) for i, (rows, w) in enumerate(shapes)}
-    updates = [Update(name, (), (), r * w, (), r) for name, (r, w) in shapes.items()]
-    loads = Counter()
-    for name, parts in partition(updates, replicas).items():
-        rows, width = shapes[name]
-        taken = [range(rows)[part.start : part.stop] for part in parts]
-        assert [row for each in taken for row in each] == list(range(rows))
-        loads.update({part.replica: len(each) * width for part, each in zip(parts, taken)})
-    share = sum(update.bytes for update in updates) / replicas
-    assert all(0.9 * share <= loads[replica] <= 1.1 * share for replica in range(replicas))
+@given(st.integers(2, 16), st.lists(st.sampled_from([1, 3, 8]), max_size=2), st.integers(320, 999))
+def test_no_replica_holds_much_more_than_its_share(replicas, leading, width):
+    program = sharded(placed(w=(*leading, width)), replicas)
+    held = program.types_on(FIRST)["w.moment"].size
+    assert held <= 1.05 * program.types["w"].size / replicas
 
 
 def test_the_features_nest_and_every_collective_is_waited_for_before_a_gate():

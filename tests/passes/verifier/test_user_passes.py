@@ -1,6 +1,6 @@
 """The verifier behind `minimize`, in a world of one."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import paddle
@@ -60,7 +60,7 @@ MALFORMED = {
     "no types": lambda program: replace(program, types={}),
     "no schedule": lambda program: replace(program, schedule=None),
     "no orders": lambda program: replace(program, orders=()),
-    "no holders": lambda program: replace(program, holders={}),
+    "no holders": lambda program: replace(program, shardings={}),
     "rings": lambda program: replace(program, rings=None),
     "unknown name": each("tanh", lambda op: [op, op.beside("relu", ["missing"], "z")]),
     "unknown key": each("tanh", lambda op: [replace(op, key=10**6)]),
@@ -102,19 +102,13 @@ def test_the_manuals_pass_is_accepted():
     assert [op.stage for op in pipeline.program.ops if op.type == "squared_l2_norm"] == [0]
 
 
-def test_a_users_pass_finds_the_compilers_marks_in_attrs():
-    peers = []
+def test_a_users_pass_sees_the_ir_that_the_compilers_own_leave():
+    seen = []
 
     def watch(program):
-        sends = [op for op in program.ops if op.type == "send_v2"]
-        peers.extend(op.attrs["peer_stage"] for op in sends)
-        assert {ring.positions for ring in program.rings if ring.pair} == {(0, 1), (1, 0)}
-        # As a pass would that makes its ops anew, from the fields that it knows.
-        known = [field.name for field in fields(Op)][:12]
-        return program.with_ops(Op(*(getattr(op, name) for name in known)) for op in program.ops)
+        seen.append(program)
+        return program
 
-    case = Case("marks", m.chain, m.vectors, 2, 2, options={"passes": [watch]})
-    program = compile_case(case).program
-    assert sorted(peers) == [0, 1]
-    untouched = compile_case(replace(case, options={})).program
-    assert program.ops == tuple(replace(op, slots=()) for op in untouched.ops)
+    case = Case("seen", m.chain, m.vectors, 2, 2, options={"passes": [watch]})
+    assert [compile_case(case).program] == seen
+    assert sorted(op.peer_stage for op in seen[0].ops if op.type == "send_v2") == [0, 1]

@@ -10,6 +10,7 @@ from passes.compile import compile_evaluation
 from passes.errors import VerificationError
 from passes.ir import Trait
 from passes.schedules.tasks import Task, Transfer
+from passes.sharding import placed
 from passes.verifier import Summary, equivalences, verify
 from tests.support import models as m
 from tests.support.harness import Case
@@ -107,6 +108,14 @@ def early_overwrite(op):
     return None
 
 
+def unsummed_norm(op):
+    return (
+        []
+        if (op.type, op.section, op.attrs.get("ring_id")) == ("all_reduce", "update", 2)
+        else None
+    )
+
+
 def ungated(op):
     return [replace(op, inputs=op.inputs[:2])] if op.type == "accumulate" else None
 
@@ -135,7 +144,8 @@ def local_overflow(op):
         ("given-weight", ungated, "is not zero"),
         ("loss-scaling", local_overflow, "condition on which rank 0 skips its update"),
         ("loss-scaling", without("skip_if"), "has 0 gates, but the strategy calls for 1"),
-        ("sharded", without("broadcast", "update"), "only some replicas"),
+        ("sharded", without("all_gather_into"), "new value of .* It has\n    given up"),
+        ("sharded", unsummed_norm, "each data rank has only a partial sum"),
     ],
 )
 def test_a_fault_is_named(name, change, message):
@@ -171,7 +181,12 @@ def test_state_stays_on_its_holders():
     correct = compiled("two-by-two")
     holders = {**correct.program.holders, "linear_0.w_0": (1,)}
     with pytest.raises(VerificationError, match="w_0`, which this rank does not hold"):
-        verify(replace(correct.program, holders=holders), correct.plan)
+        verify(
+            replace(
+                correct.program, shardings=placed(correct.program.shardings, "pipeline", holders)
+            ),
+            correct.plan,
+        )
 
 
 def test_replicas_must_start_equal():

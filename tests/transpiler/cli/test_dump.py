@@ -5,11 +5,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from passes.ir import Op, Program, Type
-from passes.mesh import Mesh
-from passes.schedules.tasks import Schedule
-from transpiler.cli.dumps.listing import list_ranks
-
 # Recorded from Paddle 3.3.1's own PipelineOptimizer, for the same model and layout.
 STOCK_RINGS = {1: [[0, 1, 2, 3]], 2: [[0, 2], [1, 3]], 20: [[0, 1], [2, 3]], 21: [[1, 0], [3, 2]]}
 STOCK_STARTUP = ["broadcast 2", "c_sync_comm_stream 2"]
@@ -142,13 +137,6 @@ def test_graphviz_draws_names_as_they_are(cli, script):
     svg = subprocess.run(["dot", "-Tsvg"], input=dot.encode(), capture_output=True, check=True)
     texts = [node.text for node in ElementTree.fromstring(svg.stdout).findall(".//{*}text")]
     assert {f"{name}.w", "send_v2, ring 20", "rank 1: replica 0, stage 1"} <= set(texts)
-
-
-def test_an_op_of_one_replica_is_only_on_its_ranks():
-    ops = [Op("sgd_", replica=r, section="update", rank=0, key=r) for r in range(2)]
-    program = Program(tuple(ops), {"w": Type("float32")}, schedule=Schedule((0,), ((),)))
-    listing = list_ranks(program, Mesh(data=2), range(2))
-    assert [rank.sections[1].ops for rank in listing.ranks] == [(ops[0],), (ops[1],)]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from passes.analysis.tensor.summary import as_json
+from passes.analysis.sharding.summary import as_json
 from passes.ir import Op
 from passes.sections import TASKS
-from transpiler.cli.dumps.listing import Listing
+from transpiler.cli.dumps.listing import Listing, shown_attrs
 
 
 def render(listing: Listing) -> str:
@@ -48,7 +48,7 @@ def _op(op: Op) -> dict[str, Any]:
         "task": op.section if op.section in TASKS else None,
         "inputs": op.inputs,
         "outputs": [name for name in op.outputs if name],
-        "attrs": _strict(op.marked_attrs),
+        "attrs": _strict(shown_attrs(op)),
         "section": op.section,
         "inserted": op.key is None,
         "source": op.source,

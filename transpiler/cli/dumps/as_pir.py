@@ -1,11 +1,13 @@
 """The dump as the PIR programs that Paddle's executor gets, with the host's ops between them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import click
 
 from passes.errors import TranspileError
 from passes.ir import OPAQUE, Program
+from passes.mesh import FIRST
 from transpiler.cli.dumps.as_text import op_line
 from transpiler.cli.dumps.listing import Listing, RankListing
 from transpiler.frontend.program import ImportedProgram
@@ -21,7 +23,8 @@ def render(listing: Listing, whole: Listing, imported: ImportedProgram) -> str:
         same = same.replace(")", ", on its own parts)") if rank.tensor_rank else same
         lines += [f"// ===== {rank.title}{same} =====", ""]
         if rank.same_as is None:
-            lowering = Lowering.of(listing.program, imported, rank.tensor_rank or 0)
+            at = replace(FIRST, data=rank.replica or 0, tensor=rank.tensor_rank or 0)
+            lowering = Lowering.of(listing.program, imported, at)
             lines += _sections(rank, unfiltered[rank.rank], listing.program, lowering)
     return "\n".join(lines).rstrip()
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from passes.analysis.tensor.summary import summary_lines
+from passes.analysis.sharding.summary import summary_lines
 from passes.ir import Op, Program
 from passes.mesh import PIPELINE_RING, REPLICAS_RING, TENSOR_RING, WORLD_RING, Ring
 from passes.ops.inserted import COMMUNICATION, TRANSFERS
 from passes.sections import Section
 from passes.text import format_call
 from transpiler.cli.dumps.folding import block_of, folded
-from transpiler.cli.dumps.listing import Issued, Listing, RankListing
+from transpiler.cli.dumps.listing import Issued, Listing, RankListing, shown_attrs
 
 _WIDTH, _NOTE_COLUMN, _MOST_SHOWN = 100, 72, 8
 _SECTIONS: dict[str, str] = {
@@ -44,9 +44,8 @@ def render(listing: Listing, fold: bool = False) -> str:
     lines += _rings(listing)
     if listing.tensors.parts > 1:
         lines += ["", *summary_lines(listing.program, listing.tensors)]
-        lines.append(
-            "  Sizes are those of the whole. [8/2] is an axis of 8 that 2 ranks share out."
-        )
+    if any(each.is_sharded for each in listing.program.shardings.values()):
+        lines.append("  Sizes are those of the whole. [8/2] is a size of 8 that 2 ranks share out.")
     for rank in listing.distinct_ranks:
         lines += ["", click.style(rank.title, bold=True)]
         if twins := [each.rank for each in listing.ranks if each.same_as == rank.rank]:
@@ -67,7 +66,7 @@ def op_line(op: Op, program: Program, wrap: bool = True, fold: bool = False) -> 
     inserted = op.key is None
     attrs = {
         name: float(f"{value:.7g}") if isinstance(value, float) else value
-        for name, value in op.marked_attrs.items()
+        for name, value in shown_attrs(op).items()
         if inserted or not (value is False or value in ("", ()))
     }
     outputs = () if op.outputs == op.inputs else op.outputs
@@ -87,10 +86,10 @@ def op_line(op: Op, program: Program, wrap: bool = True, fold: bool = False) -> 
 
 
 def _type_of(name: str, program: Program) -> str:
-    type, split = program.types[name], program.splits.get(name)
+    type = program.types[name]
     sizes = list(map(str, type.shape))
-    if split:
-        sizes[split.axis] += f"/{split.parts}"
+    for _, shard in program.sharding_of(name).shards():
+        sizes[shard.dim] += f"/{shard.parts}"
     return f"{type.dtype}[{','.join(sizes)}]"
 
 

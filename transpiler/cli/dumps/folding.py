@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from passes.ir import Op, Program
+from transpiler.cli.dumps.listing import shown_attrs
 
 _NUMBER = re.compile(r"\d+")
 _FEWEST_SAVED = 4  # lines
@@ -40,7 +41,7 @@ def block_of(ops: Ops) -> str | None:
 
 def _kind(op: Op, program: Program) -> object:
     types = tuple(program.types.get(name) for name in (*op.inputs, *op.outputs))
-    attrs = "" if op.type == "seed" else repr(op.marked_attrs)  # each seed has its own stream
+    attrs = "" if op.type == "seed" else repr(shown_attrs(op))  # each seed has its own stream
     return op.type, op.stage, op.source, _NUMBER.sub("#", op.sublayer or ""), types, attrs
 
 

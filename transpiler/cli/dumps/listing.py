@@ -4,11 +4,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from passes.analysis.tensor.search import TensorPlan
+from passes.analysis.sharding.search import TensorPlan
 from passes.errors import TranspileError
-from passes.ir import Op, Program
+from passes.ir import Op, Program, Trait
 from passes.mesh import Mesh, Ring
 from passes.ops.inserted import TRANSFERS
 from passes.schedules.tasks import Transfer
@@ -110,6 +110,12 @@ class Listing:
         return replace(self, ranks=tuple(ranks))
 
 
+def shown_attrs(op: Op) -> dict[str, Any]:
+    """Its attributes, and then what the compiler has noted of it."""
+    peer = {} if op.peer_stage is None else {"peer_stage": op.peer_stage}
+    return {**op.attrs, **{trait.value: True for trait in Trait if trait in op.traits}, **peer}
+
+
 def list_ranks(
     program: Program, mesh: Mesh, ranks: Iterable[int], tensors: TensorPlan | None = None
 ) -> Listing:
@@ -117,17 +123,15 @@ def list_ranks(
     is_cut = program.schedule is not None
     startup = _by_pipeline_rank(program.startup, program, mesh)
     main = _by_pipeline_rank(program.ops, program, mesh)
-    differ = any(op.replica is not None for op in (*program.startup, *program.ops))
-    first: dict[tuple[int, int], RankListing] = {}
+    first: dict[int, RankListing] = {}
     listed = []
     for rank in ranks:
         at = mesh.coordinates(rank)
-        key = at.pipeline if is_cut else 0, at.data if differ else 0
+        key = at.pipeline if is_cut else 0
         if twin := first.get(key):
             sections = twin.sections
         else:
-            own = tuple(op for op in startup[at.pipeline] if op.runs_on(at.data))
-            step = _sections(op for op in main[at.pipeline] if op.runs_on(at.data))
+            own, step = tuple(startup[at.pipeline]), _sections(main[at.pipeline])
             sections = (ListedSection(SectionKey(Section.STARTUP), own), *step)
         same_as = twin.rank if twin else None
         if is_cut:

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from passes.analysis.tensor.search import TensorPlan
+from passes.analysis.sharding.search import TensorPlan
 from passes.ir import Program
-from passes.splits import Split
+from passes.sharding import Placement, Shard
 
 _LITTLE = 0.1  # of the parameters' elements
 
@@ -15,14 +15,15 @@ def split_share(graph: Program, plan: TensorPlan) -> float:
     sizes = {
         n: graph.types[n].size for n, state in graph.state.items() if state.kind == "parameter"
     }
-    return sum(size for name, size in sizes.items() if name in plan.splits) / max(
+    return sum(size for name, size in sizes.items() if name in plan.shards) / max(
         sum(sizes.values()), 1
     )
 
 
-def describe(split: Split) -> str:
-    segments = f" in segments of {', '.join(map(str, split.segments))}"
-    return f"split on axis {split.axis}{segments}"
+def describe(placement: Placement) -> str:
+    if not isinstance(placement, Shard):
+        return placement.value
+    return f"split on axis {placement.dim} in segments of {', '.join(map(str, placement.segments))}"
 
 
 def summary_lines(graph: Program, plan: TensorPlan) -> Iterator[str]:
@@ -30,7 +31,7 @@ def summary_lines(graph: Program, plan: TensorPlan) -> Iterator[str]:
     yield f"{plan.parts} tensor ranks split {split_share(graph, plan):.1%} of the parameters."
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, state in graph.state.items():
-        if state.kind == "parameter" and (name in plan.splits or name in plan.reasons):
+        if state.kind == "parameter" and (name in plan.shards or name in plan.reasons):
             groups[_pattern(name), _pattern(_fate(name, plan))].append(name)
     for (pattern, _), names in groups.items():
         shown = names[0] if len(names) == 1 else f"{pattern} ({len(names)})"
@@ -39,16 +40,16 @@ def summary_lines(graph: Program, plan: TensorPlan) -> Iterator[str]:
 
 
 def as_json(graph: Program, plan: TensorPlan) -> dict[str, object]:
-    own = {name: plan.splits[name] for name in graph.state if name in plan.splits}
-    splits = {name: {"axis": each.axis, "segments": each.segments} for name, each in own.items()}
-    return {"degree": plan.parts, "splits": splits, "reasons": dict(plan.reasons)}
+    own = {name: plan.shards[name] for name in graph.state if name in plan.shards}
+    shards = {name: {"axis": each.dim, "segments": each.segments} for name, each in own.items()}
+    return {"degree": plan.parts, "splits": shards, "reasons": dict(plan.reasons)}
 
 
 def too_little(graph: Program, plan: TensorPlan) -> Iterator[str]:
     """The warning, if one is due."""
     if plan.parts == 1 or (share := split_share(graph, plan)) >= _LITTLE:
         return
-    whole = [name for name in plan.reasons if name not in plan.splits]
+    whole = [name for name in plan.reasons if name not in plan.shards]
     largest = max(whole, key=lambda name: graph.types[name].size, default=None)
     example = f" `{largest}` is {_fate(largest, plan)}." if largest else ""
     yield (
@@ -59,9 +60,9 @@ def too_little(graph: Program, plan: TensorPlan) -> Iterator[str]:
 
 
 def _fate(name: str, plan: TensorPlan) -> str:
-    if name not in plan.splits:
+    if name not in plan.shards:
         return f"whole, since {plan.reasons[name]}"
-    return describe(plan.splits[name]) + (
+    return describe(plan.shards[name]) + (
         f", but {plan.reasons[name]}" if name in plan.reasons else ""
     )
 

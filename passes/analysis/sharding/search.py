@@ -1,9 +1,10 @@
-"""Decides what to split.
+"""Decides what the tensor ranks split.
 
 It sweeps from the loss to the inputs. A product with a weight whose result is wanted whole offers
 to sum over parts, and so wants its operands split; so does a cross entropy, by its classes. An op
-whose readers all want the same split passes the wish on to its operands, and a product with a
-weight ends it. What that joins is a region: an MLP, or an attention, with one allreduce each way.
+whose readers all want the same split propagates that constraint to its operands, and a product
+with a weight ends it. What that joins is a region: an MLP, or an attention, with one allreduce
+each way.
 
 A region that gains too little is dropped, and the sweep is made again. Its product is then split by
 columns on its own, and its result gathered.
@@ -18,13 +19,13 @@ import networkx as nx
 
 from passes.analysis.batch import analyse_batch, likely_batch_inputs
 from passes.analysis.dataflow import forward_ops, needed_for
+from passes.analysis.sharding.gradients import Gradients
+from passes.analysis.sharding.propagation import Propagation, Strategy
 from passes.analysis.sizes import Extent
-from passes.analysis.tensor.gradients import Gradients
-from passes.analysis.tensor.propagation import Propagation, Strategy
 from passes.ir import OPAQUE, Op, Program
 from passes.ops import structures as s
 from passes.ops.registry import rule_of
-from passes.splits import WHOLE, Split, Spread
+from passes.sharding import REPLICATED, Placement, Shard
 
 _SMALL = 16  # a matrix this many times smaller than the model's usual one is not worth a collective
 
@@ -32,28 +33,28 @@ _SMALL = 16  # a matrix this many times smaller than the model's usual one is no
 @dataclass(frozen=True)
 class TensorPlan:
     parts: int = 1
-    splits: Mapping[str, Split] = field(default_factory=dict)  # of parameters and forward values
+    shards: Mapping[str, Shard] = field(default_factory=dict)  # of parameters and forward values
     strategies: Mapping[int | None, Strategy] = field(default_factory=dict)  # by a forward op's key
     extents: Mapping[str, Sequence[Extent]] = field(default_factory=dict)
     # Why a matrix is whole, or why it is split but the result of its product is gathered.
     reasons: Mapping[str, str] = field(default_factory=dict)
 
 
-class SliceWish(NamedTuple):
-    """A reader wants this split of a slice."""
+class SliceConstraint(NamedTuple):
+    """A reader wants this shard of a slice."""
 
     start: int
     stop: int
-    split: Split
+    shard: Shard
 
 
-def find_splits(graph: Program, parts: int, held: Mapping[str, Split] | None = None) -> TensorPlan:
+def find_splits(graph: Program, parts: int, held: Mapping[str, Shard] | None = None) -> TensorPlan:
     """With `held`, the parameters are split so already, and the others are whole."""
     return _Search(graph, parts, held).run() if parts > 1 else TensorPlan()
 
 
 class _Search:
-    def __init__(self, graph: Program, parts: int, held: Mapping[str, Split] | None) -> None:
+    def __init__(self, graph: Program, parts: int, held: Mapping[str, Shard] | None) -> None:
         self.graph, self.types, self.parts, self.held = graph, graph.types, parts, held
         forward = forward_ops(graph)
         # Metrics have no say: they take what they need from the parts.
@@ -85,14 +86,14 @@ class _Search:
         read = {name for op in self.ops for name in op.inputs}
         if array := next((op for op in self.ops if self._is_array(op, read)), None):
             reason = f"the tensor array at {array.origin} could not last across a collective"
-            held = {n: split for n, split in (self.held or {}).items() if n in self.graph.state}
+            held = {n: shard for n, shard in (self.held or {}).items() if n in self.graph.state}
             return TensorPlan(self.parts, held, {}, self.extents, self._reasons(held, reason))
         self._sweep()
         while poor := dict(self._poor_regions()):
             self.dropped.update(poor)
             self._sweep()
-        reasons = self._reasons(self.splits)
-        return TensorPlan(self.parts, self.splits, self.strategies, self.extents, reasons)
+        reasons = self._reasons(self.shards)
+        return TensorPlan(self.parts, self.shards, self.strategies, self.extents, reasons)
 
     def _is_array(self, op: Op, read: set[str]) -> bool:
         return any(name in read and self.types[name].dtype == OPAQUE for name in op.outputs)
@@ -121,34 +122,36 @@ class _Search:
         return self._size(op) < self.least or 2 * self._size(op) <= beside
 
     def _sweep(self) -> None:
-        self.splits: dict[str, Split] = {}
+        self.shards: dict[str, Shard] = {}
         self.strategies: dict[int | None, Strategy] = {}
         self.starts: list[Op] = []
         self.stops: dict[str, Op] = {}  # for a value that is wanted split, the op that cannot be
-        self.wanted: dict[str, list[Spread | SliceWish]] = defaultdict(list)
+        self.wanted: dict[str, list[Placement | SliceConstraint]] = defaultdict(list)
         large = [op for op in self.ops if self._is_product(op) and self._size(op) >= self.least]
         self.summed = {x for op in large if op.key not in self.dropped for x in op.inputs}
         cutting = [op for op in reversed(self.ops) if self._visit(op)]
         for name in self.graph.state:
             agreed = self._agreed(name) if name in self.parameters else None
-            split = agreed if self.held is None else self.held.get(name)
-            if split:
-                self.splits[name] = split
+            shard = agreed if self.held is None else self.held.get(name)
+            if shard:
+                self.shards[name] = shard
         for op in reversed(cutting):
-            if (split := self.splits.get(op.inputs[0])) and (found := self._around(op, 0, split)):
+            if (shard := self.shards.get(op.inputs[0])) and (found := self._around(op, 0, shard)):
                 self._adopt(op, found)
 
     def _visit(self, op: Op) -> bool:
         """Returns whether it wants pieces of its operand, and so waits for the other readers."""
-        wishes = {n: split for n, name in enumerate(op.outputs) if (split := self._agreed(name))}
+        constraints = {
+            n: shard for n, name in enumerate(op.outputs) if (shard := self._agreed(name))
+        }
         found = None
         if op.key in self.weights and not self._is_product(op) and self._start(op):
-            wishes = {}  # a table goes by its rows, as a head that is tied to it does
-        for number, split in list(wishes.items())[:1]:
-            if pieces := self._pieces(op, wishes):
+            constraints = {}  # a table goes by its rows, as a head that is tied to it does
+        for number, shard in list(constraints.items())[:1]:
+            if pieces := self._pieces(op, constraints):
                 self.wanted[op.inputs[0]] += pieces
                 return True
-            found = self._around(op, len(op.inputs) + number, split)
+            found = self._around(op, len(op.inputs) + number, shard)
             if not found:
                 self.stops[op.outputs[number]] = op
         if not found and (found := self._start(op)):
@@ -157,42 +160,46 @@ class _Search:
         if found:
             self._adopt(op, found)
         dims = self.rules.dims(op)
-        for position, spread in enumerate((found or Strategy.all(op)).inputs):
-            if isinstance(spread, Split):
-                self.wanted[op.inputs[position]].append(spread)
+        for position, placement in enumerate((found or Strategy.all(op)).inputs):
+            if isinstance(placement, Shard):
+                self.wanted[op.inputs[position]].append(placement)
             elif not dims or position not in dims.unread:
-                self.wanted[op.inputs[position]].append(WHOLE)
+                self.wanted[op.inputs[position]].append(REPLICATED)
         return bool(dims and isinstance(dims.structure, s.SizeOf))
 
     def _adopt(self, op: Op, strategy: Strategy) -> None:
         self.strategies[op.key] = strategy
         results = zip(op.outputs, strategy.outputs)
-        self.splits.update((name, each) for name, each in results if isinstance(each, Split))
+        self.shards.update((name, each) for name, each in results if isinstance(each, Shard))
 
-    def _around(self, op: Op, position: int, split: Split) -> Strategy | None:
-        found = None if op.overwrites else self.rules.around(op, position, split)
+    def _around(self, op: Op, position: int, shard: Shard) -> Strategy | None:
+        found = None if op.overwrites else self.rules.around(op, position, shard)
         return found if found and self.gradients.can_follow(op) else None
 
-    def _agreed(self, name: str) -> Split | None:
-        """The split that all readers want."""
-        wishes = set(self.wanted.get(name, ()))
+    def _agreed(self, name: str) -> Shard | None:
+        """The shard that all readers want."""
+        constraints = set(self.wanted.get(name, ()))
         pieces = sorted(
-            (each for each in wishes if isinstance(each, SliceWish)), key=lambda p: p[:2]
+            (each for each in constraints if isinstance(each, SliceConstraint)), key=lambda p: p[:2]
         )
         if pieces:
-            size = self.types[name].shape[pieces[0].split.axis]
-            wishes = wishes.difference(pieces) | {_joined(pieces, size)}
-        only = wishes.pop() if len(wishes) == 1 else None
-        return only if isinstance(only, Split) else None
+            size = self.types[name].shape[pieces[0].shard.dim]
+            constraints = constraints.difference(pieces) | {_joined(pieces, size)}
+        only = constraints.pop() if len(constraints) == 1 else None
+        return only if isinstance(only, Shard) else None
 
-    def _pieces(self, op: Op, wishes: dict[int, Split]) -> list[SliceWish]:
-        axis = next(iter(wishes.values())).axis
+    def _pieces(self, op: Op, constraints: dict[int, Shard]) -> list[SliceConstraint]:
+        axis = next(iter(constraints.values())).dim
         ranks = {len(self.types[name].shape) for name in (*op.inputs[:1], *op.outputs)}
         bounds = self.rules.pieces(op, axis) if op.inputs and len(ranks) == 1 else None
         read = {n for n, name in enumerate(op.outputs) if self.wanted.get(name)}
-        if not bounds or read != wishes.keys() or any(w.axis != axis for w in wishes.values()):
+        if (
+            not bounds
+            or read != constraints.keys()
+            or any(w.dim != axis for w in constraints.values())
+        ):
             return []
-        return [SliceWish(*bounds[number], split) for number, split in wishes.items()]
+        return [SliceConstraint(*bounds[number], shard) for number, shard in constraints.items()]
 
     def _start(self, op: Op) -> Strategy | None:
         """By the rows of a weight or of a table, or by the classes of a cross entropy."""
@@ -224,8 +231,8 @@ class _Search:
 
     def _first(self, op: Op, position: int, allowed: list[bool]) -> Strategy | None:
         sizes = enumerate(self.types[op.inputs[position]].shape)
-        splits = (Split(axis, (n,), self.parts) for axis, n in sizes if allowed[axis] and n > 0)
-        return next(filter(None, (self._around(op, position, split) for split in splits)), None)
+        shards = (Shard(axis, (n,), self.parts) for axis, n in sizes if allowed[axis] and n > 0)
+        return next(filter(None, (self._around(op, position, shard) for shard in shards)), None)
 
     def _poor_regions(self) -> Iterator[tuple[int | None, str]]:
         """The key of each op that starts one, and what is wrong with it."""
@@ -233,7 +240,7 @@ class _Search:
         graph.add_nodes_from(ops)
         for key, op in ops.items():
             linked = (n for n in (*op.inputs, *op.outputs) if n not in self.graph.state)
-            graph.add_edges_from((key, name) for name in linked if name in self.splits)
+            graph.add_edges_from((key, name) for name in linked if name in self.shards)
         starts = {op.key for op in self.starts}
         for nodes in nx.connected_components(graph):
             region = [ops[key] for key in sorted(nodes & ops.keys())]
@@ -243,12 +250,14 @@ class _Search:
     def _fault(self, region: list[Op], starts: set[int | None]) -> str | None:
         cause = "its operand does not come from a product that could be split with it"
         for op in region:
-            for name, spread in zip(op.inputs, self.strategies[op.key].inputs):
-                if not isinstance(spread, Split) or self.splits.get(name) == spread:
+            for name, placement in zip(op.inputs, self.strategies[op.key].inputs):
+                if not isinstance(placement, Shard) or self.shards.get(name) == placement:
                     continue
                 if self.held is not None and name in self.parameters:
                     return f"`{name}` is held in another way"
-                is_shared = WHOLE in self.wanted[name] and name in self.fed and name in self.learned
+                is_shared = (
+                    REPLICATED in self.wanted[name] and name in self.fed and name in self.learned
+                )
                 if is_shared and rule_of(op.type).arithmetic == "+":
                     return f"the sum at {op.origin} joins a value that must be whole"
                 if (stop := self.stops.get(name)) and name in self.fed:
@@ -258,7 +267,7 @@ class _Search:
         gains = any(rule_of(op.type).flops and op.key not in starts for op in region)
         return None if gains or is_lookup else cause
 
-    def _reasons(self, splits: Mapping[str, Split], common: str = "") -> dict[str, str]:
+    def _reasons(self, shards: Mapping[str, Shard], common: str = "") -> dict[str, str]:
         found = {}
         readers = {name: op for op in reversed(self.ops) for name in op.inputs}
         users = {
@@ -270,7 +279,7 @@ class _Search:
             op = users.get(name) or readers.get(name)
             if state.kind != "parameter" or len(self.types[name].shape) < 2:
                 continue
-            if name not in splits:
+            if name not in shards:
                 found[name] = common or self._why_whole(name, op)
             elif op and op.key in self.dropped and not self._agreed(op.outputs[0]):
                 found[name] = f"its result is gathered, since {self.dropped[op.key]}"
@@ -281,7 +290,7 @@ class _Search:
             return "the loss does not use it"
         if name not in self.parameters:
             return "the forward pass changes it"
-        if any(each is not WHOLE for each in self.wanted[name]):
+        if any(each is not REPLICATED for each in self.wanted[name]):
             return "its readers need it in different ways"
         if self._is_product(op) and rule_of(op.type).product and self._is_small(op):
             return "it is too small to be worth a collective"
@@ -290,15 +299,15 @@ class _Search:
         return f"`{op.type}` at {op.origin} cannot work on a part of it"
 
 
-def _joined(pieces: list[SliceWish], size: int) -> Spread:
-    """A split that gives every reader its piece. What none of them reads is a segment too."""
-    axis, parts = pieces[0].split.axis, pieces[0].split.parts
+def _joined(pieces: list[SliceConstraint], size: int) -> Placement:
+    """A shard that gives every reader its piece. What none of them reads is a segment too."""
+    axis, parts = pieces[0].shard.dim, pieces[0].shard.parts
     segments, end = list[int](), 0
-    for start, stop, split in pieces:
-        if start < end or split.axis != axis:
-            return WHOLE
+    for start, stop, shard in pieces:
+        if start < end or shard.dim != axis:
+            return REPLICATED
         segments += [start - end] * (start > end)
-        segments += split.segments * ((stop - start) // split.period)
+        segments += shard.segments * ((stop - start) // shard.period)
         end = stop
-    found = Split.of(axis, segments + [size - end] * (size > end), parts)
-    return found if found.is_even else WHOLE
+    found = Shard.of(axis, segments + [size - end] * (size > end), parts)
+    return found if found.is_even else REPLICATED

@@ -1,0 +1,1 @@
+"""Share values out along an axis of the mesh."""

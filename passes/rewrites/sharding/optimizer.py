@@ -1,0 +1,92 @@
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from passes.analysis.sharding.updates import PlainPropagation, UpdatePlan, plan_update
+from passes.ir import Op, Program
+from passes.rewrites.builder import at
+from passes.rewrites.comm.all_reduce import buckets
+from passes.rewrites.sharding.propagate import Propagator
+from passes.rewrites.sharding.redistribute import Redistributor
+from passes.sections import Section
+from passes.sharding import REPLICATED
+
+
+@dataclass(frozen=True)
+class ShardUpdates:
+    """Gives each replica a part of the optimizer's state, and has it update that part of a weight.
+
+    An op that needs whole tensors, as Lamb's does, gets them gathered. `AllReduce` later makes one
+    reduce-scatter of a gradient's sum and its `reshard`.
+
+    Before: update: w = adam_(w, g, moment)
+    After:  reduce: g@SHARD = reshard(g)
+            update: w@SHARD = view_shards(w)    w@SHARD = adam_(w@SHARD, g@SHARD, moment)
+                    w = all_gather_into(w, w@SHARD)
+    """
+
+    replicas: int
+    bucket_bytes: int
+
+    def __call__(self, program: Program) -> Program:
+        if self.replicas == 1:
+            return program
+        plan, out = plan_update(program, self.replicas), Redistributor(program, "data")
+        for name, shard in plan.state.items():
+            out.declare(name, shard)
+        gradients = _take_gradients(plan, out)
+        weights = {name: out.fresh(name, "SHARD") for name in plan.parameters}
+        for name, part in weights.items():
+            out.declare(part, plan.parameters[name])
+        self._update_parts(gradients, weights, out)
+
+        ops = out.ops
+        propagator = Propagator(out, PlainPropagation(program, out.types), ops)
+        startup = tuple(propagator.rewritten(program.startup))
+        propagator.rewritten(ops)
+        aliases = {
+            name: tuple(gradients.get(each, each) for each in names)
+            for name, names in program.aliases.items()
+        }
+        updating = {name: gradients.get(each, each) for name, each in program.gradients.items()}
+        return out.finish(startup=startup, gradients=updating, aliases=aliases)
+
+    def _update_parts(
+        self, gradients: dict[str, str], weights: dict[str, str], out: Redistributor
+    ) -> None:
+        """A rank takes its views after the gates, so that a skipped update leaves weights whole."""
+        program, names = out.program, gradients | weights
+        held: dict[int, list[str]] = defaultdict(list)
+        for name in weights:
+            for rank in program.holders[name]:
+                held[rank].append(name)
+        pending = dict(held)
+        taken, out.ops = out.ops, []
+        for op in program.ops:
+            if op.section == Section.UPDATE:
+                rank = program.rank_of(op)
+                if rank in pending and not weights.keys().isdisjoint(op.inputs):
+                    parts = map(weights.__getitem__, pending.pop(rank))
+                    out.ops.append(op.beside("view_shards", held[rank], *parts, axis=out.axis))
+                op = _renamed(op, names)
+            out.ops.append(op)
+        out.ops += taken
+        for rank, own in sorted(held.items()):
+            for bucket in buckets(own, out.types, self.bucket_bytes):
+                parts = map(weights.__getitem__, bucket)
+                wholes = dict.fromkeys(bucket, REPLICATED)
+                out.redistribute(at(rank, Section.UPDATE), list(parts), dict(wholes))
+
+
+def _take_gradients(plan: UpdatePlan, out: Redistributor) -> dict[str, str]:
+    """Returns the name of each accumulator's part."""
+    program, parts = out.program, {}
+    for parameter, shard in plan.gradients.items():
+        whole = program.gradients[parameter]
+        parts[whole] = out.fresh(whole, "SHARD")
+        for rank in program.holders[parameter]:
+            out.redistribute(at(rank, Section.REDUCE), [whole], {parts[whole]: shard})
+    return parts
+
+
+def _renamed(op: Op, names: dict[str, str]) -> Op:
+    return replace(op.reading(names), outputs=tuple(names.get(name, name) for name in op.outputs))

@@ -1,0 +1,142 @@
+"""Turns each change of a value's placement on one axis into the op that makes it.
+
+| From, to   | Replicated | Shard          | Partial |
+|------------|------------|----------------|---------|
+| Replicated |            | reshard        | reshard |
+| Shard      | all_gather | all_to_all     | reshard |
+| Partial    | all_reduce | reduce_scatter |         |
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from passes.ir import Op, Program
+from passes.mesh import AXIS_RINGS
+from passes.rewrites.builder import Builder
+from passes.sections import BW, B, F, Section, W
+from passes.sharding import PARTIAL, REPLICATED, UNSHARDED, Placement, Shard
+
+# The sections that can use what another has made.
+_LASTS_FOR: dict[Section | None, tuple[Section, ...]] = {F: (F, B, BW, W), B: (B, W)}
+
+
+class Redistributor(Builder):
+    """Knows each value's placement on one axis, and adds the ops that change it."""
+
+    def __init__(self, program: Program, axis: str) -> None:
+        super().__init__(program)
+        self.axis, self.shardings = axis, dict(program.shardings)
+        self.shards = program.shards_on(axis)
+        self.partial: set[tuple[int, str]] = set()  # with the pipeline rank
+        self._copies: dict[str, list[tuple[Op, Placement]]] = defaultdict(list)
+        self._counts: Counter[str] = Counter()
+
+    def placement(self, where: Op, name: str) -> Placement:
+        if self.partial and (self.program.rank_of(where), name) in self.partial:
+            return PARTIAL
+        return self.shards.get(name, REPLICATED)
+
+    def declare(self, name: str, shard: Shard) -> None:
+        if self.shards.get(name) != shard:
+            self.shards[name] = shard
+            self.shardings[name] = self.shardings.get(name, UNSHARDED).with_placement(
+                self.axis, shard
+            )
+
+    def note(self, where: Op, name: str, placement: Placement) -> None:
+        """An op has written `name`."""
+        if not name:
+            return
+        self._copies.pop(name, None)
+        self.partial.discard((self.program.rank_of(where), name))
+        if isinstance(placement, Shard):
+            self.declare(name, placement)
+        elif placement is PARTIAL:
+            self.partial.add((self.program.rank_of(where), name))
+
+    def fresh(self, name: str, suffix: str) -> str:
+        """A name for a value of the same type, and the same placements on the other axes."""
+        new = stem = f"{name}@{suffix}"
+        while new in self.types:
+            self._counts[stem] += 1
+            new = f"{stem}.{self._counts[stem]}"
+        self.types[new] = self.types[name]
+        others = self.shardings.get(name, UNSHARDED).with_placement(self.axis, REPLICATED)
+        if others.is_sharded:
+            self.shardings[new] = replace(others, pipeline=())
+        return new
+
+    def emit(
+        self,
+        where: Op,
+        type: str,
+        inputs: Sequence[str],
+        results: dict[str, Placement],
+        **attrs: Any,
+    ) -> None:
+        op = where.beside(type, inputs, *results, **attrs)
+        self.ops.append(replace(op, sublayer=where.sublayer))
+        for name, placement in results.items():
+            self.note(where, name, placement)
+
+    def redistribute(
+        self, where: Op, sources: Sequence[str], results: dict[str, Placement], **attrs: Any
+    ) -> None:
+        """Gives each source's value a result's name and placement, all in one collective.
+
+        So all must make the same kind of change. A partial sum that becomes replicated keeps its
+        name. `attrs` may give a ring that reaches further, or a type for the wire.
+        """
+        found, wanted = self.placement(where, sources[0]), next(iter(results.values()))
+        attrs = {"ring_id": AXIS_RINGS[self.axis], **attrs}
+        if wanted is PARTIAL:
+            self.emit(where, "reshard", sources, results, axis=self.axis, partial=True)
+        elif found is REPLICATED:
+            self.emit(where, "reshard", sources, results, axis=self.axis)
+        elif found is PARTIAL:
+            type = "all_reduce" if wanted is REPLICATED else "reduce_scatter"
+            self.emit(where, type, sources, results, **attrs)
+        elif wanted is not REPLICATED:
+            self.emit(where, "all_to_all", sources, results, **attrs)
+        elif results.keys() <= self.program.state.keys():  # which must stay in its own memory
+            self.emit(where, "all_gather_into", [*results, *sources], results, **attrs)
+        else:
+            self.emit(where, "all_gather", sources, results, **attrs)
+
+    def add_up(self, where: Op, *names: str, **attrs: Any) -> None:
+        for name in names:
+            self.note(where, name, PARTIAL)
+        self.redistribute(where, names, dict.fromkeys(names, REPLICATED), **attrs)
+
+    def placed_as(self, where: Op, name: str, wanted: Placement, own: bool = False) -> str:
+        """The name of the value with that placement. With `own`, the op may overwrite it."""
+        found = self.placement(where, name)
+        if found == wanted:
+            return name
+        assert found is not PARTIAL, "a partial sum is added up where it arises"
+        if not own and (copy := self._copy_at(where, name, wanted)):
+            return copy
+        source = name
+        if isinstance(found, Shard) and isinstance(wanted, Shard) and found.dim == wanted.dim:
+            source = self.placed_as(where, name, REPLICATED)
+        suffix = (
+            "PART" if isinstance(wanted, Shard) else "PARTIAL" if wanted is PARTIAL else "WHOLE"
+        )
+        result = self.fresh(name, suffix)
+        self.redistribute(where, [source], {result: wanted})
+        if not own:
+            self._copies[name].append((self.ops[-1], wanted))
+        return result
+
+    def finish(self, **changes: Any) -> Program:
+        return super().finish(shardings=self.shardings, **changes)
+
+    def _copy_at(self, where: Op, name: str, wanted: Placement) -> str | None:
+        for op, placement in self._copies[name]:
+            same_place = (op.stage, op.rank) == (where.stage, where.rank)
+            lasts = where.section in _LASTS_FOR.get(op.section, (op.section,))
+            if placement == wanted and same_place and lasts:
+                return op.outputs[0]
+        return None

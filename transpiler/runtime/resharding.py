@@ -1,0 +1,178 @@
+"""The host's ops that change a value's placement on an axis."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from passes.ops.inserted import axis_of
+from passes.sharding import Shard
+from transpiler.bindings import device_memory as memory
+from transpiler.bindings.tensors import Tensor
+from transpiler.comm.group import Parts
+from transpiler.runtime.host_ops import HOST_OPS, Host
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How an axis cuts a tensor of this shape. Collectives need the parts one after another."""
+
+    shard: Shard
+    shape: tuple[int, ...]
+    index: int  # of this rank's part
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        return [math.prod(self.shape_of(part)) for part in range(self.shard.parts)]
+
+    @functools.cached_property
+    def is_contiguous(self) -> bool:
+        """Whether the parts are one after another in the tensor as it is."""
+        return self._rows * len(self.shard.segments) <= 1 or not sum(self.counts)
+
+    def shape_of(self, part: int) -> tuple[int, ...]:
+        return self.shard.local_shape(part, self.shape)
+
+    def by_rank(self, whole: Tensor, place: Any) -> Tensor:
+        if self.is_contiguous:
+            return whole
+        blocks = [each for each in self._blocks if each[1]]
+        columns = memory.split_columns(whole, [width for _, width in blocks], place)
+        own: dict[int, list[Tensor]] = {}
+        for (part, _), column in zip(blocks, columns):
+            own.setdefault(part, []).append(column)
+        parts = [memory.join_columns(own[part], self._rows, place) for part in sorted(own)]
+        return memory.join_columns(parts, 1, place)
+
+    def whole(self, by_rank: Tensor, place: Any) -> Tensor:
+        """The reverse."""
+        if self.is_contiguous:
+            return memory.reshaped(by_rank, self.shape)
+        blocks, columns = [each for each in self._blocks if each[1]], {}
+        for part in {part for part, _ in blocks}:
+            widths = [width for own, width in blocks if own == part]
+            columns[part] = memory.split_columns(self._run(by_rank, part), widths, place)
+        ordered = [columns[part].pop(0) for part, _ in blocks]
+        return memory.reshaped(memory.join_columns(ordered, self._rows, place), self.shape)
+
+    def own_part(self, by_rank: Tensor, place: Any) -> Tensor:
+        """In the same memory. Zeros stand in for an empty part, as `Program.types_on` has it."""
+        shape = list(self.shape_of(self.index))
+        if self.counts[self.index]:
+            return memory.reshaped(self._run(by_rank, self.index), shape)
+        if self.shape[self.shard.dim]:
+            shape[self.shard.dim] = shape[self.shard.dim] or 1
+        return memory.zeros((memory.signature(by_rank)[0], shape), place)
+
+    def put(self, by_rank: Tensor, own: Tensor) -> None:
+        if count := self.counts[self.index]:
+            memory.copy_into(self._run(by_rank, self.index), memory.reshaped(own, [count]))
+
+    @property
+    def _rows(self) -> int:
+        """Taken for a matrix, the tensor has this many rows, with one period in each."""
+        dim = self.shard.dim
+        return math.prod(self.shape[: dim + 1]) // self.shard.period
+
+    @functools.cached_property
+    def _blocks(self) -> list[tuple[int, int]]:
+        """The part that each block of that matrix's columns goes to, and its width."""
+        shard, inner = self.shard, math.prod(self.shape[self.shard.dim + 1 :])
+        ranges = [(*each, part) for part in range(shard.parts) for each in shard.ranges(part)]
+        return [(part, (stop - start) * inner) for start, stop, part in sorted(ranges)]
+
+    def _run(self, by_rank: Tensor, part: int) -> Tensor:
+        start = sum(self.counts[:part])
+        return memory.elements(by_rank, start, start + self.counts[part])
+
+
+@functools.lru_cache(maxsize=4096)
+def _cut(shard: Shard, shape: tuple[int, ...], index: int) -> Cut:
+    return Cut(shard.over(shape[shard.dim]), shape, index)
+
+
+def _shard_of(host: Host, name: str) -> tuple[Shard, int]:
+    axis = axis_of(host.op) or ""
+    shard = host.shardings[name].on(axis)
+    assert isinstance(shard, Shard)
+    return shard, getattr(host.at, axis)
+
+
+def _cut_of_whole(host: Host, whole: Tensor, part_name: str) -> Cut:
+    shard, index = _shard_of(host, part_name)
+    return _cut(shard, tuple(whole.shape()), index)
+
+
+def _cut_of_part(host: Host, part: Tensor, part_name: str, whole_name: str) -> Cut:
+    (shard, index), shape = _shard_of(host, part_name), part.shape()
+    declared = host.types[whole_name].shape[shard.dim]
+    shape[shard.dim] = declared if declared >= 0 else shape[shard.dim] * shard.parts
+    return _cut(shard, tuple(shape), index)
+
+
+@HOST_OPS.add
+def view_shards(host: Host, *wholes: Tensor, axis: str) -> list[Tensor]:
+    cuts = [_cut_of_whole(host, *each) for each in zip(wholes, host.op.outputs)]
+    place = host.device.place
+    return [cut.own_part(cut.by_rank(whole, place), place) for cut, whole in zip(cuts, wholes)]
+
+
+@HOST_OPS.add
+def reduce_scatter(host: Host, *wholes: Tensor, ring_id: int, wire_dtype: str) -> list[Tensor]:
+    cuts = [_cut_of_whole(host, *each) for each in zip(wholes, host.op.outputs)]
+    place = host.device.place
+    sent = [Parts(cut.by_rank(whole, place), cut.counts) for cut, whole in zip(cuts, wholes)]
+    host.await_kernels()
+    host.groups[ring_id].reduce_scatter(sent, host.context.task, wire_dtype)
+    return [cut.own_part(each.tensor, place) for cut, each in zip(cuts, sent)]
+
+
+@HOST_OPS.add
+def all_gather(host: Host, *parts: Tensor, ring_id: int) -> list[Tensor]:
+    return _gathered(host, parts, [None] * len(parts), ring_id)
+
+
+@HOST_OPS.add
+def all_gather_into(host: Host, *tensors: Tensor, ring_id: int) -> None:
+    wholes, parts = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    for whole, gathered in zip(wholes, _gathered(host, parts, wholes, ring_id)):
+        memory.copy_into(whole, gathered)
+
+
+def _gathered(
+    host: Host, parts: Sequence[Tensor], targets: Sequence[Tensor | None], ring_id: int
+) -> list[Tensor]:
+    """In the targets' own memory, where the parts are contiguous in it."""
+    names, place = host.op.inputs[-len(parts) :], host.device.place
+    cuts = [_cut_of_part(host, *each) for each in zip(parts, names, host.op.outputs)]
+    buffers = []
+    for cut, part, buffer in zip(cuts, parts, targets):
+        if buffer is None or not cut.is_contiguous:
+            buffer = memory.empty((memory.signature(part)[0], cut.shape), place)
+        cut.put(buffer, part)
+        buffers.append(Parts(buffer, cut.counts))
+    host.await_kernels()
+    host.groups[ring_id].all_gather(buffers, host.context.task)
+    if not all(cut.is_contiguous for cut in cuts):
+        host.groups[ring_id].wait(host.context.task)
+    return [cut.whole(each.tensor, place) for cut, each in zip(cuts, buffers)]
+
+
+@HOST_OPS.add
+def all_to_all(host: Host, x: Tensor, *, ring_id: int) -> list[Tensor]:
+    """Each rank sends every other the block that it has now, and that one has afterwards."""
+    (source,), (result,), place = host.op.inputs, host.op.outputs, host.device.place
+    before, dtype = _cut_of_part(host, x, source, result), memory.signature(x)[0]
+    shard, index = _shard_of(host, result)
+    after = _cut(shard, before.shape, index)
+    outgoing = _cut(shard, before.shape_of(index), index)
+    incoming = _cut(before.shard, after.shape_of(index), index)
+    sent = Parts(outgoing.by_rank(x, place), outgoing.counts)
+    received = Parts(memory.empty((dtype, incoming.shape), place), incoming.counts)
+    host.await_kernels()
+    host.groups[ring_id].all_to_all(sent, received, host.context.task)
+    host.groups[ring_id].wait(host.context.task)
+    if not after.counts[index]:
+        return [after.own_part(x, place)]
+    return [incoming.whole(received.tensor, place)]
