@@ -9,11 +9,13 @@ from passes.analysis.batch import BatchAnalysis
 from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for, random_streams
 from passes.analysis.phases import Phases
+from passes.analysis.sharding.own_rows import RowPlan, plan_rows
 from passes.analysis.steady_shapes import Edge, steady_edges
 from passes.errors import TranspileError
 from passes.ir import Op, Pass, Program
 from passes.mesh import Mesh
 from passes.planner.plan import Observer, Plan, make_plan
+from passes.planner.saved import has_timings_for_each_op
 from passes.rewrites.backward.accumulate import Accumulate
 from passes.rewrites.backward.recompute import Recompute
 from passes.rewrites.backward.split_backward import SplitBackward
@@ -26,6 +28,9 @@ from passes.rewrites.cpu.bias_gradients import BiasGradients
 from passes.rewrites.cpu.fast_forms import FastForms
 from passes.rewrites.cpu.faster_kernels import FasterKernels
 from passes.rewrites.cpu.fuse_linear import FuseLinear
+from passes.rewrites.graph.fuse_attention import FuseAttention
+from passes.rewrites.graph.mark_empty import mark_empty
+from passes.rewrites.graph.snapshot_state import snapshot_state
 from passes.rewrites.loss.expose_count import ExposeCount
 from passes.rewrites.loss.gather_rows import GatherRows
 from passes.rewrites.loss.hoist_state import HoistState
@@ -34,10 +39,12 @@ from passes.rewrites.loss.weigh_loss import WeighLoss
 from passes.rewrites.placement.copy_shared import CopyShared
 from passes.rewrites.placement.cut_sections import CutSections
 from passes.rewrites.placement.hold_state import HoldState
-from passes.rewrites.placement.narrow_weights import NarrowWeights
 from passes.rewrites.placement.place_startup import PlaceStartup
 from passes.rewrites.placement.seed_random import SeedRandom
+from passes.rewrites.precision.choose_precision import ChoosePrecision
+from passes.rewrites.precision.insert_casts import InsertCasts
 from passes.rewrites.sharding.optimizer import ShardUpdates
+from passes.rewrites.sharding.split_rows import SplitRows
 from passes.rewrites.sharding.split_tensors import SplitTensors
 from passes.rewrites.update.average_parameters import AverageParameters
 from passes.rewrites.update.dynamic_loss_scale import DynamicLossScale
@@ -62,6 +69,10 @@ class Compiled:
         return self.phases.analysis
 
     @functools.cached_property
+    def splits_rows(self) -> bool:
+        return any(map(self.program.has_own_rows, self.program.shardings))
+
+    @functools.cached_property
     def steady_edges(self) -> frozenset[Edge]:
         return steady_edges(self.program, self.plan.placed)
 
@@ -73,6 +84,18 @@ class Compiled:
         for op in program.ops:
             read[program.rank_of(op)].update(op.inputs)
         return [names.intersection(program.feeds) for names in read]
+
+
+def prepare(
+    graph: Program, settings: Settings, attention: FuseAttention, observe: Observer | None = None
+) -> Program:
+    """The graph that is planned, and that the verifier holds each rank's program to."""
+    passes: list[Pass] = [mark_empty, snapshot_state]
+    if not has_timings_for_each_op(settings.plan, graph):
+        passes.append(attention)
+    if settings.amp:
+        passes.append(ChoosePrecision(settings.amp_configs))
+    return _apply(passes, graph, observe)
 
 
 def compile_job(
@@ -87,17 +110,19 @@ def compile_training(
     batch_inputs: Collection[str] | None = None,
     observe: Observer | None = None,
     fetched: Collection[str] = (),
+    splits_rows: bool = True,
 ) -> Compiled:
     """`batch_inputs` are the inputs that have rows, if a feed has shown that.
 
     A value that must be computed from all rows, and that training does not need, is left out unless
-    it is among the `fetched`.
+    it is among the `fetched`. `splits_rows` needs every replica to have rows, of the same shapes.
     """
     if plan.placed.loss_gradient is None:
         return _compile_inference(plan, batch_inputs, observe)
     inputs = plan.likely_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
     program, phases = _sections(plan, inputs, fetched, observe)
-    program = _apply(_training_passes(plan, phases.analysis), program, observe)
+    rows = plan_rows(phases) if splits_rows else RowPlan()
+    program = _apply(_training_passes(plan, phases.analysis, rows), program, observe)
     program = _apply(plan.settings.passes, program, observe)
     return Compiled(program, plan, phases, inputs, verify(program, plan, inputs, fetched))
 
@@ -127,22 +152,26 @@ def _sections(
     ), phases
 
 
-def _training_passes(plan: Plan, analysis: BatchAnalysis) -> Iterator[Pass]:
+def _training_passes(plan: Plan, analysis: BatchAnalysis, rows: RowPlan) -> Iterator[Pass]:
     settings, replicas = plan.settings, plan.layout.mesh.data
     yield ScaleLoss(settings.accumulate_steps, plan.gradient_replicas)
     yield Accumulate()
     if settings.cpu_speedups:
         yield BiasGradients()
-    yield Recompute(
-        settings.recompute, frozenset(settings.checkpoints), plan.layout.mesh.tensor > 1
-    )
+    if settings.amp:
+        yield InsertCasts()
+    is_split = plan.layout.mesh.tensor > 1 or bool(rows.strategies)
+    yield Recompute(settings.recompute, frozenset(settings.checkpoints), is_split)
     if any(task.kind == Section.W for task in plan.schedule.ranks[0]):
         yield SplitBackward()
     yield HoldState()
     yield PlaceUpdates(plan.gradient_replicas)
     yield PlaceStartup()
     yield from _strategy_passes(settings, plan.layout.mesh, analysis)
-    yield from _tensor_passes(plan)
+    if plan.layout.mesh.tensor > 1:
+        yield SplitTensors(plan.tensors, plan.placed)
+    if rows.strategies:
+        yield SplitRows(rows)
     if settings.sharding:
         yield ShardUpdates(replicas, settings.bucket_bytes)
     if settings.cpu_speedups:
@@ -154,14 +183,6 @@ def _training_passes(plan: Plan, analysis: BatchAnalysis) -> Iterator[Pass]:
     yield Broadcast(replicas, settings.bucket_bytes)
     yield SyncStreams()
     yield OrderTransfers(plan.costs)
-
-
-def _tensor_passes(plan: Plan) -> list[Pass]:
-    """They decide the form in which a rank has its tensors."""
-    amp, passes = plan.settings.amp_configs, list[Pass]()
-    if plan.layout.mesh.tensor > 1:
-        passes.append(SplitTensors(plan.tensors, plan.placed))
-    return [*passes, NarrowWeights(amp.dtype)] if amp.use_pure_fp16 else passes
 
 
 def _strategy_passes(settings: Settings, mesh: Mesh, analysis: BatchAnalysis) -> Iterator[Pass]:
@@ -201,16 +222,19 @@ def compile_evaluation(
     program = replace(program, given=frozenset())
     pruned = replace(plan, placed=program)
     program, phases = _sections(pruned, inputs, wanted, observe)
-    last = _tensor_passes(pruned)
-    last += [FastForms()] * settings.cpu_speedups
-    last += [
-        SeedRandom(random_streams(pruned.placed)),
-        SendRecv(),
-        SyncStreams(),
-        OrderTransfers(plan.costs),
-    ]
-    program = _apply(last, program, observe)
+    program = _apply(_evaluation_passes(pruned), program, observe)
     return Compiled(program, plan, phases, inputs, verify(program, pruned, inputs, wanted))
+
+
+def _evaluation_passes(plan: Plan) -> Iterator[Pass]:
+    if plan.settings.amp:
+        yield InsertCasts()
+    if plan.layout.mesh.tensor > 1:
+        yield SplitTensors(plan.tensors, plan.placed)
+    if plan.settings.cpu_speedups:
+        yield FastForms()
+    yield SeedRandom(random_streams(plan.placed))
+    yield from (SendRecv(), SyncStreams(), OrderTransfers(plan.costs))
 
 
 def _in_test_mode(op: Op) -> Op:

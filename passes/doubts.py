@@ -3,11 +3,17 @@
 import math
 from collections.abc import Iterator
 
-from passes.analysis.batch_facts import INEXACT
+from passes.analysis.batch_facts import INEXACT, Why
 from passes.analysis.means import means_in
 from passes.analysis.phases import Phases
 from passes.analysis.refusals import ACCUMULATE
 from passes.ir import Op
+
+_NOT_LINEAR = "makes the loss something other than a sum or a mean over rows"
+_WAYS_OUT: dict[str, str] = {
+    Why.NO_RULE: "Declare its rule with passes.ops.rule",
+    Why.OWN_BACKWARD: "Make that function treat each row by itself",
+}
 
 
 def doubts(phases: Phases) -> Iterator[str]:
@@ -28,19 +34,14 @@ def cost_of_whole_batch(phases: Phases) -> str | None:
     program, cause = phases.program, _cause(phases)
     sizes = {n: program.types[n].size for n, s in program.state.items() if s.kind == "parameter"}
     share = math.ceil(100 * sum(sizes[name] for name in names) / max(sum(sizes.values()), 1))
-    index = phases.first_mixing(phases.analysis)
-    if index in phases.analysis.unknown:
-        why, way_out = "has no rule, so it may mix rows", "Declare its rule with passes.ops.rule"
-    elif index in phases.analysis.in_backward:
-        why = "has a backward function that may need the whole batch's gradient"
-        way_out = "Make that function treat each row by itself"
-    else:
-        why, way_out = "needs all rows of the batch at once", "Keep the rows apart there"
+    reasons = phases.analysis.reasons
+    why = next((reasons[n] for n in reasons if phases.ops[n] is cause), _NOT_LINEAR)
+    way_out = _WAYS_OUT.get(why, "Keep the rows apart there")
     return (
         f"{_named(cause)} {why}. To learn what one process learns, it and the ops from there to "
         f"the loss run once a step, on all rows, with {share}% of the weights "
-        "(layout().whole_batch lists them). Those ops are not pipelined, every replica runs all "
-        "of them, and each rank keeps the activations of every micro-batch. "
+        "(layout().whole_batch lists them). Those ops are not pipelined, and each rank keeps "
+        "the activations of all its replica's micro-batches. "
         f"{way_out}, give batch_axes if an input's rows are not on its first axis, or {ACCUMULATE}."
     )
 

@@ -18,7 +18,7 @@ from typing import Any
 from passes.mesh import Axes, Ring
 from passes.schedules.tasks import Order, Schedule
 from passes.sections import AFTER_TASKS, ONCE, TASKS, Section, SectionKey, StrEnum
-from passes.sharding import OWN, UNSHARDED, Shard, Sharding
+from passes.sharding import OWN, UNSHARDED, Rows, Shard, Sharding
 
 FORWARD, BACKWARD, OPTIMIZE = "forward", "backward", "optimize"
 # The role that ops have in each section, where it is not FORWARD. Transfers may have either.
@@ -91,10 +91,13 @@ class Trait(StrEnum):
     ONLY_STATISTICS = "overwrites_only_statistics"  # control flow that may run again
     ONE_DRAW = "one_draw"  # its random numbers are the same for the whole batch
     AMP = "amp"  # it works in 16 bits
+    CAST = "cast"  # mixed precision has put it beside another op
+    STAND_IN = "stand_in"  # traced on a CPU, where an accelerator would have one kernel for it
     MAY_BE_EMPTY = "may_be_empty"  # the data decides an operand's size, which may be 0
     EVERYWHERE = "everywhere"  # each stage that uses it is to get a copy
     OWN_BACKWARD = "own_backward"  # a backward op that runs a function of the user's
     SIDE_LOSS = "side_loss"  # it adds to the loss what a Python layer's backward had injected
+    SYNCHRONISED = "synchronised"  # a batch norm whose last operands are all replicas' sums
     FAST_FORM = "fast_form"  # lowering builds it from other kernels
 
 
@@ -118,7 +121,11 @@ class Op:
     traits: frozenset[Trait] = frozenset()
     sublayer: str | None = None  # the path of the traced Layer that made it
     slots: tuple[str, ...] = ()  # of a forward op: Paddle's names for its inputs, then its outputs
-    part_of: str | None = None  # of a forward op: what an accelerator has one kernel for
+    part_of: str | None = None  # of a forward op: the function of Paddle's that spelt it out
+    no_gradient: tuple[int, ...] = ()  # of a forward op: the inputs that can never have one
+    # Under mixed precision, the dtype in which its kernel has each input and output. It is "" for
+    # those that the imported graph stores so.
+    casts: tuple[str, ...] = ()
 
     @property
     def origin(self) -> str:
@@ -129,11 +136,6 @@ class Op:
     def section_key(self) -> SectionKey:
         stage = self.stage if self.section in TASKS else None
         return SectionKey(self.section, stage, self.peer_stage)
-
-    @property
-    def draws_once(self) -> bool:
-        """Whether its random numbers are the same for all micro-batches and replicas."""
-        return self.role == OPTIMIZE or self.section in ONCE or Trait.ONE_DRAW in self.traits
 
     @property
     def overwrites(self) -> tuple[str, ...]:
@@ -228,6 +230,15 @@ class Program:
     def is_distributed(self, name: str) -> bool:
         """Whether each replica has its own."""
         return self.sharding_of(name).data is OWN
+
+    def has_own_rows(self, name: str) -> bool:
+        """Whether each replica has only its own rows of a value of the whole batch."""
+        return isinstance(self.sharding_of(name).data, Rows)
+
+    def draws_alike(self, op: Op) -> bool:
+        """Whether its random numbers are the same for all micro-batches and replicas."""
+        is_once = op.role == OPTIMIZE or op.section in ONCE or Trait.ONE_DRAW in op.traits
+        return is_once and not any(map(self.has_own_rows, op.outputs))
 
     def shards_on(self, axis: str) -> dict[str, Shard]:
         placements = ((name, each.on(axis)) for name, each in self.shardings.items())

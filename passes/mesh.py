@@ -116,7 +116,7 @@ class RingTable:
         """The ring's id, or None if it would hold one rank."""
         if len(pipeline_ranks) == 1:
             return REPLICAS_RING if across_replicas else None
-        key = pipeline_ranks, ("data",) * across_replicas
+        key = pipeline_ranks, ("data",) if across_replicas else ()
         if key not in self._tied:
             taken = {ring.id for ring in self.rings}
             self._tied[key] = next(n for n in count(PIPELINE_RING + 1) if n not in taken)

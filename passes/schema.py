@@ -56,7 +56,7 @@ def exactly(schema: Any) -> Callable[[str, Any], Any]:
     """Reads a JSON object that has all of a schema's fields, and no others."""
 
     def check(name: str, given: Any) -> Any:
-        known, prefix = options_in(schema), f"{name}." * bool(name)
+        known, prefix = options_in(schema), f"{name}." if name else ""
         listed = ", ".join(known)
         Check(f"an object with {listed}", lambda x: isinstance(x, dict))(name or "the text", given)
         for key in sorted(given.keys() - known.keys()):

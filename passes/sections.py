@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
+from passes.words import plural
+
 
 class StrEnum(str, Enum):
     """Members equal their strings, and print as them."""
@@ -47,4 +49,4 @@ class SectionKey(NamedTuple):
 
 
 def name_stages(stages: Sequence[int]) -> str:
-    return f"stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
+    return f"{plural('stage', len(stages))} {', '.join(map(str, stages))}"

@@ -85,14 +85,32 @@ class Shard:
         return Shard.of(self.dim, [b - a for a, b in pairwise(inside)], self.parts)
 
 
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """`dim` has a run of places for each row of the batch, and a replica has those of its rows."""
+
+    dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled:
+    """A replica has each element times its share of the rows, to that element's power.
+
+    Such are the sizes of a value with `Rows`, and the gradient of a mean over them.
+    """
+
+    powers: tuple[int, ...]
+
+
 class Unsharded(Enum):
     REPLICATED = "whole"  # every rank has the value
     PARTIAL = "a partial sum"  # the value is the sum of what the ranks have
+    AVERAGE = "a partial mean"  # the value is the mean of what the replicas have, by their rows
     OWN = "each rank's own"  # ranks have unrelated values, as under `is_distributed`
 
 
-REPLICATED, PARTIAL, OWN = Unsharded
-Placement = Shard | Unsharded
+REPLICATED, PARTIAL, AVERAGE, OWN = Unsharded
+Placement = Shard | Rows | Scaled | Unsharded
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +132,7 @@ class Sharding:
         return replace(self, **{axis: placement})
 
     def shards(self) -> Iterator[tuple[str, Shard]]:
-        """The axes that cut the value, in the order in which they do."""
+        """The axes that cut the value into fixed parts, in the order in which they do."""
         return ((axis, each) for axis in AXIS_RINGS if isinstance(each := self.on(axis), Shard))
 
     @property

@@ -21,15 +21,14 @@ from passes.ir import FORWARD, ROLES, Op, Program, Scaling, State, Trait, Type
 from passes.mesh import Ring
 from passes.schedules.tasks import Schedule, Task, Transfer
 from passes.sections import Section
-from passes.sharding import Shard, Sharding, Unsharded
+from passes.sharding import Rows, Scaled, Shard, Sharding, Unsharded
 
 _WORD = r"[\w.@+-]+"
 _TOKEN = re.compile(rf"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|{_WORD}|\S""")
 _BARE = re.compile(r"(?!_$)[A-Za-z_@][\w.@]*", re.ASCII)
-_CLASSES = {
-    each.__name__: each
-    for each in (State, Shard, Sharding, Scaling, Ring, Schedule, Task, Transfer, frozenset)
-}
+_CLASSES: dict[str, Any] = {
+    each.__name__: each for each in (State, Scaling, Ring, Schedule, Task, Transfer, frozenset)
+} | {each.__name__: each for each in (Sharding, Shard, Rows, Scaled)}
 _LISTS = ("startup", "ops", "inner")
 _IN_BRACES = [
     f for f in fields(Op) if f.name not in "type inputs outputs attrs section stage".split()
@@ -103,7 +102,7 @@ def _value(value: Any) -> str:
     if isinstance(value, Unsharded):
         return value.name
     if isinstance(value, tuple):
-        return f"({_values(value)}{',' * (len(value) == 1)})"
+        return f"({_values(value)},)" if len(value) == 1 else f"({_values(value)})"
     if isinstance(value, list):
         return f"[{_values(value)}]"
     return repr(value) if isinstance(value, str) else str(value)

@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import is_dataclass
 from pathlib import Path
 
+from passes.ops.inserted import DECLARED
+from passes.ops.registry import RULES
 from passes.schema import options_in
 from passes.settings import Settings
 from transpiler.compat.patches import PATCHES
@@ -22,6 +24,22 @@ def test_a_class_name_has_one_meaning():
     classes = (n for text in SOURCES.values() for n in ast.parse(text).body)
     names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_analyses_and_general_passes_ask_rules_and_do_not_compare_paddles_names():
+    """Control flow is part of the IR. A pattern rewrite names its ops, and lowering its kernels."""
+    general = ("passes/analysis", "passes/planner", "passes/rewrites")
+    patterns = ("passes/rewrites/cpu", "passes/rewrites/graph/fuse_attention")
+    paddles, found = RULES.keys() - DECLARED.keys() - {"if", "while", "pylayer"}, []
+    for path, text in SOURCES.items():
+        if path.startswith(general) and not path.startswith(patterns):
+            for node in ast.walk(ast.parse(text)):
+                if isinstance(node, ast.Compare) and ast.unparse(node.left).endswith(".type"):
+                    names = {
+                        each.value for each in ast.walk(node) if isinstance(each, ast.Constant)
+                    }
+                    found += [(path, name) for name in names & paddles]
+    assert found == []
 
 
 def test_the_manual_shows_the_table_of_patches():

@@ -1,4 +1,4 @@
-"""released/plan.json has format 1, and stays as it is for good. Release 0.1.0 wrote it with
+"""The plans in released/ have format 1, and stay as they are for good. 0.1.0 wrote them, as in
 
 transpiler plan planned.py --world-size 2 --profile --save plan.json -- plan.json
 """
@@ -41,3 +41,13 @@ def test_two_ranks_train_with_it_as_one_process_does():
     ranks = losses(python("-m", "transpiler", "run", "-n", "2", SCRIPT, PLAN))
     assert plain[-1] < plain[0] / 2
     assert ranks == [pytest.approx(plain, rel=1e-4)] * 2
+
+
+@pytest.mark.parametrize(
+    ("precision", "parameters"), [("float32", [2, 10, 0]), ("O1", [6, 5, 1]), ("O2", [2, 8, 2])]
+)
+def test_a_plan_with_attention_and_casts_gives_its_cuts(precision, parameters):
+    script, plan = (SCRIPT.with_name(n) for n in ("attending.py", f"attending_{precision}.json"))
+    options = "--world-size", "3", "--format", "json"
+    shown = json.loads(python("-m", "transpiler", "plan", script, *options, "--", precision, plan))
+    assert [len(stage["parameters"]) for stage in shown["stages"]] == parameters

@@ -34,7 +34,7 @@ TORCH_LLAMA_CUTS = {
     "ZBVZeroBubble": ([3, 3, 2, 0], [2, 3, 3, 0]),
 }
 DOORS = ("static", "eager")
-PARTS = (*STEPS, "transpile", "check", "memory", "layers", "weights", "tensor")
+PARTS = (*STEPS, "transpile", "check", "memory", "layers", "weights", "tensor", "replicas")
 PLAIN = "plain Paddle, 1 process"
 # Each takes the whole batch and waits for nobody: what it costs to depend on two cores at once.
 ALONE, SIDE_BY_SIDE = "ours, 1F1B, world of one", "two of our 1F1B worlds of one at once"
@@ -138,9 +138,25 @@ def tensor(rounds: int) -> None:
     }
     if importlib.util.find_spec("torch"):
         jobs["PyTorch, 2 tensor ranks"] = Contender("torch_tensor.train", 2, options)
-    results = measure_in_turns(jobs, TENSOR_LLAMA, rounds * TURNS)
+    beside_ours("Llama", ours, measure_in_turns(jobs, TENSOR_LLAMA, rounds * TURNS))
+
+
+def replicas(rounds: int) -> None:
+    ours, options = "ours, 2 replicas", {"steps": 1, "rows": 32}
+    jobs = {
+        ours: Contender("resnet.ours", 2, options),
+        "ours, world of one": Contender("resnet.ours", 1, options),
+        "eager Paddle, 1 process": Contender("resnet.eager", 1, options),
+        "two unrelated eager processes, on half the rows each": Contender(
+            "resnet.eager", 1, {**options, "rows": 16}, copies=2
+        ),
+    }
+    beside_ours("ResNet-18", ours, measure_in_turns(jobs, WORKLOADS["main"], rounds * TURNS))
+
+
+def beside_ours(model: str, ours: str, results: dict[str, Results]) -> None:
     times = {name: step_times(name, each) for name, each in results.items()}
-    print("| Llama | Step, ms | Over ours | Peak above idle, MiB |\n|---|--:|--:|--:|")
+    print(f"| {model} | Step, ms | Over ours | Peak above idle, MiB |\n|---|--:|--:|--:|")
     for name, seconds in times.items():
         peak = max(each["peak"] for each in results[name]) / MIB
         ratio = quartiles(seconds / times[ours], 2)
@@ -215,11 +231,12 @@ def memory() -> None:
     help="Repeats. A timed step gets ten turns in each.",
 )
 def main(parts: tuple[str, ...], rounds: int) -> None:
+    repeated = {"transpile": transpile, "layers": layers, "tensor": tensor, "replicas": replicas}
     for part in parts or PARTS:
         if part in STEPS:
             speed(part, rounds)
-        elif part in ("transpile", "layers", "tensor"):
-            {"transpile": transpile, "layers": layers, "tensor": tensor}[part](rounds)
+        elif part in repeated:
+            repeated[part](rounds)
         else:
             {"check": check, "memory": memory, "weights": weights}[part]()
         sys.stdout.flush()

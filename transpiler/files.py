@@ -77,7 +77,7 @@ def check_replaceable(path: Path) -> None:
     """A rename or a deletion would get around the protection of a file, so this asks first."""
     if not path.exists():
         return
-    if not os.access(path, os.W_OK):
+    if not os.access(path, os.W_OK) and path.exists():  # another job may just have deleted it
         raise PermissionError(errno.EACCES, "It is write-protected", str(path))
     above = path.parent.resolve() / path.name
     if any(each.name == "snapshots" and each.with_name("blobs").is_dir() for each in above.parents):

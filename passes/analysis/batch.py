@@ -1,11 +1,18 @@
 """Reads from the forward graph how each value depends on the rows of the batch."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from passes.analysis import sizes
-from passes.analysis.batch_facts import KNOWN, STATISTICS, BatchFact, Kind, MixesRows, Statistic
+from passes.analysis.batch_facts import (
+    KNOWN,
+    STATISTICS,
+    BatchFact,
+    Kind,
+    MixesRows,
+    Statistic,
+    Why,
+)
 from passes.analysis.combining import combine
 from passes.analysis.constants import describe_constant
 from passes.analysis.control_flow import ControlFlow
@@ -19,7 +26,7 @@ from passes.analysis.sizes import Extent, has_rows, row_symbol
 from passes.ir import FORWARD, ROW_COUNTS, Op, Program, Trait
 from passes.ops import structures as s
 from passes.ops.dims import Dims
-from passes.ops.registry import dims_of
+from passes.ops.registry import dims_of, is_gradient, rule_of
 
 _SIZE_SLOTS = frozenset("shape repeat_times sections starts ends strides start end step".split())
 
@@ -33,9 +40,8 @@ class BatchAnalysis:
     statistics: dict[str, Statistic] = field(default_factory=dict)
     mixing: set[int] = field(default_factory=set)  # these need all rows at once
     early: set[int] = field(default_factory=set)  # so do these, but only those of the feed
-    unknown: set[int] = field(default_factory=set)  # of `mixing`, those that have no rule
-    in_backward: set[int] = field(default_factory=set)  # and those whose backward function mixes
-    baked: set[int] = field(default_factory=set)  # these work only on the declared number of rows
+    reasons: dict[int, Why] = field(default_factory=dict)  # for both
+    fixed_rows: set[int] = field(default_factory=set)  # these work only on the declared number
     # By an op's first result, the sizes that it takes for numbers, and so for the whole batch's.
     whole_sizes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # By key, the backward ops that may not be linear in their gradients, and those operands.
@@ -43,7 +49,8 @@ class BatchAnalysis:
 
     def denominator(self, quotient: Op) -> str:
         """The count that the cause of a QUOTIENT divides by."""
-        counter = quotient.type != "divide" and self.statistics[quotient.outputs[0]].counter
+        is_mean = not rule_of(quotient.type).divides
+        counter = is_mean and self.statistics[quotient.outputs[0]].counter
         return counter.outputs[0] if counter else quotient.inputs[1]
 
     def adds_up(self, name: str) -> bool:
@@ -84,30 +91,17 @@ class BatchAnalysis:
         return is_rows and row_symbol(self.shapes.of[name][axis or 0]) is self.shapes.symbols.batch
 
 
-def likely_batch_inputs(program: Program) -> frozenset[str]:
-    """The inputs that have rows. For those of a fixed size, only a feed can tell."""
-    axes = {name: program.batch_axis(name) for name in program.feeds}
-    shapes = {name: program.types[name].shape for name in program.feeds}
-    rows = {n: shapes[n][axis] for n, axis in axes.items() if axis is not None and shapes[n]}
-    counts = Counter(rows[name] for name in sorted(rows, key=lambda name: -len(shapes[name])))
-    size = -1 if -1 in counts or not counts else max(counts, key=lambda n: (n > 1, counts[n]))
-    return frozenset(name for name in rows if rows[name] == size or name in program.batch_axes)
-
-
 def analyse_batch(
-    program: Program, batch_inputs: Collection[str], exact: bool = True, rows: int = 1
+    program: Program, batch_inputs: Collection[str], exact: bool = True
 ) -> BatchAnalysis:
-    """Unless `exact`, no op is early, and sums on sizes go by the micro-batch's own rows.
-
-    A micro-batch is likely to have `rows` rows.
-    """
-    return _Analyser(program, batch_inputs, exact, rows).run()
+    """Unless `exact`, no op is early, and sums on sizes go by the micro-batch's own rows."""
+    return _Analyser(program, batch_inputs, exact).run()
 
 
 class _Analyser:
-    def __init__(self, program: Program, inputs: Collection[str], exact: bool, rows: int) -> None:
+    def __init__(self, program: Program, inputs: Collection[str], exact: bool) -> None:
         self.program, self.types, self.exact = program, program.types, exact
-        self.shapes = Shapes(program, inputs, rows)
+        self.shapes = Shapes(program, inputs)
         self.analysis = BatchAnalysis(self.shapes)
         self.facts = facts = self.analysis.facts
         self.selections = Selections(self.shapes, facts)
@@ -150,8 +144,8 @@ class _Analyser:
             results = self._results(op, dims, inputs, feed_only, early)
             if op.overwrites and not (dims and dims.unchanged):
                 _check_state(op, results)
-        except MixesRows:
-            self._mixes(op, dims, inputs, early)
+        except MixesRows as error:
+            self._mixes(op, dims, inputs, early, error.why)
             return
         feed_only &= not self.analysis.sizes_read_by(op)
         for name, fact in zip(op.outputs, results):
@@ -182,13 +176,15 @@ class _Analyser:
         )
         if Kind.ROWS in kinds or makes_rows:
             if kinds & (STATISTICS - KNOWN):
-                raise MixesRows
+                raise MixesRows(Why.ROWS_WITH_STATISTIC)
             if dims is None:
                 return self._of_gradient_op(op)
             return self._from_rows(op, dims, inputs, feed_only, early)
         is_sized = not all(self.types[name].is_static for name in op.outputs)
         if Kind.SIZE in kinds and is_sized and not self.exact:
-            raise MixesRows  # such as eye(n), which must fit the micro-batch that it meets
+            raise MixesRows(
+                Why.BATCH_SIZE
+            )  # such as eye(n), which must fit the micro-batch that it meets
         inputs = self._as_numbers(op, inputs, early, range(len(inputs)))
         fact = combine(op, dims, inputs, self.types)
         if fact.kind is Kind.LINEAR and any(each.kind is Kind.PARTIAL_COUNT for each in inputs):
@@ -226,7 +222,7 @@ class _Analyser:
                 numbers[position] = BatchFact(Kind.BATCH_CONSTANT)
                 whole.append(name)
             elif early and self.exact:
-                raise MixesRows
+                raise MixesRows(Why.BATCH_SIZE)
             elif all(symbol and symbol.additive for symbol in symbols):
                 numbers[position] = BatchFact(Kind.PARTIAL_COUNT)
             else:
@@ -245,16 +241,18 @@ class _Analyser:
             and isinstance(dims.structure, s.Sized)
             and dims.needed
         ):
-            raise MixesRows
+            raise MixesRows(Why.BY_PLACE)
         computes = any(inputs[n].kind is Kind.SIZE for n in data) and op.outputs
         if computes and not self.exact and not self.types[op.outputs[0]].is_float:
-            raise MixesRows  # perhaps on row numbers, which only a micro-batch's size goes with
+            raise MixesRows(
+                Why.BATCH_SIZE
+            )  # perhaps on row numbers, which only a micro-batch's size goes with
         inputs = self._as_numbers(op, inputs, early, data)
         if any(fact.kind in STATISTICS - KNOWN for fact in inputs):
-            raise MixesRows
+            raise MixesRows(Why.ROWS_WITH_STATISTIC)
         flow = RowFlow(op, dims, inputs, self.selections)
-        if flow.is_baked:
-            self.analysis.baked.add(self.index)
+        if flow.needs_declared_rows:
+            self.analysis.fixed_rows.add(self.index)
         pointers = pointers_after(op, dims, flow.inputs, self.shapes, flow.used_indexes)
         if not (flow.summed and dims.mean):
             self.gradient_ops.row_wise[op.type].append(op)
@@ -287,7 +285,7 @@ class _Analyser:
             self._add(replace(statistic, feed_only=True))
             return BatchFact(Kind.BATCH_CONSTANT)
         if early and self.exact and not self.depth:
-            raise MixesRows
+            raise MixesRows(Why.FEED_STATISTIC)
         if not result.is_float:
             return (
                 BatchFact(Kind.OPAQUE, cause=op)
@@ -303,11 +301,11 @@ class _Analyser:
         if not self.depth:
             self.analysis.statistics[statistic.name] = statistic
         elif not self.in_backward and (statistic.counter or not statistic.mean):
-            raise MixesRows  # no pass can scale it in there
+            raise MixesRows(Why.SUM_IN_BLOCK)  # no pass can scale it in there
 
     def _of_gradient_op(self, op: Op) -> list[BatchFact]:
-        if not op.type.endswith("_grad"):
-            raise MixesRows
+        if not is_gradient(op.type):
+            raise MixesRows(Why.NO_RULE)
         results = self.gradient_ops.results(op)
         self.gradient_ops.row_wise[op.type].append(op)
         return [each or BatchFact(Kind.OPAQUE, cause=op) for each in results]
@@ -335,13 +333,15 @@ class _Analyser:
             own.check_rows()
         except MixesRows:
             analysis.mixing |= forward
-            analysis.in_backward |= forward
+            analysis.reasons.update(dict.fromkeys(forward, Why.OWN_BACKWARD))
             sums_up = any(self.facts[name].kind in STATISTICS for name in own.forward.outputs)
             if sums_up and self.shapes.symbols.batch.declared:  # which it may divide by
-                analysis.baked |= forward
+                analysis.fixed_rows |= forward
         self.depth, self.in_backward = 0, False
 
-    def _mixes(self, op: Op, dims: Dims | None, inputs: list[BatchFact], early: bool) -> None:
+    def _mixes(
+        self, op: Op, dims: Dims | None, inputs: list[BatchFact], early: bool, why: Why
+    ) -> None:
         """Notes the op, and guesses where a micro-batch's results would have their rows."""
         analysis, batch = self.analysis, self.shapes.symbols.batch
         if op.outputs:
@@ -359,13 +359,19 @@ class _Analyser:
         has_results = any(self.facts[name].kind is Kind.ROWS for name in fresh)
         if self.depth:
             if has_results or op.overwrites:
-                raise MixesRows
+                raise MixesRows(why)
             return
         (analysis.early if is_early else analysis.mixing).add(self.index)
-        if dims is None and op.key not in self.control.blocks and not op.type.endswith("_grad"):
-            analysis.unknown.add(self.index)
-        if batch.declared and self._has_baked_size(op, dims, inputs):
-            analysis.baked.add(self.index)
+        has_no_rule = (
+            dims is None and op.key not in self.control.blocks and not is_gradient(op.type)
+        )
+        if has_no_rule:
+            why = Why.NO_RULE
+        elif why is Why.NO_RULE:  # of an op inside
+            why = Why.BLOCK
+        analysis.reasons[self.index] = why
+        if batch.declared and self._has_declared_rows_built_in(op, dims, inputs):
+            analysis.fixed_rows.add(self.index)
 
     def _has_runs(self, size: Extent, count: Extent | None = 1) -> bool:
         """Whether a dimension can be cut into so many runs, with equal parts for all rows."""
@@ -373,7 +379,9 @@ class _Analyser:
             sizes.over(size, sizes.times(self.shapes.batch, count))
         )
 
-    def _has_baked_size(self, op: Op, dims: Dims | None, inputs: Sequence[BatchFact]) -> bool:
+    def _has_declared_rows_built_in(
+        self, op: Op, dims: Dims | None, inputs: Sequence[BatchFact]
+    ) -> bool:
         """Whether a constant size, or a constant's, may be the declared number of rows."""
         declared = self.shapes.symbols.batch.declared or 1
         asked = [n for slot in ("shape", "sections") for n in self.shapes.asked(op, slot) or ()]
@@ -393,41 +401,46 @@ class _Analyser:
         )
 
     def _guess(self, op: Op, name: str, inputs: Sequence[BatchFact], keep_shape: bool) -> BatchFact:
-        shape, declared = self.shapes.of[name], self.types[name].shape
-        axes = [axis for axis, size in enumerate(shape) if has_rows(size)]
-        if not axes and not keep_shape and len(shape) == len(declared):
-            source = (self.shapes.of[n] for n, f in zip(op.inputs, inputs) if f.kind is Kind.ROWS)
-            before = [sizes.as_declared(x) for each in source for x in each if has_rows(x)]
-            unknown = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
-            fixed = [n for n, size in enumerate(shape) if isinstance(size, int) and size in before]
-            is_fixed = any(isinstance(size, int) for size in before)
-            axes = fixed or unknown or [0] * (is_fixed and not self.types[name].is_scalar)
-        if not axes:
-            requires_grad = op.key in self.differentiated
-            return BatchFact(Kind.OPAQUE, requires_grad=requires_grad, cause=op)
-        lengths = [
-            self.shapes.symbols.length((name, n), sizes.likely(x)) if has_rows(x) else x
-            for n, x in enumerate(shape)
-        ]
-        own = shape[axes[0]]
-        if not row_symbol(own) or not (
-            keep_shape
-            or sizes.may_be_whole(
-                sizes.over(own, sizes.Size.of(row_symbol(own) or self.shapes.symbols.batch))
-            )
+        shape, symbols = self.shapes.of[name], self.shapes.symbols
+        axis = next((axis for axis, size in enumerate(shape) if has_rows(size)), None)
+        if axis is None and not keep_shape:
+            axis = self._likely_row_axis(op, name, inputs)
+        if axis is None:
+            return BatchFact(Kind.OPAQUE, requires_grad=op.key in self.differentiated, cause=op)
+        own, symbol = shape[axis], row_symbol(shape[axis])
+        if not symbol or not (
+            keep_shape or sizes.may_be_whole(sizes.over(own, sizes.Size.of(symbol)))
         ):
-            each = sizes.likely(own) / self.shapes.symbols.batch.likely
-            own = sizes.times(
-                self.shapes.batch, self.shapes.symbols.length((name, "per row"), each)
-            )
-        self.shapes.of[name] = (*lengths[: axes[0]], own, *lengths[axes[0] + 1 :])
+            per_row = symbols.length((name, "per row"), sizes.likely(own) / symbols.batch.likely)
+            own = sizes.times(self.shapes.batch, per_row)
+        # Only one dimension can have the rows. Any other is taken for a length.
+        guessed = [
+            symbols.length((name, dim), sizes.likely(size)) if has_rows(size) else size
+            for dim, size in enumerate(shape)
+        ]
+        guessed[axis] = own
+        self.shapes.of[name] = tuple(guessed)
         # The whole batch's result may be shared out in any way, and an operand's is likely to fit.
         outers = (f.outer for f in inputs if f.kind is Kind.ROWS and self._has_runs(own, f.outer))
-        return BatchFact(Kind.ROWS, axes[0], next(outers, 1) if keep_shape else None)
+        return BatchFact(Kind.ROWS, axis, next(outers, 1) if keep_shape else None)
+
+    def _likely_row_axis(self, op: Op, name: str, inputs: Sequence[BatchFact]) -> int | None:
+        """For a result whose shape does not show one."""
+        shape, type = self.shapes.of[name], self.types[name]
+        if len(shape) != len(type.shape):
+            return None
+        given = (self.shapes.of[x] for x, fact in zip(op.inputs, inputs) if fact.kind is Kind.ROWS)
+        rows = [sizes.as_declared(size) for each in given for size in each if has_rows(size)]
+        as_many = [dim for dim, size in enumerate(shape) if isinstance(size, int) and size in rows]
+        unknown = [dim for dim, size in enumerate(shape) if not isinstance(size, int)]
+        if as_many or unknown:
+            return (as_many or unknown)[0]
+        has_fixed_rows = any(isinstance(size, int) for size in rows)
+        return 0 if has_fixed_rows and not type.is_scalar else None
 
 
 def _check_state(op: Op, results: Sequence[BatchFact]) -> None:
     """State that follows the data must move once, by the whole batch."""
     for name, fact in zip(op.outputs, results):
         if name in op.inputs and fact.kind is not Kind.INVARIANT:
-            raise MixesRows
+            raise MixesRows(Why.STATE)

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from passes.analysis.sizes import Extent
 from passes.ir import Op
+from passes.sections import StrEnum
 
 
 class Kind(Enum):
@@ -64,5 +65,33 @@ class Statistic:
         return self.op.outputs[0]
 
 
+class Why(StrEnum):
+    """Why an op needs all rows at once. Each goes on from the op's name, in a message."""
+
+    NO_RULE = "has no rule, so it may mix rows"
+    ALONG_ROWS = "works along the dimension that has the rows"
+    PAIRS_ROWS = "combines each row with other rows"
+    BY_PLACE = "treats a row by its place in the batch"
+    ROWS_WITH_STATISTIC = "combines rows with a statistic of the whole batch"
+    BATCH_SIZE = "computes with the number of rows"
+    PICKS_ROWS = "picks some rows by their place in the batch"
+    INDEX = "has an index that may point into another row"
+    ROW_NUMBERS = "computes with the numbers of rows, which start at 0 in each micro-batch"
+    RESHAPE = "gives a shape in which no dimension holds whole rows"
+    FEED_STATISTIC = "sums over the rows of the inputs"
+    ARRAY = "puts rows into a tensor array in a way that cannot be followed"
+    CONDITION = "branches or loops on a value that depends on the batch"
+    BRANCHES = "may give rows in several forms, by the path that it takes"
+    BLOCK = "has a block that cannot be followed"
+    SUM_IN_BLOCK = "sums over rows inside a branch or a loop"
+    GRADIENT = "is a gradient whose rows cannot be matched with those of its forward op"
+    OWN_BACKWARD = "has a backward function that may need the whole batch's gradient"
+    STATE = "changes state by the rows that it sees"
+
+
 class MixesRows(Exception):
     """An op's result for one row depends on other rows, or on the row's place in the batch."""
+
+    def __init__(self, why: Why) -> None:
+        super().__init__(why)
+        self.why = why

@@ -33,7 +33,9 @@ def combine(
         cause = next(fact.cause for fact in inputs if fact.kind is Kind.QUOTIENT)
         kind = Kind.QUOTIENT if len(unknown) == 1 and proportional else Kind.OPAQUE
         return BatchFact(kind, requires_grad=requires_grad, cause=cause)
-    divides = op.type == "divide" and inputs[0].kind is Kind.LINEAR and inputs[1].kind in _OF_SUMS
+    divides = (
+        rule_of(op.type).divides and inputs[0].kind is Kind.LINEAR and inputs[1].kind in _OF_SUMS
+    )
     if divides and not inputs[1].requires_grad and types[op.inputs[1]].is_scalar:
         return BatchFact(Kind.QUOTIENT, requires_grad=requires_grad, cause=op)
     earlier = (fact.cause for fact in inputs if fact.kind in INEXACT)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from passes.analysis.batch_facts import INEXACT, KNOWN, BatchFact, Kind, MixesRows
+from passes.analysis.batch_facts import INEXACT, KNOWN, BatchFact, Kind, MixesRows, Why
 from passes.analysis.shapes import Extents, Shapes
 from passes.analysis.size_arithmetic import Contents
 from passes.analysis.sizes import has_rows
@@ -41,7 +41,7 @@ class ControlFlow:
         given = [self.traced(name) for name in op.inputs]
         blocks = [block for block in self.blocks[op.key] if block[-1].type == "yield"]
         if not blocks or (op.type != "pylayer" and given[0].fact.kind not in KNOWN):
-            raise MixesRows
+            raise MixesRows(Why.CONDITION)
         if op.type == "while":
             yielded, last = self._loop(blocks[0], given)
         else:
@@ -58,7 +58,7 @@ class ControlFlow:
         scratch = BlockValue(BatchFact(Kind.ROWS) if of_rows else facts[0], ())
         between = len(op.outputs) - len(yielded) - len(changed)
         if between < 0:
-            raise MixesRows
+            raise MixesRows(Why.BLOCK)
         results = [*yielded, *[scratch] * between, *changed.values()]
         for name, result in zip(op.outputs, results):
             if name not in op.inputs:
@@ -112,7 +112,7 @@ class ControlFlow:
             if merged == values:
                 return values[len(given) :], values[: len(given)]
             values = merged
-        raise MixesRows
+        raise MixesRows(Why.CONDITION)
 
 
 def _merge(a: BlockValue, b: BlockValue) -> BlockValue:
@@ -133,13 +133,13 @@ def _merge(a: BlockValue, b: BlockValue) -> BlockValue:
         rows = [[size for size in each.shape if has_rows(size)] for each in (a, b)]
         same = (a.fact.axis, a.fact.pointer, rows[0]) == (b.fact.axis, b.fact.pointer, rows[1])
         if Kind.SIZE in kinds or not (same if len(kinds) == 1 else Kind.INVARIANT in kinds):
-            raise MixesRows
+            raise MixesRows(Why.BRANCHES)
         if (
             len(kinds) == 1
             and None not in (a.fact.outer, b.fact.outer)
             and a.fact.outer != b.fact.outer
         ):
-            raise MixesRows
+            raise MixesRows(Why.BRANCHES)
     elif len(kinds) > 1 and not kinds <= {*KNOWN, Kind.LINEAR} and fact.kind not in INEXACT:
-        raise MixesRows
+        raise MixesRows(Why.BRANCHES)
     return BlockValue(fact, high.shape, a.contents if a.contents == b.contents else None)

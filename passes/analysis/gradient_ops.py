@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from passes.analysis.batch_facts import BatchFact, Kind, MixesRows
+from passes.analysis.batch_facts import BatchFact, Kind, MixesRows, Why
 from passes.analysis.shapes import Shapes
 from passes.ir import Op, Program
 
@@ -30,9 +30,9 @@ class GradientOps:
                 given, primal = self.facts[name], self.facts.get(values.get(_primal(slot), ""))
                 has_rows = primal is not None and primal.kind is Kind.ROWS
                 if (given.kind is Kind.ROWS) != has_rows or given.pointer:
-                    raise MixesRows
+                    raise MixesRows(Why.GRADIENT)
                 if has_rows and primal and given.axis != primal.axis:
-                    raise MixesRows
+                    raise MixesRows(Why.GRADIENT)
         results: list[BatchFact | None] = []
         slots = op.slots[len(op.inputs) :]
         for number, (name, slot) in enumerate(zip(op.outputs, slots)):
@@ -42,7 +42,7 @@ class GradientOps:
                 if _plain(own) == _primal(slot)
             ]
             if len(alike) != slots.count(slot):
-                raise MixesRows
+                raise MixesRows(Why.GRADIENT)
             source = alike[slots[:number].count(slot)]
             fact, self.shapes.of[name] = self.facts[source], self.shapes.of[source]
             results.append(
@@ -51,8 +51,9 @@ class GradientOps:
         return results
 
     def _forward_of(self, op: Op) -> Op:
-        double = op.type.endswith("_double_grad")
-        wanted = op.type.removesuffix("_double_grad" if double else "_grad") + "_grad" * double
+        wanted = op.type.removesuffix("_grad")
+        if wanted.endswith("_double"):  # the gradient of a gradient op
+            wanted = wanted.removesuffix("_double") + "_grad"
         for each in reversed(self.row_wise[wanted] + self.row_wise[wanted + "_"]):
             outputs = tuple(self.first_copy.get(name, name) for name in each.outputs)
             forward = replace(each.reading(self.first_copy), outputs=outputs)
@@ -61,7 +62,7 @@ class GradientOps:
             same = all(forward.attrs.get(name, value) == value for name, value in op.attrs.items())
             if shared and shared <= {*forward.inputs, *forward.outputs} and same:
                 return forward
-        raise MixesRows
+        raise MixesRows(Why.GRADIENT)
 
 
 def _plain(slot: str) -> str:

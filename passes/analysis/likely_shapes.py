@@ -3,7 +3,7 @@
 These feed estimates only: a wrong one costs speed, never correctness.
 """
 
-from passes.analysis.batch import analyse_batch, likely_batch_inputs
+from passes.analysis.shapes import infer_shapes
 from passes.analysis.sizes import likely
 from passes.analysis.symbols import ASSUMED_SIZE
 from passes.ir import Program
@@ -17,9 +17,7 @@ def likely_shapes(program: Program, rows: int) -> dict[str, Shape]:
     shapes = {name: shape for name, shape in declared.items() if min(shape, default=0) >= 0}
     if len(shapes) == len(declared):
         return shapes
-    for name, shape in analyse_batch(
-        program, likely_batch_inputs(program), rows=rows
-    ).shapes.of.items():
+    for name, shape in infer_shapes(program, rows).of.items():
         if name not in shapes and len(shape) == len(declared[name]):
             shapes[name] = tuple(max(round(likely(size)), 1) for size in shape)
     forward = {op.key: op.inputs for op in program.ops if op.key is not None}

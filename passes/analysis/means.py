@@ -3,6 +3,7 @@
 from passes.analysis.batch_facts import STATISTICS, Kind
 from passes.analysis.phases import Phases
 from passes.ir import FORWARD
+from passes.ops.registry import rule_of
 
 
 def means_in(phases: Phases) -> set[str]:
@@ -15,8 +16,10 @@ def means_in(phases: Phases) -> set[str]:
         kind, statistic = analysis.facts[name].kind, analysis.statistics.get(name)
         if kind in (Kind.SIZE, Kind.PARTIAL_COUNT) or statistic:
             degrees[name] = int(not (statistic and statistic.mean))
-        elif kind in STATISTICS and op.type in ("divide", "multiply"):
-            degrees[name] = given[0] + (given[1] if op.type == "multiply" else -given[1])
+        elif kind in STATISTICS and rule_of(op.type).divides:
+            degrees[name] = given[0] - given[1]
+        elif kind in STATISTICS and rule_of(op.type).arithmetic == "*":
+            degrees[name] = given[0] + given[1]
         elif kind in STATISTICS:
             degrees[name] = max(given, default=0)
     return {name for name, degree in degrees.items() if not degree}

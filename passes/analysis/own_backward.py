@@ -7,7 +7,7 @@ its own rows. Of any other gradient it has only an addend.
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from passes.analysis.batch_facts import KNOWN, STATISTICS, BatchFact, Kind, MixesRows
+from passes.analysis.batch_facts import KNOWN, STATISTICS, BatchFact, Kind, MixesRows, Why
 from passes.analysis.control_flow import BlockValue, ControlFlow
 from passes.analysis.dataflow import downstream, needed_for
 from passes.ir import BACKWARD, Op, Program, Type
@@ -15,7 +15,6 @@ from passes.ops import structures
 from passes.ops.registry import dims_of, rule_of
 
 _OFFSETS = ("bias", "value", "values", "pad_value")  # attributes that bring in a constant
-_FILLS = ("full", "full_like", "full_with_tensor")
 
 
 class OwnBackward:
@@ -52,7 +51,7 @@ class OwnBackward:
     def check_rows(self) -> None:
         """Raises MixesRows unless the results for micro-batches make up that for the batch."""
         if not self.block or self.op.overwrites:
-            raise MixesRows
+            raise MixesRows(Why.OWN_BACKWARD)
         control, facts = self.control, self.control.facts
         given = [control.traced(name) for name in self.op.inputs]
         given[: len(self.gradients)] = map(self._gradient_of, self.gradients.values())
@@ -65,7 +64,7 @@ class OwnBackward:
                 addends = linear_in(self.block[1:-1], self._addends(own), self.program.types)
                 fits = name in addends and found.kind in (Kind.LINEAR, *KNOWN)
             if not fits:
-                raise MixesRows
+                raise MixesRows(Why.OWN_BACKWARD)
 
     def _gradient_of(self, primal: str) -> BlockValue:
         fact, shape, _ = self.control.traced(primal)
@@ -105,7 +104,7 @@ def linear_in(ops: Sequence[Op], sources: Iterable[str], types: Mapping[str, Typ
         read = {n: name for n, name in enumerate(op.inputs) if not dims or n not in dims.unread}
         varying = [n for n, name in read.items() if name in dependent]
         if not varying:
-            if op.type in _FILLS and op.attrs.get("value") == 0:
+            if rule_of(op.type).fills and op.attrs.get("value") == 0:
                 linear.update(op.outputs)
             continue
         dependent.update(op.outputs)

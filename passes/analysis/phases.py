@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from passes.analysis import refusals
-from passes.analysis.batch import BatchAnalysis, analyse_batch, likely_batch_inputs
-from passes.analysis.batch_facts import INEXACT, KNOWN, STATISTICS, Kind
+from passes.analysis.batch import BatchAnalysis, analyse_batch
+from passes.analysis.batch_facts import INEXACT, KNOWN, STATISTICS, Kind, Why
+from passes.analysis.shapes import likely_batch_inputs
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait
 from passes.ops.registry import rule_of
@@ -48,7 +49,9 @@ def likely_inputs(
     is_vector = {name: len(program.types[name].shape) == 1 for name in sorted(inputs)}
     doubtful = (n for n in is_vector if is_vector[n] and program.types[n].is_static)
     others = [inputs - {name} for name in doubtful if name not in program.batch_axes]
-    for guess in [inputs, *others] if others and not all(is_vector.values()) else ():
+    if not others or all(is_vector.values()):
+        return inputs
+    for guess in (inputs, *others):
         with contextlib.suppress(TranspileError):
             Phases(program, guess, settings, replicas)
             return guess
@@ -148,21 +151,21 @@ class Phases:
 
     def _find_objective(self) -> None:
         """What has the declared number of rows built in can only run for each micro-batch."""
-        mixing, baked = self.objective & self.analysis.mixing, None
+        mixing, fixed = self.objective & self.analysis.mixing, None
         runs_whole = self._runs_whole()
         if runs_whole or not (mixing or self.is_given):
             self.early.moved = self.objective & self.analysis.early
             self._demand(self.early)
             if runs_whole:
                 self._grow_tail(mixing)
-            if not (baked := self._baked(self.early) or self._baked(self.tail)):
+            if not (fixed := self._with_fixed_rows(self.early) or self._with_fixed_rows(self.tail)):
                 return
             self.early, self.tail = (
                 OncePhase(p.section, p.across_replicas) for p in (self.early, self.tail)
             )
         self.analysis = self._of_micro_batches
-        if baked and not self.may_approximate and (runs_whole or self._is_inexact()):
-            raise refusals.rows_built_in(baked, self.program)
+        if fixed and not self.may_approximate and (runs_whole or self._is_inexact()):
+            raise refusals.rows_built_in(fixed, self.program)
         if not self.is_given and self._has_inexact_loss():
             self.reduction = "mean"
 
@@ -200,7 +203,8 @@ class Phases:
         for index in sorted(self.objective & analysis.mixing):
             op = self.ops[index]
             has_rows = any(analysis.facts[name].kind is Kind.ROWS for name in op.outputs)
-            if has_rows or op.overwrites or index in analysis.unknown | analysis.in_backward:
+            is_unknown = analysis.reasons[index] in (Why.NO_RULE, Why.OWN_BACKWARD)
+            if has_rows or op.overwrites or is_unknown:
                 return index
         return None
 
@@ -210,7 +214,8 @@ class Phases:
         if not rows or rows == 1 or (self.is_given and not self.tail.moved):
             return
         for op in (self.ops[index] for index in sorted(self.objective)):
-            total = statistics.get(op.inputs[0]) if op.type == "scale" else None
+            scales = rule_of(op.type).arithmetic == "scale"
+            total = statistics.get(op.inputs[0]) if scales else None
             if total and not total.mean and abs(op.attrs.get("scale", 0) * rows - 1) < 1e-6:
                 if not self.may_approximate:
                     raise refusals.divided_by_rows(op, rows)
@@ -281,21 +286,21 @@ class Phases:
         )
         self._demand(self.state)
         local = effects - after_tail
-        if baked := self._baked(self.state):
+        if fixed := self._with_fixed_rows(self.state):
             if not self.may_approximate or after_tail & self.state.moved:
-                raise refusals.rows_built_in(baked, self.program)
+                raise refusals.rows_built_in(fixed, self.program)
             local |= self.state.moved
             self.state = OncePhase(self.state.section, False)
         roots = self.fetched
         for name in sorted(filter(self.is_metric, fetched)):
             trial = OncePhase(Section.METRICS, False)
             self._demand(trial, [name])
-            if not (baked := self._baked(trial)):
+            if not (fixed := self._with_fixed_rows(trial)):
                 roots.append(name)
             elif self.may_approximate and self.made_at[name] not in after_tail:
                 local.add(self.made_at[name])
             else:
-                raise refusals.rows_built_in(baked, self.program, f"The fetch of `{name}`")
+                raise refusals.rows_built_in(fixed, self.program, f"The fetch of `{name}`")
         self._demand(self.metrics, roots)
         # Values of all replicas' rows go only with others of all replicas' rows.
         whole = {name for index in self.tail.moved for name in ops[index].outputs}
@@ -361,6 +366,6 @@ class Phases:
             n < index and op.inputs[0] in self.ops[n].overwrites for n in self.analysis.mixing
         )
 
-    def _baked(self, phase: OncePhase) -> Op | None:
-        found = (phase.moved | phase.copied) & self.analysis.baked
+    def _with_fixed_rows(self, phase: OncePhase) -> Op | None:
+        found = (phase.moved | phase.copied) & self.analysis.fixed_rows
         return self.ops[min(found)] if found else None

@@ -6,7 +6,7 @@ They mean what they do in the whole batch only as an index along the dimension t
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from passes.analysis.batch_facts import BatchFact, Kind, MixesRows, Pointer
+from passes.analysis.batch_facts import BatchFact, Kind, MixesRows, Pointer, Why
 from passes.analysis.shapes import Shapes
 from passes.analysis.sizes import Extent, as_size, has_rows, times
 from passes.ir import Op
@@ -34,10 +34,10 @@ def pointers_after(
         return [_joined(op, dims.structure, given, inputs, shapes)]
     if rule.moves and not dims.structure and len(inputs) == len(op.outputs) > 1:
         if any(pointer.column for pointer in given.values()):
-            raise MixesRows
+            raise MixesRows(Why.ROW_NUMBERS)
         return [given.get(n) for n in range(len(inputs))]  # each is broadcast to the others
     if not (is_whole and rule.moves and list(given) == [0]):
-        raise MixesRows
+        raise MixesRows(Why.ROW_NUMBERS)
     return [_moved(op, dims, given[0], index, shapes) for index in range(len(op.outputs))]
 
 
@@ -46,7 +46,7 @@ def _made(op: Op, dims: Dims, inputs: Sequence[BatchFact], shapes: Shapes) -> Po
     if isinstance(structure, s.Range):
         start, end, step = (shapes.asked(op, slot) for slot in ("start", "end", "step"))
         if start != (0,) or not end or not step or shapes.types[op.outputs[0]].is_float:
-            raise MixesRows
+            raise MixesRows(Why.ROW_NUMBERS)
         return Pointer(end[0], has_room=step != (1,))
     if isinstance(structure, s.Select) and structure.coordinates and inputs[0].kind is Kind.ROWS:
         axis, shape = inputs[0].axis or 0, shapes.of[op.inputs[0]]
@@ -61,15 +61,15 @@ def _calculated(op: Op, operator: str, position: int, pointer: Pointer, shapes: 
     if operator == "scale" and len(op.inputs) == 1 and not op.attrs["scale"] % 1:
         factor, offset = int(op.attrs["scale"]), bool(op.attrs["bias"])
         if offset and not -1 <= op.attrs["bias"] < (factor if factor > 1 else 2**31):
-            raise MixesRows
+            raise MixesRows(Why.ROW_NUMBERS)
     elif operator == "*" and len(given := shapes.contents(op.inputs[1 - position]) or ()) == 1:
         factor = given[0]
     if factor is not None and factor != 1:
         if has_rows(factor) or as_size(factor).coefficient <= 0:
-            raise MixesRows
+            raise MixesRows(Why.ROW_NUMBERS)
         pointer = replace(pointer, size=times(pointer.size, factor), has_room=True)
     if pointer.column or (factor is None and not offset) or (offset and not pointer.has_room):
-        raise MixesRows
+        raise MixesRows(Why.ROW_NUMBERS)
     return pointer
 
 
@@ -80,11 +80,11 @@ def _joined(
     if len(given) == len(inputs) and len(set(given.values())) == 1:
         if not first.column or (first.column[0] != concat.axis and not concat.new):
             return first
-        raise MixesRows
+        raise MixesRows(Why.ROW_NUMBERS)
     widths = [1 if concat.new else shapes.of[name][concat.axis] for name in op.inputs]
     before = [width for width in widths[:position] if isinstance(width, int)]
     if len(given) > 1 or len(before) < position or (first.column or widths[position] != 1):
-        raise MixesRows
+        raise MixesRows(Why.ROW_NUMBERS)
     return replace(first, column=(concat.axis, sum(before)))
 
 
@@ -104,9 +104,9 @@ def _moved(op: Op, dims: Dims, pointer: Pointer, index: int, shapes: Shapes) -> 
     elif isinstance(structure, s.Slice) and axis in structure.axes:
         start = (shapes.bounds(op, structure.axes.index(axis), before[axis]) or [None])[0]
     elif label not in labels or width != before[axis] or label is None:
-        raise MixesRows
+        raise MixesRows(Why.ROW_NUMBERS)
     if not isinstance(start, int) or not isinstance(width, int):
-        raise MixesRows
+        raise MixesRows(Why.ROW_NUMBERS)
     if not start <= column < start + width:
         return None
     return replace(pointer, column=(labels.index(label), column - start) if width > 1 else None)

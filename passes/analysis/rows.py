@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from passes.analysis import sizes
-from passes.analysis.batch_facts import BatchFact, Kind, MixesRows
+from passes.analysis.batch_facts import BatchFact, Kind, MixesRows, Why
 from passes.analysis.selections import Selections
 from passes.analysis.sizes import Extent, alike, as_declared, has_rows, over, product, times
 from passes.ir import Op
@@ -35,14 +35,14 @@ class RowFlow:
         self.given = [self.shapes.of.get(name, ()) for name in op.inputs]
         self.labels: dict[str, RowDimension] = {}  # those that have rows
         self.summed: RowDimension | None = None  # if the first result is a sum over them
-        self.is_baked = False  # it works only on the declared number of rows
+        self.needs_declared_rows = False  # it works only on the declared number of rows
         self.used_indexes: set[int] = set()  # the operands that point at rows, as they should
         self.results: list[RowAxis | None] = [None] * len(op.outputs)
         self._follow()
         for name, result in zip(op.outputs, self.results):
             axes = [n for n, size in enumerate(self.shapes.of.get(name, ())) if has_rows(size)]
             if result and (axes != [result.axis] or not sizes.row_symbol(self._size(name, result))):
-                raise MixesRows
+                raise MixesRows(Why.PAIRS_ROWS)
 
     def _size(self, name: str, result: RowAxis) -> Extent:
         return self.shapes.of[name][result.axis]
@@ -73,7 +73,7 @@ class RowFlow:
         self._restructure(label)
         if self.results[:1] == [None]:
             if not self.dims.summed.issuperset(self.labels):
-                raise MixesRows
+                raise MixesRows(Why.ALONG_ROWS)
             self.summed = self.labels[label]
 
     def _collect(self) -> None:
@@ -86,11 +86,11 @@ class RowFlow:
             if label is None and position in self.dims.unread:
                 continue
             if label is None or label in self.dims.needed:
-                raise MixesRows
+                raise MixesRows(Why.ALONG_ROWS)
             own = RowDimension(self.given[position][fact.axis or 0], fact.outer)
             known = self.labels.setdefault(label, own)
             if label != joined and not _line_up(own, known):
-                raise MixesRows
+                raise MixesRows(Why.PAIRS_ROWS)
             if known.outer is None:
                 self.labels[label] = own
 
@@ -111,9 +111,9 @@ class RowFlow:
             ):
                 if label in self.labels and (size != 1 or label == joined):
                     rows = self.labels[label]
-                    self.is_baked = size == as_declared(rows.size)
-                    if not self.is_baked or not (axis in fact.flat or fact.axis == axis):
-                        raise MixesRows
+                    self.needs_declared_rows = size == as_declared(rows.size)
+                    if not self.needs_declared_rows or not (axis in fact.flat or fact.axis == axis):
+                        raise MixesRows(Why.BY_PLACE)
                     self._promote(position, axis, rows)
 
     def _promote(self, position: int, axis: int, rows: RowDimension) -> None:
@@ -138,20 +138,21 @@ class RowFlow:
                 own = RowDimension(
                     times(self.shapes.batch, over(size, as_declared(self.shapes.batch))), 1
                 )
-                self.labels[str(labels[fact.axis])], self.is_baked = own, True
+                self.labels[str(labels[fact.axis])], self.needs_declared_rows = own, True
                 self._promote(index.operand, fact.axis, own)
-                self._resize(str(labels[fact.axis]), own.size)
+                for result in range(len(self.op.outputs)):
+                    self._resize(labels[fact.axis], own.size, result)
                 fact = self.inputs[index.operand]
             pointer, width = fact.pointer, self.given[index.operand][-1:]
             column = (
                 None if index.column is None or width == (1,) else (len(labels) - 1, index.column)
             )
             if fact.kind is not Kind.ROWS or not pointer or pointer.column != column:
-                raise MixesRows
+                raise MixesRows(Why.INDEX)
             if not alike(pointer.size, rows.size) or not _line_up(
                 RowDimension(pointer.size, pointer.outer), rows
             ):
-                raise MixesRows
+                raise MixesRows(Why.INDEX)
             self.used_indexes.add(index.operand)
             linked.add(labels[fact.axis or 0])
         if (
@@ -160,15 +161,15 @@ class RowFlow:
         ):
             mask = self.op.inputs[structure.mask]
             if self.inputs[structure.mask].kind is not Kind.ROWS:
-                raise MixesRows
+                raise MixesRows(Why.BY_PLACE)
             selected = self.selections.size(mask, product(self.shapes.of[mask]))
             if not _line_up(RowDimension(selected, 1), self.labels[structure.label]):
-                raise MixesRows
+                raise MixesRows(Why.PAIRS_ROWS)
             linked.add(structure.label)
         elif isinstance(structure, s.Unselect) and self._has_several(structure.label):
-            raise MixesRows
+            raise MixesRows(Why.BY_PLACE)
         if len(self.labels.keys() - linked) > 1:
-            raise MixesRows
+            raise MixesRows(Why.PAIRS_ROWS)
         if linked:
             self._check_constants()
 
@@ -176,14 +177,11 @@ class RowFlow:
         pairs = (pair for each in zip(self.dims.inputs, self.given) for pair in zip(*each))
         return any(own == label and size != 1 for own, size in pairs)
 
-    def _resize(
-        self, label: str | None, size: Extent, outputs: Sequence[int] | None = None
-    ) -> None:
-        for index in range(len(self.op.outputs)) if outputs is None else outputs:
-            name, labels = self.op.outputs[index], self.dims.outputs[index]
-            if label in labels and name not in self.op.inputs:
-                pairs = zip(labels, self.shapes.of[name])
-                self.shapes.of[name] = tuple(size if own == label else old for own, old in pairs)
+    def _resize(self, label: str | None, size: Extent, index: int) -> None:
+        name, labels = self.op.outputs[index], self.dims.outputs[index]
+        if label in labels and name not in self.op.inputs:
+            pairs = zip(labels, self.shapes.of[name])
+            self.shapes.of[name] = tuple(size if own == label else old for own, old in pairs)
 
     def _restructure(self, label: str) -> None:
         """For ops that join, cut or repeat the very dimension that has the rows."""
@@ -196,33 +194,47 @@ class RowFlow:
         elif isinstance(structure, s.Divide) and label == self._structure_label(s.Divide):
             new = self._split(rows, structure)
         elif isinstance(structure, s.Slice):
-            for number, axis in enumerate(structure.axes):
-                bounds = self.shapes.bounds(self.op, number, self.given[0][axis])
-                if self.dims.inputs[0][axis] == label:
-                    new = [self._between(rows, bounds)]
-                elif any(fact.kind is Kind.SIZE for fact in self.inputs) and not (
-                    bounds and not any(map(has_rows, bounds))
-                ):
-                    raise MixesRows
+            new = self._sliced(label, structure)
         elif isinstance(structure, s.Interleave) and label == self._structure_label(s.Interleave):
             new = [self._interleaved(rows)] if structure.slot not in self.op.attrs else []
         elif result and isinstance(structure, s.Tile | s.Sized):
             size = self._size(self.op.outputs[0], result)
-            copies = over(size, rows.size)
-            if isinstance(structure, s.Sized) and alike(size, as_declared(rows.size)):
-                self.is_baked |= not has_rows(size)
-                size, copies = rows.size, 1
-            if has_rows(copies) or (
-                isinstance(structure, s.Sized) and not _line_up(RowDimension(size, None), rows)
-            ):
-                raise MixesRows
-            tiled = isinstance(structure, s.Tile) and rows.outer
-            new = [RowDimension(size, times(rows.outer or 1, copies) if tiled else rows.outer)]
+            new = [
+                self._tiled(rows, size)
+                if isinstance(structure, s.Tile)
+                else self._sized(rows, size)
+            ]
         for index, each in enumerate(new):
             if (kept := self.results[index]) is None:
-                raise MixesRows
-            self._resize(label, each.size, [index])
+                raise MixesRows(Why.PICKS_ROWS)
+            self._resize(label, each.size, index)
             self.results[index] = RowAxis(kept.axis, each.outer)
+
+    def _sliced(self, label: str, structure: s.Slice) -> list[RowDimension]:
+        """Empty if only other dimensions are cut."""
+        found, reads_sizes = [], any(fact.kind is Kind.SIZE for fact in self.inputs)
+        for number, axis in enumerate(structure.axes):
+            bounds = self.shapes.bounds(self.op, number, self.given[0][axis])
+            if self.dims.inputs[0][axis] == label:
+                found = [self._between(self.labels[label], bounds)]
+            elif reads_sizes and (not bounds or any(map(has_rows, bounds))):
+                raise MixesRows(Why.BATCH_SIZE)
+        return found
+
+    @staticmethod
+    def _tiled(rows: RowDimension, size: Extent) -> RowDimension:
+        if has_rows(copies := over(size, rows.size)):
+            raise MixesRows(Why.BATCH_SIZE)
+        return RowDimension(size, rows.outer and times(rows.outer, copies))
+
+    def _sized(self, rows: RowDimension, size: Extent) -> RowDimension:
+        """The op is told the size of the dimension that has the rows."""
+        if alike(size, as_declared(rows.size)):
+            self.needs_declared_rows |= not has_rows(size)
+            return rows
+        if has_rows(over(size, rows.size)) or not _line_up(RowDimension(size, None), rows):
+            raise MixesRows(Why.BATCH_SIZE)
+        return RowDimension(size, rows.outer)
 
     def _joined(self, parts: Sequence[RowDimension]) -> RowDimension:
         outers = [part.outer or 1 for part in parts]
@@ -246,12 +258,12 @@ class RowFlow:
         for bound in bounds or (None,):
             at = [n for n, edge in enumerate(edges) if bound in (edge, as_declared(edge))]
             if not at:
-                raise MixesRows
-            self.is_baked |= bound != edges[at[0]]
+                raise MixesRows(Why.PICKS_ROWS)
+            self.needs_declared_rows |= bound != edges[at[0]]
             found.append(at[0])
         chosen = parts[found[0] : found[1]]
         if not chosen:
-            raise MixesRows
+            raise MixesRows(Why.PICKS_ROWS)
         return chosen[0] if len(chosen) == 1 else self._joined(chosen)
 
     def _split(self, rows: RowDimension, structure: s.Divide) -> list[RowDimension]:
@@ -259,14 +271,14 @@ class RowFlow:
         asked = self.shapes.asked(self.op, structure.slot) if structure.slot else None
         sections = asked or [over(rows.size, count)] * count
         if (structure.slot and not asked) or -1 in sections[:-1]:
-            raise MixesRows
+            raise MixesRows(Why.PICKS_ROWS)
         edges = [self.shapes.symbols.total(sections[:n]) for n in range(count)]
         return [self._between(rows, bounds) for bounds in pairwise([*edges, rows.size])]
 
     def _interleaved(self, rows: RowDimension) -> RowDimension:
         """Each row says how often it is repeated."""
         if self.inputs[1].kind is not Kind.ROWS:
-            raise MixesRows
+            raise MixesRows(Why.BY_PLACE)
         symbol = sizes.row_symbol(rows.size)
         ordered = bool(symbol and symbol.ordered and (rows.outer or 1) == 1)
         key = "repeated by", self.selections.identity(self.op.inputs[1])
@@ -278,12 +290,12 @@ class RowFlow:
         structure, name = self.dims.structure, self.op.outputs[0]
         axes = [n for n, size in enumerate(self.shapes.of[name]) if has_rows(size)]
         if not axes or not isinstance(structure, s.Sized | s.Tile | s.Range):
-            raise MixesRows
+            raise MixesRows(Why.BATCH_SIZE)
         label = self.dims.outputs[0][axes[0]]
         if label in self.dims.needed or (
             isinstance(structure, s.Sized) and self._has_several(str(label))
         ):
-            raise MixesRows
+            raise MixesRows(Why.BY_PLACE)
         is_even = not isinstance(structure, s.Range) and not self._has_several(str(label))
         return RowAxis(axes[0], None if is_even else 1)
 
@@ -304,7 +316,7 @@ class RowFlow:
             size = times(self.labels[label].size, self.shapes.symbols.length(("selected by", mask)))
             outer = self.labels[label].outer
         else:
-            raise MixesRows
+            raise MixesRows(Why.BY_PLACE)
         self.shapes.of[name] = (size, *self.shapes.of[name][1:])
         return RowAxis(0, outer)
 
@@ -313,28 +325,23 @@ class RowFlow:
         before, name = self.given[0], self.op.outputs[0]
         symbol = None if fact.axis is None else sizes.row_symbol(before[fact.axis])
         if symbol is None:
-            raise MixesRows
-        rows, ahead = sizes.Size.of(symbol), times(product(before[: fact.axis]), fact.outer or 1)
-        attempts = [(self.shapes.of[name], rows)]
-        if symbol.declared:
-            attempts.append((tuple(map(as_declared, self.shapes.of[name])), as_declared(rows)))  # type: ignore[arg-type]
-        for after, count in attempts:
-            for axis, size in enumerate(after):
-                outer = over(ahead, product(after[:axis]))
-                inner = over(size, times(outer, count))
-                if has_rows(size) == has_rows(count) and all(
-                    map(sizes.may_be_whole, (outer, inner))
-                ):
-                    self.is_baked = count is not rows
-                    own = times(over(size, count), rows)
-                    self.shapes.of[name] = (*after[:axis], own, *after[axis + 1 :])
-                    outer = (
-                        1
-                        if alike(outer, 1) or sum(sizes.as_size(outer).lengths.values()) < 0
-                        else outer
-                    )
-                    return RowAxis(axis, None if fact.outer is None and outer == 1 else outer)
-        raise MixesRows
+            raise MixesRows(Why.RESHAPE)
+        rows, after = sizes.Size.of(symbol), self.shapes.of[name]
+        ahead = times(product(before[: fact.axis]), fact.outer or 1)
+        count: Extent = rows
+        found = _axis_with(rows, after, ahead)
+        if found is None and symbol.declared:  # the new shape may spell the rows out as a number
+            count, after = as_declared(rows), tuple(map(as_declared, after))
+            found = _axis_with(count, after, ahead)
+        if found is None:
+            raise MixesRows(Why.RESHAPE)
+        axis, outer = found
+        self.needs_declared_rows = count is not rows
+        own = times(over(after[axis], count), rows)
+        self.shapes.of[name] = (*after[:axis], own, *after[axis + 1 :])
+        if alike(outer, 1) or sum(sizes.as_size(outer).lengths.values()) < 0:
+            outer = 1
+        return RowAxis(axis, None if fact.outer is None and outer == 1 else outer)
 
     def _array(self, structure: s.TensorArray) -> RowAxis:
         source = self.inputs[structure.operand]
@@ -342,13 +349,26 @@ class RowFlow:
         axes = {each.axis for each in self.inputs if each.kind is Kind.ROWS}
         others = self.inputs[structure.operand + 1 :]  # the places in the array
         if fact.axis is None or fact.axis == structure.joined_at or len(axes) > 1:
-            raise MixesRows
+            raise MixesRows(Why.ARRAY)
         if any(each.kind in (Kind.ROWS, Kind.SIZE) for each in others):
-            raise MixesRows
+            raise MixesRows(Why.ARRAY)
         if fact is not source:  # a constant among the elements that have rows
             self.shapes.of[self.op.outputs[0]] = self.given[0]
         shift = structure.stacked_at is not None and structure.stacked_at <= fact.axis
         return RowAxis(fact.axis + shift, fact.outer)
+
+
+def _axis_with(rows: Extent, shape: Sequence[Extent], ahead: Extent) -> tuple[int, Extent] | None:
+    """The dimension that has the rows as a factor, and the factor that comes before them in it.
+
+    In the order of the elements, the sizes before the rows multiply to `ahead`.
+    """
+    for axis, size in enumerate(shape):
+        outer = over(ahead, product(shape[:axis]))
+        inner = over(size, times(outer, rows))
+        if has_rows(size) == has_rows(rows) and all(map(sizes.may_be_whole, (outer, inner))):
+            return axis, outer
+    return None
 
 
 def _line_up(a: RowDimension, b: RowDimension) -> bool:

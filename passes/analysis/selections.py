@@ -62,9 +62,9 @@ class Selections:
         for name in pending:
             if name in self._equal[mask]:
                 return name
-            maker = self.made_by.get(name)
-            pending += [each for each in (maker.inputs if maker else ()) if each not in seen]
-            seen.update(maker.inputs if maker else ())
+            if maker := self.made_by.get(name):
+                pending += [each for each in maker.inputs if each not in seen]
+                seen.update(maker.inputs)
         return mask
 
     def _counted_by(self, size: Size) -> str:
@@ -82,8 +82,7 @@ class Selections:
     def _copied_from(self, name: str) -> str | None:
         """The mask that this one is a reshaped, broadcast or cast copy of."""
         op = self.made_by.get(name)
-        copies = ("reshape", "flatten", "squeeze", "unsqueeze", "expand", "expand_as", "cast")
-        if op is None or not rule_of(op.type).moves or op.type not in copies:
+        if op is None or not rule_of(op.type).keeps_order:
             return None
         source, types = op.inputs[0], self.shapes.types
         is_exact = types[source].dtype == "bool" or types[name].dtype in (

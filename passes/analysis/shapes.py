@@ -1,15 +1,19 @@
 """The shape of each value, and the contents of those that hold sizes, in symbols."""
 
+import copy
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from passes.analysis import sizes
+from passes.analysis.dataflow import forward_ops
 from passes.analysis.size_arithmetic import Contents, evaluate
 from passes.analysis.sizes import Extent, Size, has_rows, likely, over, product, times
 from passes.analysis.symbols import ASSUMED_SIZE, Symbols
 from passes.ir import Op, Program, Type
 from passes.ops import structures as s
 from passes.ops.dims import Dims
+from passes.ops.registry import dims_of, rule_of
 
 Extents = tuple[Extent, ...]
 Partial = list[Extent | None]
@@ -18,7 +22,7 @@ _ENDLESS = 10**9  # the end of a slice that has none
 
 
 class Shapes:
-    def __init__(self, program: Program, batch_inputs: Collection[str], rows: int) -> None:
+    def __init__(self, program: Program, batch_inputs: Collection[str], rows: int = 1) -> None:
         self.types = program.types
         axes = {name: program.batch_axis(name) or 0 for name in batch_inputs}
         declared = {name: self.types[name].shape[axis] for name, axis in axes.items()}
@@ -32,6 +36,12 @@ class Shapes:
             if name in axes:
                 found[axes[name]] = times(self.batch, max(declared[name] // (fixed or 1), 1))
             self.settle(name, found, name)
+
+    def copy(self) -> "Shapes":
+        """With the same symbols."""
+        other = copy.copy(self)
+        other.of, other.known = dict(self.of), dict(self.known)
+        return other
 
     def infer(self, op: Op, dims: Dims | None) -> None:
         by_label = self._by_label(op, dims) if dims else {}
@@ -79,11 +89,8 @@ class Shapes:
     def bounds(self, op: Op, number: int, size: Extent) -> tuple[Extent, Extent] | None:
         """Where a slice starts and ends on its `number`-th axis, if it takes every element."""
         starts, ends, strides = (self.asked(op, slot) for slot in ("starts", "ends", "strides"))
-        if (
-            not starts
-            or not ends
-            or (op.type == "strided_slice" and (strides or ())[number:][:1] != (1,))
-        ):
+        has_strides = "strides" in op.attrs or "strides" in op.slots
+        if not starts or not ends or (has_strides and (not strides or strides[number] != 1)):
             return None
         start, end = starts[number], ends[number]
         end = size if isinstance(end, int) and end >= _ENDLESS else end
@@ -109,7 +116,7 @@ class Shapes:
         guess: float = ASSUMED_SIZE
         if given and len(given[0]) == len(self.types[name].shape):
             strides = origin.attrs.get("strides") or (1,)
-            stride = max(strides[0], 1) ** (-1 if "transpose" in origin.type else 1)
+            stride = max(strides[0], 1) ** (-1 if rule_of(origin.type).enlarges else 1)
             guess = likely(given[0][axis]) / stride
         return self.symbols.length((origin.type, given, axis, guess), guess)
 
@@ -180,6 +187,24 @@ class Shapes:
         else:
             for name in op.outputs:  # an earlier round of a loop may have known it
                 self.known.pop(name, None)
+
+
+def infer_shapes(program: Program, rows: int = 1) -> Shapes:
+    """Of the forward pass, for a micro-batch that is likely to have `rows` rows."""
+    shapes = Shapes(program, likely_batch_inputs(program), rows)
+    for op in forward_ops(program):
+        shapes.infer(op, dims_of(op, program.types))
+    return shapes
+
+
+def likely_batch_inputs(program: Program) -> frozenset[str]:
+    """The inputs that have rows. For those of a fixed size, only a feed can tell."""
+    axes = {name: program.batch_axis(name) for name in program.feeds}
+    shapes = {name: program.types[name].shape for name in program.feeds}
+    rows = {n: shapes[n][axis] for n, axis in axes.items() if axis is not None and shapes[n]}
+    counts = Counter(rows[name] for name in sorted(rows, key=lambda name: -len(shapes[name])))
+    size = -1 if -1 in counts or not counts else max(counts, key=lambda n: (n > 1, counts[n]))
+    return frozenset(name for name in rows if rows[name] == size or name in program.batch_axes)
 
 
 def _holds_sizes(type: Type | None) -> bool:

@@ -36,7 +36,7 @@ def evaluate(
     if rule.moves and dims.indexes and len(dims.inputs[0]) == 1:
         places = [n for n in given[1] if isinstance(n, int) and abs(n) < len(given[0])]
         return [tuple(given[0][n] for n in places)]
-    if rule.moves and len(given[0]) in (1, counts[0]) and op.type != "transpose":
+    if rule.moves and len(given[0]) in (1, counts[0]) and not rule.permutes:
         return [given[0] * (counts[0] // len(given[0]))]
     return None
 

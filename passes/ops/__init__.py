@@ -13,6 +13,7 @@ from passes.ops import (  # noqa: F401
     random,
     reductions,
     shape,
+    traits,
     vision,
 )
 from passes.ops.dims import Dims

@@ -1,4 +1,4 @@
-"""Fused attention. Paddle has kernels for these only on accelerators."""
+"""Fused attention. Paddle has kernels for its own ops only on accelerators."""
 
 from passes.ir import Op
 from passes.ops.dims import Dims, Types
@@ -24,6 +24,15 @@ fixed("fused_softmax_mask", "b h q k!, b _ q k -> b h q k")
 fixed("fused_softmax_mask_upper_triangle", "b h q! k! -> b h q k")
 # All sequences lie along one axis, and other operands say where each starts.
 fixed("flash_attn_unpadded flash_attn_v3_varlen flash_attn_varlen_qkvpacked", "* -> *")
+
+
+@rule("attention", grouped=True)
+def _attention(op: Op, types: Types) -> Dims:
+    """The op of `fuse-attention`. A causal query must know its place."""
+    is_flash = "flash" in op.attrs
+    queries = "q!" if op.attrs["causal"] or is_flash else "q"
+    saved = "b h q, _" if is_flash else "b h q k, b h q k"
+    return Dims.parse(f"b {queries} h _, b k! h _, b k h d! -> b q h d, {saved}", mask="~ b h q k")
 
 
 @rule("memory_efficient_attention")

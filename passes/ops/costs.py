@@ -28,10 +28,13 @@ def _einsum(op: Op, shapes: Shapes) -> float:
     return 2.0 * math.sqrt(math.prod(math.prod(shapes[n]) for n in (*op.inputs[:2], op.outputs[0])))
 
 
-def _attention(op: Op, shapes: Shapes) -> float:
+def _all_scores(op: Op, shapes: Shapes) -> float:
     queries, keys = (shapes[name] for name in op.inputs[:2])
-    share = 0.5 if op.attrs.get("causal") else 1.0
-    return 4.0 * share * math.prod(queries) * keys[1] if len(keys) > 1 else 0.0
+    return 4.0 * math.prod(queries) * keys[1] if len(keys) > 1 else 0.0
+
+
+def _attention(op: Op, shapes: Shapes) -> float:
+    return _all_scores(op, shapes) * (0.5 if op.attrs.get("causal") else 1.0)
 
 
 note("matmul bmm linear linear_v2 fused_gemm_epilogue addmm", product=True, flops=_product)
@@ -43,6 +46,9 @@ note(
 note("conv2d conv3d", unfolds=True)
 note("rnn", flops=_recurrent)
 note("einsum", flops=_einsum)
+note(
+    "attention", flops=_all_scores, slowness=5.0, gradient_slowness=4.0, device_slowness=(5.0, 4.0)
+)
 note(
     "flash_attn flash_attn_v3 flash_attn_unpadded flash_attn_v3_varlen flashmask_attention "
     "flashmask_attention_v2 memory_efficient_attention variable_length_memory_efficient_attention "

@@ -85,7 +85,8 @@ def rank_of(op: Op, types: Types, operand: int = 0) -> int:
 def axes_of(op: Op, rank: int, name: str = "axis") -> tuple[int, ...]:
     """An attribute as axes from 0. If a tensor holds them, they are unknown: it raises KeyError."""
     given = op.attrs[name]
-    return tuple(int(a) % max(rank, 1) for a in (given if isinstance(given, tuple) else [given]))
+    axes = given if isinstance(given, tuple) else (given,)
+    return tuple(int(axis) % max(rank, 1) for axis in axes)
 
 
 def _ranks(names: Iterable[str], types: Types) -> tuple[int, ...]:

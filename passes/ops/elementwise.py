@@ -47,8 +47,8 @@ def _quantize(op: Op, types: Types) -> Dims:
     """While it trains, it takes its scale from the data."""
     if op.type == "quantize_linear" and not op.attrs["is_test"]:
         return Dims.parse("...! -> ...")
-    axis = op.attrs["quant_axis"]
-    return Dims.parse("... -> ...").bind(op, types).whole(*[axis] * (axis >= 0))
+    dims, axis = Dims.parse("... -> ...").bind(op, types), op.attrs["quant_axis"]
+    return dims.whole(axis) if axis >= 0 else dims
 
 
 fixed(

@@ -26,7 +26,7 @@ def has_fast_form(op: Op, types: Types, makers: Makers) -> bool:
 
 def is_full_precision(op: Op, types: Mapping[str, Type]) -> bool:
     dtypes = {types[name].dtype for name in (*op.inputs, *op.outputs) if name}
-    return dtypes in ({"float32"}, {"float64"}) and Trait.AMP not in op.traits
+    return dtypes in ({"float32"}, {"float64"}) and not op.casts
 
 
 def tiled_axis(op: Op) -> int | None:

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from passes.ir import OPAQUE, Op, Type
+from passes.ir import FORWARD, OPAQUE, Op, Trait, Type
 from passes.mesh import AXIS_RINGS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -18,13 +18,19 @@ TRANSFERS = ("send_v2", "recv_v2")
 IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast", "all_gather_rows")
 _ON_PARTS = ("all_gather", "all_gather_into", "reduce_scatter", "all_to_all")
 COLLECTIVES = (*IN_PLACE_COLLECTIVES, *_ON_PARTS)
-RESHARDING = (*_ON_PARTS, "reshard", "view_shards")  # each result is an operand, placed otherwise
+_BY_ROWS = ("cut_rows", "rescale", "own_share")  # they work on the data axis
+RESHARDING = (
+    *_ON_PARTS,
+    *_BY_ROWS,
+    "reshard",
+    "view_shards",
+)  # each result is an operand, placed otherwise
 CONSUMING = ("reduce_scatter", "view_shards")  # their results take over their operands' memory
 COMMUNICATION = (*TRANSFERS, *COLLECTIVES)
 GATES = ("skip_if", "skip_unless_due")  # each may end its section early
 SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
 NO_VALUES = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed"))  # they compute nothing
-_ON_ROWS = ("no_rows", "collect_rows", "join_batch", "own_rows")
+_ON_ROWS = ("no_rows", "collect_rows", "keep_own_rows", "join_batch", "own_rows", "cut_rows")
 ON_HOST = NO_VALUES.union(
     _ON_ROWS, ["zero_bucket", "view_shards"]
 )  # the executor does not run these
@@ -39,13 +45,21 @@ def axis_of(op: Op) -> str | None:
     """The axis on which an op changes the placement of its operands, if it does."""
     if op.type not in RESHARDING:
         return None
+    if op.type in _BY_ROWS:
+        return "data"
     along = (axis for axis, ring_id in AXIS_RINGS.items() if ring_id == op.attrs.get("ring_id"))
     return next(along, op.attrs.get("axis"))
 
 
-def sources_of(op: Op) -> tuple[str, ...]:
-    """For an op that reshards: the operand that each result stands for."""
-    return op.inputs[-len(op.outputs) :]
+def is_sum(op: Op) -> bool:
+    return op.type == "all_reduce" and op.attrs.get("reduce", "sum") == "sum"
+
+
+def sums_of(op: Op) -> int:
+    """How many operands a synchronised op has after those of its original."""
+    if Trait.SYNCHRONISED not in op.traits:
+        return 0
+    return 1 if op.role == FORWARD else 2
 
 
 def result_types(op: Op, types: Mapping[str, Type]) -> Sequence[Type] | None:
@@ -60,7 +74,7 @@ def result_types(op: Op, types: Mapping[str, Type]) -> Sequence[Type] | None:
 
 def check_types(op: Op, types: Mapping[str, Type]) -> None:
     for name, result in zip(op.outputs, result_types(op, types) or ()):
-        if name and not _agree(result, types[name]):
+        if name and not agree(result, types[name]):
             raise TypeError(f"`{name}` is {result}, but is declared as {types[name]}")
 
 
@@ -90,7 +104,7 @@ def _declare(function: _Function) -> _Function:
     return function
 
 
-def _agree(a: Type, b: Type) -> bool:
+def agree(a: Type, b: Type) -> bool:
     sizes = (m == n or -1 in (m, n) for m, n in zip(a.shape, b.shape))
     return a == b or (a.dtype == b.dtype and len(a.shape) == len(b.shape) and all(sizes))
 
@@ -225,6 +239,12 @@ def all_gather_rows(result: Type, parts: Type, *, ring_id: int) -> Type:
 
 
 @_declare
+def keep_own_rows(result: Type, parts: Type) -> Type:
+    """In the place of `all_gather_rows`: the other replicas' micro-batches stay with them."""
+    return parts
+
+
+@_declare
 def join_batch(result: Type, parts: Type) -> Type:
     """The list as one tensor, with its rows in the batch's order."""
     return parts
@@ -292,6 +312,38 @@ def reshard(result: Type, x: Type, *, axis: str, partial: bool = False) -> Type:
 def view_shards(result: Type, *tensors: Type, axis: str) -> Sequence[Type]:
     """This rank's part of each whole value, with no copy where the part is contiguous."""
     return tensors
+
+
+@_declare
+def cut_rows(result: Type, x: Type) -> Type:
+    """A copy of this replica's rows of a whole batch's value."""
+    return x
+
+
+@_declare
+def rescale(result: Type, rows: Type, of: Type, x: Type, *, powers: tuple[int, ...]) -> Type:
+    """x * (rows / of) ** powers, with a power for each element or one for all."""
+    return x
+
+
+@_declare
+def own_share(result: Type, x: Type) -> Type:
+    """A partial sum as it is, to be added up with the gradients that it goes into."""
+    return x
+
+
+@_declare
+def batch_moments(result: Type, x: Type, *, channels: int, epsilon: float) -> Type:
+    """For each place along the dim `channels`: how many elements, their sum, and their squares'."""
+    return Type("float64", (3, x.shape[channels]))
+
+
+@_declare
+def batch_gradient_sums(
+    result: Type, x: Type, gradient: Type, moments: Type, *, channels: int, epsilon: float
+) -> Type:
+    """For each channel: the sum of the gradient, and that of its product with the normalised x."""
+    return Type("float64", (2, x.shape[channels]))
 
 
 @_declare

@@ -12,7 +12,8 @@ def _matmul(op: Op, types: Types) -> Dims:
     vectors = rank_of(op, types, 0) == 1, rank_of(op, types, 1) == 1
     x = "k+" if vectors[0] else "... k+ m" if op.attrs.get("transpose_x") else "... m k+"
     y = "k+" if vectors[1] else "... n k+" if op.attrs.get("transpose_y") else "... k+ n"
-    return Dims.parse(f"{x}, {y} -> ...{' m' * (not vectors[0])}{' n' * (not vectors[1])}")
+    kept = [label for label, is_vector in zip("mn", vectors) if not is_vector]
+    return Dims.parse(f"{x}, {y} -> ... {' '.join(kept)}")
 
 
 @rule("linear_v2 linear", addend=2)

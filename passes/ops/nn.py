@@ -1,10 +1,11 @@
 """Layers and losses."""
 
 from dataclasses import replace
+from typing import Any
 
 from passes.ir import Op
 from passes.ops.dims import Dims, Types, axes_of, labels_for, rank_of
-from passes.ops.registry import fixed, note, rule
+from passes.ops.registry import dims_of, fixed, note, rule, rule_of
 
 
 def _channels_last(op: Op) -> bool:
@@ -84,7 +85,31 @@ def _batch_norm(op: Op, types: Types) -> Dims:
     return replace(Dims.parse(f"{each} -> {x}, c, c", **state), unchanged=frozen)
 
 
-note("batch_norm", repeatable=True)
+note("batch_norm", repeatable=True, normalises=True)
+
+
+def needs_moments(op: Op, types: Types) -> bool:
+    """Whether it is a batch norm that goes by the batch, and not by its running statistics."""
+    dims = dims_of(op, types) if rule_of(op.type).normalises else None
+    return bool(dims and not dims.unchanged)
+
+
+def batch_sum_attrs(op: Op, types: Types) -> dict[str, Any]:
+    """Those of the sums for a batch norm, or for its gradient op."""
+    channels = rank_of(op, types) - 1 if _channels_last(op) else 1
+    return {"channels": channels, "epsilon": op.attrs["epsilon"]}
+
+
+@rule("batch_moments batch_gradient_sums")
+def _batch_sums(op: Op, types: Types) -> Dims:
+    x = labels_for(rank_of(op, types))
+    sums = None, x[op.attrs["channels"]]
+    summed = frozenset(filter(None, x)) - {sums[1]}
+    return Dims((x, x, sums)[: len(op.inputs)], (sums,), summed)
+
+
+fixed("softmax_statistics", "... _, ... _ -> ... _")
+fixed("split_cross_entropy", "... _, ... _, ... _ -> ... _, ... _")
 
 
 @rule("layer_norm")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from passes.ir import Op
+from passes.ir import BACKWARD, Op
 from passes.ops.dims import Dims, Types
 
 Describe = Callable[[Op, Types], Dims | None]
@@ -13,32 +13,61 @@ _Describe = TypeVar("_Describe", bound=Describe)
 ALL = (range(2**31),)  # for `linear`: in all operands at once
 
 
-@dataclass(frozen=True)
-class OpRule:
-    dims: Describe  # it may return None for a use of the op that it does not know
+@dataclass(frozen=True, kw_only=True)
+class ValueTraits:
+    """How an op's results come from its operands."""
+
     # Sets of operands in which it is linear, up to a constant, while the others are fixed.
     linear: tuple[Any, ...] = ()
     moves: bool = False  # each element of a result is one of its data's
+    keeps_order: bool = False  # and they stay in their order, perhaps repeated or cast
+    permutes: bool = False  # or it only changes the order of the dimensions
+    joins: bool = False  # it puts its operands side by side
     arithmetic: str | None = None  # "+", "-", "*", "//", "scale" or "prod", for sums on sizes
+    divides: bool = False  # its first operand by its second
+    sums_operands: bool = False  # as autodiff does with the gradients of one value
+    sums_elements: bool = False
+    fills: bool = False  # all elements of its result are one number
+    reads_sizes: bool = False  # its result is its operand's shape, or number of elements
     effect: bool = False  # it prints or raises, so it runs even if nothing reads its results
     random: bool = False  # it always draws numbers; others do if they have a seed or a dropout rate
     repeatable: bool = False  # what it overwrites does not affect what it returns while training
+    update: bool = False  # an optimizer's step
+    divisible_gradient: bool = False  # the results of its gradient op can be computed apart
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeTraits:
+    """What its `Dims` do not say of its results' sizes."""
+
     sized_by: int | None = None  # the first of the operands that may make its results empty
     slides: bool = False  # a window or a grid makes its sizes from those of its first operand
+    enlarges: bool = False  # by its strides, where others shrink
     puts_back: bool = False  # it writes into its first operand, and the result has that shape
-    update: bool = False  # an optimizer's step
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardingTraits:
+    normalises: bool = False  # by each channel's moments over the batch, which replicas can add up
     elementwise_update: bool = False  # so replicas may each update some rows
-    divisible_gradient: bool = False  # the results of its gradient op can be computed apart
-    # For tensor parallelism.
     addend: int | None = None  # the operand that it adds to a sum over the label that it loses
     vocabulary: int | None = None  # the operand whose table rows, or classes, ranks can share out
     grouped: bool = False  # several entries of one operand may share each entry of another
-    # Under mixed precision: "all" its operands are cast by default; only the "first" is, on
-    # request; or it "never" can be.
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionTraits:
+    # "all" its operands are cast by default; only the "first" is, on request; or it "never" can be.
     amp: str | None = None
     # At level O2 it "follows" a 16-bit operand, or it computes in float32 and "stores" 16 bits.
     level_2: str | None = None
-    # For the planner.
+    unweighted: bool = False  # no weight's value or gradient passes through it
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostTraits:
+    """For the planner."""
+
     flops: Callable[[Op, Shapes], float] | None = None  # if they outweigh its memory traffic
     product: bool = False  # of two matrices
     attention: bool = False  # a fused kernel for it
@@ -49,6 +78,11 @@ class OpRule:
     view: bool = False  # its result can share its operand's memory
     gradient_needs_only_shapes: bool = False  # of its float operands
     picks: bool = False  # it reads no more than it writes
+
+
+@dataclass(frozen=True)
+class OpRule(ValueTraits, ShapeTraits, ShardingTraits, PrecisionTraits, CostTraits):
+    dims: Describe  # it may return None for a use of the op that it does not know
 
 
 RULES: dict[str, OpRule] = {}
@@ -94,9 +128,18 @@ def rule_of(type: str) -> OpRule:
     return RULES.get(type) or RULES.get(type.removesuffix("_"), _UNKNOWN)
 
 
+def is_gradient(type: str) -> bool:
+    return type.endswith("_grad")
+
+
+def sums_gradients(op: Op) -> bool:
+    """Whether autodiff has made it, to add up what several readers give one value."""
+    return op.role == BACKWARD and op.forward is None and rule_of(op.type).sums_operands
+
+
 def forward_rule_of(type: str) -> OpRule:
     """For a gradient op, the rule of the op that it differentiates."""
-    return rule_of(type.removesuffix("_grad")) if type.endswith("_grad") else _UNKNOWN
+    return rule_of(type.removesuffix("_grad")) if is_gradient(type) else _UNKNOWN
 
 
 def dims_of(op: Op, types: Types) -> Dims | None:

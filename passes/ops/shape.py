@@ -150,8 +150,8 @@ def _set_value(op: Op, types: Types) -> Dims:
         return Dims((x, ("~", *part)), (x,)).whole(*axes)
     # An array of values is an attribute, and has its own sizes.
     sizes = zip(reversed(part), reversed(op.attrs["shape"]))
-    baked = frozenset(label for label, size in sizes if label and size != 1)
-    return Dims((x,), (x,), needed=baked).whole(*axes)
+    fixed = frozenset(label for label, size in sizes if label and size != 1)
+    return Dims((x,), (x,), needed=fixed).whole(*axes)
 
 
 @rule("pad", linear=({0},))
@@ -197,3 +197,10 @@ def _array_to_tensor(op: Op, types: Types) -> Dims:
     (axis,) = axes_of(op, len(types[op.outputs[0]].shape))
     stacks = op.attrs["use_stack"]
     return Dims((), (), structure=s.TensorArray(0, *((axis, None) if stacks else (None, axis))))
+
+
+@rule("convert")
+def _convert(op: Op, types: Types) -> Dims | None:
+    """A pass's own cast, which may also reshape."""
+    keeps_shape = types[op.inputs[0]].shape == types[op.outputs[0]].shape
+    return Dims.elementwise(op, types) if keeps_shape else None

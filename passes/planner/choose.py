@@ -12,6 +12,7 @@ from passes.layout import Layout, resolve_layout
 from passes.mesh import Mesh
 from passes.planner.estimate import Estimate, estimate
 from passes.planner.kernels import kernels_of
+from passes.planner.plans_with_casts import migrated_cuts
 from passes.planner.saved import AGAIN, SavedPlan, fingerprint, rates_of
 from passes.planner.search import CutSearch, splits_backward
 from passes.planner.segments import Cuts, Segments, linearise
@@ -84,7 +85,7 @@ class Planner:
         found = found or Findings(graph, settings)
         self.tensors = found.splits(mesh.tensor)
         self.rows = settings.micro_batch_size or 1
-        self._saved = self._load(settings.plan) if settings.plan else None
+        self._saved = self._load(settings.plan, found) if settings.plan else None
         self.kernels = kernels = found.kernels(self.rows)
         saved_timings = self._saved.timings if self._saved else None
         self.timings = timings or saved_timings or found.timings(self.rows)
@@ -156,16 +157,7 @@ class Planner:
             return self.priced(self._saved.cuts, schedule)
         if not self.layout.planned:
             return self.priced(tuple(range(self.layout.stages + 1)), schedule)
-        return self.priced(self._between_kernels(self._search(schedule).best().cuts), schedule)
-
-    def _between_kernels(self, cuts: Cuts) -> Cuts:
-        """A cut inside what the device fuses costs the same as one before it, and moves there."""
-        moved, ranges = list(cuts), self.segments.ranges(len(cuts) - 1)
-        for index in reversed(range(1, len(cuts) - 1)):
-            moved[index] = min(moved[index], moved[index + 1] - 1)
-            while moved[index] > ranges[index].start and moved[index] - 1 in self.work.absorbed:
-                moved[index] -= 1
-        return tuple(moved)
+        return self.priced(self._search(schedule).best().cuts, schedule)
 
     def _fixed_schedule(self) -> Schedule:
         mode, batches = self.settings.schedule_mode, self.settings.accumulate_steps
@@ -225,14 +217,17 @@ class Planner:
         is_rival = draft.schedule.placement == placement
         return draft if is_rival and draft.seconds < found.seconds else found
 
-    def _load(self, path: str) -> SavedPlan:
+    def _load(self, path: str, found: Findings) -> SavedPlan:
         saved = SavedPlan.read(path)
         count = len(saved.timings.seconds)
         if saved.program != fingerprint(self.graph, self.segments) or count != len(self.graph.ops):
-            raise TranspileError(
-                f"The plan {path} was made for another program: its ops, shapes, marks or "
-                f"optimizer differ. {AGAIN}"
-            )
+            cuts = migrated_cuts(saved, self.graph, self.segments, self.settings.loss_weight)
+            if cuts is None:
+                raise TranspileError(
+                    f"The plan {path} was made for another program: its ops, shapes, marks or "
+                    f"optimizer differ. {AGAIN}"
+                )
+            saved = replace(saved, cuts=cuts, timings=found.timings(self.rows))
         if saved.rows != self.rows:
             raise TranspileError(
                 f"The plan {path} is for micro_batch_size={saved.rows}, not {self.rows}. {AGAIN}"

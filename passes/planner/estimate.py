@@ -57,7 +57,8 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
     overhead = rates.task_seconds
     forward = [work.forward[end] - work.forward[start] + overhead for start, end in runs]
     backward = [work.backward[end] - work.backward[start] + overhead for start, end in runs]
-    weight = [work.weight[end] - work.weight[start] + overhead * split for start, end in runs]
+    own_task = overhead if split else 0.0
+    weight = [work.weight[end] - work.weight[start] + own_task for start, end in runs]
     messages, sent = {}, [0.0] * len(runs)
     latency = min(rates.within_node.latency_seconds, rates.between_nodes.latency_seconds)
     for (source, target), size in _messages(work, cuts, placement).items():

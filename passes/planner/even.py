@@ -37,7 +37,7 @@ class EvenStages:
         schedule = build_schedule(settings.schedule_mode, mesh.pipeline, batches, chunks)
         split, kept = splits_backward(schedule), work.activations(0, work.count)
         forward, backward = (each[-1] / stages + overhead for each in (work.forward, work.backward))
-        weight = work.weight[-1] / stages + overhead * split
+        weight = work.weight[-1] / stages + (overhead if split else 0.0)
         for_weights = min(kept, work.for_weights.within(0, work.count))
         costs = Costs.uniform(
             stages, forward, backward, weight, kept / stages, for_weights / stages

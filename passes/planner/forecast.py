@@ -57,7 +57,9 @@ def _with_whole(spans: list[Span], choice: Choice) -> list[Span]:
         return spans
     pause = clock = max(span.end for span in spans if span.kind == Section.F)
     moved = [
-        span._replace(start=span.start + delay * (span.start >= pause), end=span.end + delay)
+        span._replace(
+            start=span.start + (delay if span.start >= pause else 0), end=span.end + delay
+        )
         if span.end > pause
         else span
         for span in spans

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 
-from passes.analysis.batch import likely_batch_inputs
+from passes.analysis.shapes import likely_batch_inputs
 from passes.analysis.sharding.summary import too_little
 from passes.errors import TranspileError
 from passes.ir import Program

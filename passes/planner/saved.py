@@ -79,6 +79,14 @@ class SavedPlan:
         return plan
 
 
+def has_timings_for_each_op(path: str | None, imported: Program) -> bool:
+    """Whether a plan was made for the graph with its attention spelt out, as 0.1 made them."""
+    try:
+        return path is not None and len(SavedPlan.read(path).timings.seconds) >= len(imported.ops)
+    except TranspileError:
+        return False  # the planner says what is wrong, if it needs the file
+
+
 def rates_of(hardware: Hardware) -> dict[str, float]:
     return dict(zip(_RATES, (hardware.task_seconds, *astuple(hardware.within_node))))
 

@@ -1,32 +1,23 @@
 """What ops cost on a tensor rank's parts, with the collectives that `SplitTensors` gives them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import zip_longest
 
 from passes.analysis.sharding.search import TensorPlan
 from passes.hardware import Hardware
-from passes.ir import Op, Program
-from passes.mesh import FIRST, Mesh
-from passes.ops.inserted import COLLECTIVES
+from passes.ir import Program
+from passes.mesh import FIRST
+from passes.planner.collectives import collectives_in, on_one_rank
 from passes.planner.kernels import Kernels
 from passes.planner.timings import Timings, estimate_timings
 from passes.rewrites.backward.accumulate import Accumulate
-from passes.rewrites.placement.cut_sections import CutSections
-from passes.rewrites.placement.place_stages import PlaceStages
 from passes.rewrites.sharding.split_tensors import SplitTensors
-from passes.schedules.tasks import Schedule
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 def split_alone(graph: Program, tensors: TensorPlan) -> Program:
     """The graph as the tensor ranks of one stage would run it."""
-    program = CutSections(Schedule((0,), ((),)), Mesh())(PlaceStages(1)(graph))
-    program = Accumulate()(program)
-    ops = (replace(op, rank=0) if op.stage is None else op for op in program.ops)
-    return SplitTensors(tensors, graph)(program.with_ops(ops, startup=()))
+    return SplitTensors(tensors, graph)(Accumulate()(on_one_rank(graph)))
 
 
 def on_parts(
@@ -49,7 +40,7 @@ def on_parts(
     before, after = (estimate_timings(each, hardware) for each in (kernels, local))
     seconds = _scaled(timings.seconds, before.seconds, after.seconds)
     index_of = {op.key: index for index, op in enumerate(graph.ops)}
-    for key, collective, size in _collectives(split, kernels.shapes):
+    for key, collective, size in collectives_in(split, kernels.shapes):
         seconds[index_of[key]] += hardware.collective(collective.type, size, ring)
     weights = _scaled(timings.weight_seconds, before.weight_seconds, after.weight_seconds)
     return local, replace(timings, seconds=tuple(seconds), weight_seconds=tuple(weights))
@@ -57,22 +48,3 @@ def on_parts(
 
 def _scaled(given: Sequence[float], before: Sequence[float], after: Sequence[float]) -> list[float]:
     return [own * new / old if old else own for own, old, new in zip(given, before, after)]
-
-
-def _collectives(split: Program, known: Shapes) -> Iterator[tuple[int, Op, int]]:
-    """Each one with the key of the op that it follows, and the bytes of its whole values."""
-    shapes, key = dict(known), next(op.key for op in split.ops if op.key is not None)
-    for op in split.ops:
-        if op.key is not None:
-            key = op.key
-        for name in op.outputs:
-            if name and name not in shapes:  # its unknown sizes are those of its source
-                source = shapes.get(op.inputs[0], ()) if op.inputs else ()
-                sizes = zip_longest(
-                    split.types[name].shape, source[: len(split.types[name].shape)], fillvalue=1
-                )
-                shapes[name] = tuple(own if own >= 0 else other for own, other in sizes)
-        if op.type in COLLECTIVES:
-            size = sum(math.prod(shapes[n]) * split.types[n].item_bytes for n in op.outputs)
-            # What is added up once a step goes with the last op, which is one of the update's.
-            yield key, op, size

@@ -8,7 +8,7 @@ from passes.analysis.dataflow import fed_ops
 from passes.analysis.likely_shapes import Shape
 from passes.hardware import Hardware
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
-from passes.ops.registry import RULES, forward_rule_of, rule_of
+from passes.ops.registry import RULES, forward_rule_of, is_gradient, rule_of, sums_gradients
 from passes.planner.kernels import Kernels
 
 # These work on tensors as large as the weights, which seldom are in a CPU's cache.
@@ -42,7 +42,7 @@ def weight_gradients(program: Program) -> set[str]:
 
 def joins_gradients(op: Op, late: set[str]) -> bool:
     """Whether the op adds up a shared weight's gradients, which accumulation does in its place."""
-    return op.type == "add_n" and op.forward is None and op.outputs[0] in late
+    return sums_gradients(op) and op.outputs[0] in late
 
 
 def estimate_timings(kernels: Kernels, hardware: Hardware) -> Timings:
@@ -55,7 +55,7 @@ def estimate_timings(kernels: Kernels, hardware: Hardware) -> Timings:
     for op, read in zip(program.ops, kernels.read):
         if op.role == FORWARD:
             arithmetic = flops[op.key] = _flops(op, kernels.shapes)
-        elif op.forward is not None and op.type.endswith("_grad"):
+        elif op.forward is not None and is_gradient(op.type):
             products = min(2, sum(map(bool, op.outputs)))
             is_attention = forward_rule_of(op.type).attention
             arithmetic = flops.get(op.forward, 0.0)
@@ -101,9 +101,10 @@ def _seconds(
         filters, _, *window = kernels.shapes[op.inputs[1]]
         patches = flops / 2 / max(filters, 1) if math.prod(window) > 1 else 0
         moved += patches * kernels.graph.types[op.inputs[0]].item_bytes
-    casts = kernels.widened(op)
-    cast = sum([sizes[name] for name in casts])  # a cast moves thrice that, and the kernel twice
-    traffic = (moved + (3 + slowness) * cast) / hardware.memory_bytes_per_second
+    casts = kernels.casts(op)
+    for stored, computed in casts:
+        moved += stored + computed + slowness * (computed - stored)
+    traffic = moved / hardware.memory_bytes_per_second
     work = max(traffic, flops / rate) if hardware.is_accelerator else traffic + flops / rate
     return (1 + len(casts)) * hardware.launch_seconds + work
 
@@ -130,4 +131,4 @@ def is_arithmetic(op: Op) -> bool:
     Saved plans count segments by this, so it goes by the exact type, and by names for the rest.
     """
     is_product = op.type in RULES and RULES[op.type].product
-    return is_product or any(word in op.type for word in ("conv", "fft", "einsum"))
+    return is_product or any(word in op.type for word in ("conv", "fft", "einsum", "attention"))

@@ -4,9 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from passes.analysis.phases import Form, Phases, likely_inputs
+from passes.analysis.sharding.own_rows import plan_rows
 from passes.ir import FORWARD, Program
-from passes.planner.kernels import kernels_of
+from passes.planner.collectives import collectives_in, on_one_rank
+from passes.planner.kernels import Kernels, kernels_of
 from passes.planner.timings import Timings, estimate_timings
+from passes.rewrites.backward.accumulate import Accumulate
+from passes.rewrites.loss.gather_rows import GatherRows
+from passes.rewrites.sharding.split_rows import SplitRows
+from passes.sections import Section
 from passes.settings import Settings
 
 
@@ -26,30 +32,37 @@ def whole_costs(
         return WholeCosts()
     sharing = replicas[:1] if settings.localsgd else replicas
     counts = len(sharing), len(replicas)
-    tail = Phases(graph, likely_inputs(graph, settings, counts), settings, counts).tail
-    if not tail.moved:
+    phases = Phases(graph, likely_inputs(graph, settings, counts), settings, counts)
+    if not phases.tail.moved:
         return WholeCosts()
-    rows = settings.micro_batch_size or 1
+    rows, plan = settings.micro_batch_size or 1, plan_rows(phases)
+    own_rows = rows * settings.accumulate_steps
     _, of_few = _estimated(graph, settings, rows)
-    sizes, of_all = _estimated(graph, settings, rows * settings.accumulate_steps * len(sharing))
-    joined = {name for name, form in tail.wanted.items() if form is Form.JOINED}
+    on_own = on_all = _estimated(graph, settings, own_rows)
+    if len(sharing) > 1:
+        on_all = _estimated(graph, settings, own_rows * len(sharing))
+    joined = {name for name, form in phases.tail.wanted.items() if form is Form.JOINED}
     seconds, kept = {}, {}
-    for index in sorted(tail.moved):
+    for index in sorted(phases.tail.moved):
         op = graph.ops[index]
-        gathered = sum(sizes[name] for name in joined.intersection(op.inputs))
-        joined.difference_update(op.inputs)
+        kernels, of_many = on_own if op.key in plan.strategies else on_all
         # The model says how an op grows with the rows, which is as their square for some.
-        growth = of_all[index] / of_few[index] if of_few[index] else 1.0
+        growth = of_many[index] / of_few[index] if of_few[index] else 1.0
         seconds[index] = (timings.seconds[index] + timings.weight_seconds[index]) * growth
-        seconds[index] += settings.rates.all_reduce(gathered, sharing)
         made = [name for name in op.outputs if op.role == FORWARD and name not in graph.state]
-        kept[index] = gathered + sum(sizes[name] for name in made)
+        kept[index] = sum(kernels.sizes[name] for name in (*made, *joined.intersection(op.inputs)))
+        joined.difference_update(op.inputs)
+    if len(sharing) > 1:
+        split = SplitRows(plan)(Accumulate()(GatherRows(phases)(on_one_rank(graph))))
+        index_of = {graph.ops[index].key: index for index in seconds}
+        for key, op, size in collectives_in(split, on_all[0].shapes):
+            if op.section == Section.WHOLE:
+                index = index_of.get(key, min(seconds))
+                seconds[index] += settings.rates.collective(op.type, size, sharing)
     return WholeCosts(seconds, kept)
 
 
-def _estimated(
-    graph: Program, settings: Settings, rows: int
-) -> tuple[Mapping[str, int], list[float]]:
+def _estimated(graph: Program, settings: Settings, rows: int) -> tuple[Kernels, list[float]]:
     kernels = kernels_of(graph, settings, rows)
     timings = estimate_timings(kernels, settings.rates)
-    return kernels.sizes, [a + b for a, b in zip(timings.seconds, timings.weight_seconds)]
+    return kernels, [a + b for a, b in zip(timings.seconds, timings.weight_seconds)]

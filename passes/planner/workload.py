@@ -8,7 +8,7 @@ from typing import NamedTuple
 from passes.analysis.parameters import parameters_of
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Program
 from passes.mesh import Mesh
-from passes.planner.kernels import ABSORBED, Kernels
+from passes.planner.kernels import Kernels
 from passes.planner.network import Network
 from passes.planner.prefix_sums import PrefixSums
 from passes.planner.segments import Segments
@@ -46,9 +46,6 @@ class Workload:
         self.located = _locate(kernels.graph, segments, late)
         self.whole = whole_costs(graph, settings, self.network.replicas[-1], timings)
         once = [name for index in self.whole.seconds for name in graph.ops[index].outputs]
-        ops = kernels.graph.ops
-        used = {segment for index, segment in self.located.items() if ops[index].type != ABSORBED}
-        self.absorbed = set(range(self.count)) - used  # segments inside a fused kernel
         self._add_up_seconds(graph, timings)
         self._follow_values(kernels, {**kernels.sizes, **dict.fromkeys(once, 0)}, late)
         self._hold_state(graph, kernels.sizes, timings)
@@ -153,7 +150,7 @@ class Workload:
             if state.kind != "optimizer":
                 gradient = sizes[name] if name in graph.gradients else 0
                 size = sizes[name] + gradient + optimizer_state[name] / self.shards
-                if self.settings.amp_configs.use_pure_fp16 and state.kind == "parameter":
+                if self.settings.amp and state.kind == "parameter":
                     size += sizes[name] / 2  # its 16-bit copy
                 self.held[name] = Held(size, gradient, seconds[name] / self.shards)
         self.state_uses = uses = {name: self._state_uses.get(name, {0}) for name in self.held}

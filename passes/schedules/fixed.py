@@ -14,7 +14,8 @@ def looped(ranks: int, chunks: int) -> Placement:
 def wave(ranks: int, chunks: int) -> Placement:
     """0 1 2 2 1 0 0 1 2 ...; with two chunks, a V."""
     down = tuple(range(ranks))
-    return tuple(rank for chunk in range(chunks) for rank in (down[::-1] if chunk % 2 else down))
+    runs = (down[::-1] if chunk % 2 else down for chunk in range(chunks))
+    return tuple(rank for run in runs for rank in run)
 
 
 def stages_by_rank(placement: Placement) -> list[list[int]]:

@@ -78,7 +78,8 @@ class ListScheduler:
     def _enter(self, phase: Phase) -> None:
         ranks, stages = len(self._stages), len(self._placement)
         early, forward, steps = phase.early_steps, phase.forward_steps, 2 * stages
-        self._bias = [ranks * (early * s / steps + forward * (s >= stages)) for s in range(steps)]
+        of_backward = [0.0] * stages + [forward] * stages
+        self._bias = [ranks * (early * s / steps + of_backward[s]) for s in range(steps)]
         self._cap = max(1, round(phase.in_flight * self._room))
         self._patience = phase.patience
 

@@ -94,7 +94,7 @@ def _verify(
         check_streams(rank.once([Section.STARTUP]))
         check_streams(rank.step(chain.from_iterable(table.routes)))
 
-    completed = check_shardings(program, plan, tables, operators.originals)
+    completed = check_shardings(program, plan, phases, tables)
     check_startup(program, plan, ranks, held, completed)
     reference = Reference(operators, settings, plan.gradient_replicas, phases)
     _check_step(program, reference, tables, held, completed)

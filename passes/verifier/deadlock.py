@@ -1,6 +1,7 @@
 """The deadlock check simulates the worst case: each call blocks until its whole ring makes it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import starmap
 from typing import NamedTuple
 
@@ -105,7 +106,7 @@ class Matcher:
             raise _mismatch(first, other, "Their values are split in different ways.")
 
     def _shards(self, names: Sequence[str]) -> list[object]:
-        return [[*self.program.sharding_of(name).shards()] for name in names]
+        return [replace(self.program.sharding_of(name), pipeline=()) for name in names]
 
 
 def _mismatch(first: Call, other: Call, why: str) -> VerificationError:

@@ -163,7 +163,8 @@ def _delivered(calls: list[Call], members: list[Process], completed: Completed) 
     if ring.pair:
         return members[0].env.read(op, calls[0].section)
     given = [member.contribution(call) for member, call in zip(members, calls)]
-    if ring.axis == "tensor":  # its terms are of whole values already
+    if ring.axis == "tensor" or members[0].env.program.has_own_rows(op.inputs[0]):
+        # Its terms are of whole values already.
         return given[0][-len(op.outputs) :]
     if op.type == "broadcast":
         mesh = Mesh(data=terms.replicas if ring.across_replicas else 1, pipeline=len(calls))
@@ -172,7 +173,7 @@ def _delivered(calls: list[Call], members: list[Process], completed: Completed) 
             return given[root.pipeline]
         return [terms.gathered(("on replica", root.data), term) for term in given[root.pipeline]]
     if op.type in RESHARDING and op.type != "reduce_scatter":
-        return [resharded(terms, term, ring.axis) for term in given[0][-len(op.outputs) :]]
+        return [resharded(terms, term, op, ring.axis) for term in given[0][-len(op.outputs) :]]
     how = op.attrs.get("reduce", "sum")
     if how == "max":
         return [any_of(terms, copies, ring.across_replicas) for copies in zip(*given)]
@@ -181,7 +182,7 @@ def _delivered(calls: list[Call], members: list[Process], completed: Completed) 
 
     def over_replicas(call: Call, name: str, term: Term) -> Term:
         if (id(call.op), name) in completed:
-            return resharded(terms, term, "data")
+            return resharded(terms, term, op, "data")
         return terms.total(term, REPLICA) if ring.across_replicas else term
 
     sums = [

@@ -50,7 +50,8 @@ def _show(term: Term, operators: Operators, depth: int) -> str:
     if term.operands and not depth:
         return "..."
     shown = [_show(operand, operators, depth - 1) for operand in term.operands[:_WIDTH]]
-    shown += [f"{len(term.operands) - _WIDTH} more"] * (len(term.operands) > _WIDTH)
+    if len(term.operands) > _WIDTH:
+        shown.append(f"{len(term.operands) - _WIDTH} more")
     if head is SUM:
         return f"({' + '.join(shown)})" if shown else "0"
     if head is SCALED:

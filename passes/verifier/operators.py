@@ -1,14 +1,17 @@
 """What one op computes, as terms."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Trait, Type
-from passes.ops.inserted import Implementations
+from passes.ops.inserted import Implementations, sums_of
+from passes.ops.nn import batch_sum_attrs
 from passes.ops.registry import rule_of
+from passes.sections import Section
 from passes.verifier import speedups  # noqa: F401  (it adds rules)
 from passes.verifier.equivalences import RULES, Site
-from passes.verifier.terms import GRADIENT, REPLICA, VARYING, Term, Terms
+from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, VARYING, Term, Terms
 
 
 class UnknownOp(NamedTuple):
@@ -48,6 +51,10 @@ class Operators:
         """An op with a key is lowered from its original, so that is what counts."""
         if op.key is not None:
             original = self.originals[op.key]
+            if count := sums_of(op):
+                operands, sums = operands[:-count], operands[-count:]
+                if sums != self._sums_for(original, operands):
+                    return self._unnamed(replace(op, key=None), (*operands, *sums))
             if op.key in self.batch_norms:
                 return self._batch_norm(original, operands)
             op = original
@@ -66,7 +73,8 @@ class Operators:
 
     def _unnamed(self, op: Op, operands: tuple[Term, ...]) -> list[Term]:
         terms, key, positions = self.terms, op.key, range(len(op.outputs))
-        depends = VARYING if op.random and op.role != OPTIMIZE else 0
+        draws_once = op.role == OPTIMIZE or op.section == Section.WHOLE
+        depends = VARYING if op.random and not draws_once else 0
         if key is None:
             attrs = repr(list(op.attrs.items()))  # Paddle's op takes them in this order
             return [terms.apply(UnknownOp(op.type, attrs, n), operands, depends) for n in positions]
@@ -75,6 +83,15 @@ class Operators:
         if op.role == BACKWARD:
             return [terms.apply_linear((key, n), operands) for n in positions]
         return [terms.apply((key, n), operands, depends) for n in positions]
+
+    def _sums_for(self, op: Op, operands: tuple[Term, ...]) -> tuple[Term, ...]:
+        """Those that a synchronised batch norm, or its gradient op, must be given."""
+        attrs, x = batch_sum_attrs(op, self.types), operands[0]
+        (moments,) = self.results(Op("batch_moments", outputs=("",), attrs=attrs), (x,))
+        if op.role != BACKWARD:
+            return (moments,)
+        summing = Op("batch_gradient_sums", outputs=("",), attrs=attrs, role=BACKWARD)
+        return moments, *self.results(summing, (x, operands[-1], moments))
 
     def _batch_norm(self, op: Op, operands: tuple[Term, ...]) -> list[Term]:
         """The statistics collect one term for each time that they are changed."""
@@ -109,7 +126,9 @@ def overflows(terms: Terms, gradient: Term) -> Term:
 
 def any_of(terms: Terms, flags: Iterable[Term], across_replicas: bool = False) -> Term:
     """The greatest of some flags, each 0 or 1."""
-    parts = {part for flag in flags for part in (flag.operands if flag.head == "any" else [flag])}
+    parts: set[Term] = set()
+    for flag in flags:
+        parts.update(flag.operands if flag.head == "any" else [flag])
     parts.discard(terms.zero)
     if across_replicas:
         parts = {terms.gathered("on any replica", part) for part in parts}
@@ -122,9 +141,13 @@ def _check_finite_and_unscale(site: Site, *operands: Term) -> list[Term]:
     return [*(terms.ratio(gradient, scale) for gradient in gradients), flag]
 
 
-def resharded(terms: Terms, x: Term, axis: str | None) -> Term:
-    """The value stays what it is, unless replicas take their parts from different values."""
-    return terms.gathered("parts from each replica of", x) if axis == "data" else x
+def resharded(terms: Terms, x: Term, op: Op, axis: str | None) -> Term:
+    """The value stays what it is, unless replicas take their parts from different values.
+
+    What the ops on the whole batch read is the same on all replicas, or else is refused.
+    """
+    may_differ = axis == "data" and op.section != Section.WHOLE
+    return terms.gathered("parts from each replica of", x) if may_differ else x
 
 
 def rows_of(terms: Terms, x: Term) -> Term:
@@ -134,6 +157,13 @@ def rows_of(terms: Terms, x: Term) -> Term:
 
 def _own_rows(site: Site, x: Term, *parts: Term, axis: int, blocks: int) -> Term:
     return site.value(("own rows", axis, blocks), x, *parts, site.terms.rows)
+
+
+def _own_share(site: Site, x: Term) -> Term:
+    """Only the sum over replicas matters, and so any shares will do that add up to 1."""
+    terms = site.terms
+    own = terms.total(terms.rows, MICRO_BATCH)
+    return terms.times(x, terms.ratio(own, terms.total(own, REPLICA)))
 
 
 def _convert(site: Site, x: Term) -> Term:
@@ -166,7 +196,13 @@ _INSERTED = Implementations(
     check_finite_and_unscale=_check_finite_and_unscale,
     no_rows=lambda site, axis, blocks: site.terms.apply(("no rows", axis, blocks)),
     collect_rows=lambda site, parts, x: site.terms.plus([parts, rows_of(site.terms, x)]),
+    keep_own_rows=lambda site, parts: site.terms.total(parts, REPLICA),
     own_rows=_own_rows,
-    reshard=lambda site, x, axis, partial: resharded(site.terms, x, axis),
-    view_shards=lambda site, *wholes, axis: [resharded(site.terms, x, axis) for x in wholes],
+    cut_rows=lambda site, x: x,
+    rescale=lambda site, rows, of, x, powers: x,
+    own_share=_own_share,
+    reshard=lambda site, x, axis, partial: resharded(site.terms, x, site.op, axis),
+    view_shards=lambda site, *wholes, axis: [
+        resharded(site.terms, x, site.op, axis) for x in wholes
+    ],
 )

@@ -83,7 +83,8 @@ def calls_of(sections: Sequence[RankSection]) -> Iterator[Call]:
 
 
 def _conflicts(route: Route, totals: set[str]) -> dict[tuple[RankSection, RankSection], str]:
-    joined = {name for each in route if each.key.section == Section.WHOLE for name in each.reads}
+    once = (op for each in route if each.key.section == Section.WHOLE for op in each.ops)
+    joined = {name for op in once if op.type != "accumulate" for name in op.inputs}
     writers: dict[str, list[int]] = defaultdict(list)
     for number, section in enumerate(route):
         for name in section.writes - (totals - joined):

@@ -22,6 +22,7 @@ from passes.ir import (
     Op,
     Program,
 )
+from passes.ops.registry import rule_of
 from passes.sections import ONCE
 from passes.settings import Settings
 from passes.verifier.operators import Operators, rows_of
@@ -199,7 +200,7 @@ class Reference:
             return batch.values[self.weight], batch.total(batch.values[self.weight])
         if not self.inferred or fact.kind is not Kind.QUOTIENT or fact.cause is None:
             return batch.share, terms.one
-        if fact.cause.type == "divide":
+        if rule_of(fact.cause.type).divides:
             name = fact.cause.inputs[1]
             return terms.times(batch.values[name], batch.share), self._whole(name, batch)
         counter = self.analysis.statistics[fact.cause.outputs[0]].counter

@@ -8,6 +8,7 @@ from passes.errors import VerificationError
 from passes.ir import BACKWARD, OPAQUE, Op, Program, Trait, Type
 from passes.ops import inserted
 from passes.ops.fast_forms import has_fast_form
+from passes.ops.inserted import sums_of
 from passes.sections import Section
 from passes.verifier.operators import Operators
 from passes.verifier.precision import check_precision
@@ -96,6 +97,10 @@ def check_section(
                 )
             for name in _retyped(op, original, types, operators.graph.types):
                 raise section.refusal(op, f"does not give {types[name]}, as `{name}` is declared.")
+            for name, own, dtype in zip(op.inputs, original.inputs, original.casts):
+                kernel = Type(dtype, operators.graph.types[own].shape)
+                if dtype and not inserted.agree(types[name], kernel):
+                    raise section.refusal(op, f"needs `{name}` cast to {kernel}.")
         elif op.type in inserted.DECLARED:
             try:
                 inserted.check_types(op, types)
@@ -106,7 +111,9 @@ def check_section(
         if original.random and section.key.section != Section.STARTUP:
             wanted = {
                 "stream": streams.get(op.key),
-                "shared": replace(original, section=op.section).draws_once,
+                "shared": program.draws_alike(
+                    replace(op, role=original.role, traits=original.traits)
+                ),
             }
             uses_stack = op.role == BACKWARD and any(types[n].dtype == OPAQUE for n in op.inputs)
             goes_on = seed is None and uses_stack and op.forward == last_to_draw
@@ -122,7 +129,7 @@ def _stands_for(op: Op, original: Op) -> bool:
             return False
     return (
         op.type == original.type
-        and len(op.inputs) == len(original.inputs)
+        and len(op.inputs) == len(original.inputs) + sums_of(op)
         and len(op.outputs) == len(original.outputs)
     )
 
@@ -131,9 +138,12 @@ def _retyped(
     op: Op, original: Op, types: Mapping[str, Type], original_types: Mapping[str, Type]
 ) -> Iterator[str]:
     """The results that are not declared as the original's."""
-    for name, own in zip(op.outputs, original.outputs):
-        if name and own and types[name] != original_types[own]:
-            yield name
+    casts = original.casts[len(original.inputs) :] or [""] * len(original.outputs)
+    for name, own, dtype in zip(op.outputs, original.outputs, casts):
+        if name and own:
+            stored = original_types[own]
+            if types[name] != (Type(dtype, stored.shape) if dtype else stored):
+                yield name
 
 
 def _user(section: RankSection, name: str) -> Op:

@@ -42,7 +42,11 @@ class Terms:
 
     def __init__(self, micro_batches: int, replicas: int) -> None:
         self.replicas = replicas
-        self._possible = GRADIENT | MICRO_BATCH * (micro_batches > 1) | REPLICA * (replicas > 1)
+        self._possible = GRADIENT
+        if micro_batches > 1:
+            self._possible |= MICRO_BATCH
+        if replicas > 1:
+            self._possible |= REPLICA
         self._known: dict[tuple[Hashable, tuple[Term, ...]], Term] = {}
         self._products: dict[tuple[Term, Term, int], Term] = {}
         self._splits: dict[tuple[Term, int], tuple[Term, Term]] = {}
@@ -87,7 +91,8 @@ class Terms:
         merged = sorted((part for part in merged if part is not self.zero), key=_number)
         if len(merged) == 1:
             return merged[0]
-        return self.apply(SUM, tuple(merged), GRADIENT * any(p.depends & GRADIENT for p in merged))
+        has_gradient = any(part.depends & GRADIENT for part in merged)
+        return self.apply(SUM, tuple(merged), GRADIENT if has_gradient else 0)
 
     def times(self, term: Term, factor: Term) -> Term:
         if factor is self.one:
@@ -116,6 +121,8 @@ class Terms:
         if term.head is SUM:
             return self.plus([self.total(part, over) for part in term.operands])
         factor, gradient = self.unscale(term)
+        if gradient and not gradient.depends & over:
+            return self.times(gradient, self.total(factor, over))
         steady, varying = self._split(factor, over)
         inner = self._scaled(varying, gradient)
         if over == REPLICA and not inner.depends & over:

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 from passes.analysis.parameters import parameters_of
 from passes.ir import OPTIMIZE, Op, Program
+from passes.ops.registry import rule_of
 from passes.rewrites.update.dynamic_loss_scale import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
 from passes.rewrites.update.merge_gradients import window_of
 from passes.settings import Settings
 from passes.verifier.operators import any_of, not_due, overflows
 from passes.verifier.reference import Reference
 from passes.verifier.terms import REPLICA, Term
-
-_JOINING = ("stack", "concat", "add_n")
 
 
 class Ending(NamedTuple):
@@ -75,7 +74,8 @@ def _optimize(reference: Reference, values: dict[str, Term]) -> None:
     parameter_of = parameters_of(updates, graph) if counts_apart else {}
     for op in updates:
         operands = [values[name] for name in op.inputs]
-        if parameter_of and op.type in _JOINING and op.outputs[0] not in parameter_of:
+        joins = rule_of(op.type).joins or rule_of(op.type).sums_operands
+        if parameter_of and joins and op.outputs[0] not in parameter_of:
             # In a global norm, each replica's copy of a distributed parameter counts.
             for index, name in enumerate(op.inputs):
                 if parameter_of.get(name) in apart and graph.types[name].is_scalar:

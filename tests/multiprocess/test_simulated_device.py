@@ -46,6 +46,10 @@ def test_level_o2_on_a_device_with_flash_attention(failures):
     assert not failures("pure_float16", ranks=2, kernels=KERNELS | STEP_KERNELS | MOVING_KERNELS)
 
 
+def test_replicas_share_a_batch_norms_sums(failures):
+    assert not failures("batch_norm", ranks=4)
+
+
 def test_two_by_two_needs_its_waits_for_transfers(failures):
     mutants = {"c_sync_comm_stream@RECV", "c_sync_comm_stream@reduce"}
     cases = ["mlp", "mixed", "strategies"]

@@ -53,7 +53,7 @@ class Net:
         wanted = set(trained)
         for op in self.ops:
             wanted.update(op.outputs[:1] if wanted.intersection(op.inputs) else ())
-        ops, parts = list(self.ops), defaultdict(list)
+        ops, parts, primals = list(self.ops), defaultdict(list), {}
 
         def add(type, inputs, outputs, role=BACKWARD, forward=None):
             ops.append(
@@ -64,6 +64,7 @@ class Net:
             parts[name].append(
                 self._value(f"{name}@GRAD.{len(parts[name])}", self.types[name].shape)
             )
+            primals[parts[name][-1]] = name
             return parts[name][-1]
 
         def gradient(name):
@@ -90,6 +91,7 @@ class Net:
             loss=loss,
             loss_gradient=parts[loss][0],
             gradients=gradients,
+            primals=primals,
         )
 
 

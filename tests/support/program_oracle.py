@@ -49,6 +49,8 @@ ARITHMETIC = Implementations(
     ratio=lambda _, x, divisor: ratio(x, divisor),
     accumulate=lambda _, total, x, gate=None: total + x,
     add_scalars=lambda _, *scalars: sum(scalars),
+    keep_own_rows=lambda _, parts: parts,
+    own_share=lambda _, x: x,
     collect_rows=lambda place, parts, x: parts + digest(place, x),
     own_rows=lambda place, x, parts=None, **layout: x * digest(place, parts, layout),
 )
@@ -66,6 +68,8 @@ def reshard(at, x, axis, partial):
 # These get the rank's coordinates. Unlike the verifier, this gives each its own numbers.
 ON_PARTS = Implementations(
     reshard=reshard,
+    cut_rows=lambda at, x: [part_of(x, at.data)],
+    rescale=lambda _, rows, of, x, powers: [x * digest(rows, of, powers)],
     view_shards=lambda at, *wholes, axis: [part_of(x, getattr(at, axis)) for x in wholes],
     split_cross_entropy=lambda _, logits, *whole, **attrs: [digest(logits, whole), digest(whole)],
 )

@@ -101,6 +101,14 @@ def all_pairs():
         return paddle.matmul(h, h, transpose_y=True).tanh().mean() + early
 
 
+def normalised():
+    with m.on(0):
+        h = nn.BatchNorm1D(m.WIDTH)(m.dense(m.features()))
+        h = F.dropout(h.reshape([paddle.shape(h)[0], 2, m.WIDTH // 2]), 0.1).flatten(1)
+    with m.on(1):
+        return m.classify(m.dense(h - h.mean(axis=0)).cumsum(axis=0))
+
+
 def of_the_feed():
     with m.on(0):
         x = m.features()
@@ -175,6 +183,7 @@ CASES = {
         _case("given-weight", given_weight),
         _case("given-sum", partial(m.chain, reduction="sum"), options={"loss_reduction": "sum"}),
         _case("whole-batch", all_pairs, options={"whole_batch": True}),
+        _case("batch-norm", normalised),
         _case("rows-of-the-feed", of_the_feed),
         _case("loss-scaling", m.chain, strategy=AMP),
         _case("gradient-merge", m.chain, strategy=MERGE),

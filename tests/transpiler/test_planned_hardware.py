@@ -1,17 +1,13 @@
 """Paddle's graphs as the planner prices them for an accelerator."""
 
-from dataclasses import replace
-
 import paddle
 import pytest
 from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import data
 
-from passes.ir import ATTENTION, FORWARD
-from passes.mesh import Mesh
+from passes.ir import FORWARD
 from passes.ops.registry import types_with
-from passes.planner.choose import Planner
 from passes.planner.kernels import data_read, kernels_of
 from passes.planner.layouts import LayoutSearch
 from passes.settings import Settings
@@ -44,38 +40,22 @@ def test_a_block_and_a_head_cost_what_they_do_on_an_h100(row):
         assert kept == pytest.approx(row[part]["kept_bytes"], rel=0.1)
 
 
-def attentions(loss):
-    graph = kernels_of(imported(loss).graph, ON_H100, 1).graph
-    made = {*graph.feeds, *graph.state}
-    for op in graph.ops:
-        assert made.issuperset(op.inputs), op
-        made.update(op.outputs)
-    return [op for op in graph.ops if op.type.startswith("flash_attn")], graph.types
+def test_attention_keeps_its_scores_on_a_cpu_and_not_on_an_accelerator():
+    def kept_bytes(settings):
+        kernels = kernels_of(graph, settings, 1)
+        (gradient,) = (
+            op for op in kernels.graph.ops if op.type.startswith(("flash", "att")) and op.forward
+        )
+        return sum(kernels.sizes[name] for name in set(gradient.inputs))
 
-
-def test_each_call_of_fused_attention_is_one_kernel():
-    q, k, v, mask = weight(2, 8, 4, 16), weight(2, 6, 2, 16), weight(2, 6, 2, 16), weight(8, 6)
-    first = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=0.1, enable_gqa=True)
-    second = F.scaled_dot_product_attention(first, first, first, is_causal=True)
-    (masked, causal, _, gradient), types = attentions(second.mean())
-    shapes = [tuple(value.shape) for value in (q, k, v, mask)]
-    assert [types[name].shape for name in masked.inputs] == shapes
-    assert sorted(types[name].shape for name in gradient.outputs) == sorted(shapes)
-    assert causal.inputs == masked.outputs * 3
-    assert (masked.attrs, causal.attrs) == ({"causal": False}, {"causal": True})
+    x = weight(1, 1024, 2, 16)
+    graph = imported(F.scaled_dot_product_attention(x, x, x, is_causal=True).mean()).graph
+    assert kept_bytes(Settings()) - kept_bytes(ON_H100) == 2 * 1024 * 1024 * 4
 
 
 def test_attention_that_no_device_fuses_keeps_its_ops():
-    assert not attentions(nn.MultiHeadAttention(16, 2)(weight(2, 8, 16)).mean())[0]
-
-
-def test_no_cut_falls_inside_a_fused_kernel():
-    x = benchmark.block(nn.Linear(8, 128)(data("x", [-1, 2048, 8])), 128)
-    graph = imported(x.mean()).graph
-    for degree in range(2, 7):
-        planner = Planner(graph, replace(ON_H100, pipeline_degree=degree), Mesh(pipeline=degree))
-        placed = planner.placed(planner.choose().cuts)
-        assert len({op.stage for op in placed.ops if op.part_of == ATTENTION}) == 1
+    graph = imported(nn.MultiHeadAttention(16, 2)(weight(2, 8, 16)).mean()).graph
+    assert "softmax" in {op.type for op in kernels_of(graph, ON_H100, 1).graph.ops}
 
 
 def test_the_gradients_that_need_only_shapes_are_those_that_paddle_says():

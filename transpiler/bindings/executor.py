@@ -76,7 +76,9 @@ class Executable:
         for slot in self._inputs:
             slot._clear()
         results = []
-        for slot in self._outputs if self._outputs is not None else self._find_outputs():
+        if self._outputs is None:
+            self._outputs = self._find_outputs()
+        for slot in self._outputs:
             result = core.DenseTensor()
             if not slot._is_initialized() and min(slot.shape(), default=0) < 0:
                 slot._set_dims([0])  # a kernel left it unset, and unknown sizes cannot be shared
@@ -87,8 +89,10 @@ class Executable:
 
     def temporaries(self) -> list[Tensor]:
         """The tensors of the program's own values, once it has run."""
+        if self._inner is None:
+            return []
         found = []
-        for name in self._inner.local_var_names() if self._inner else ():
+        for name in self._inner.local_var_names():
             with contextlib.suppress(ValueError):  # it is a list of tensors
                 found.append(self._inner.find_var(name).get_tensor())
         return found
@@ -97,8 +101,7 @@ class Executable:
         (self._inner,) = self._scope._kids()
         # Python takes itself for the owner of the child scope, and would free it a second time.
         lifetimes.leak(self._inner)
-        self._outputs = [self._inner.find_var(name).get_tensor() for name in self._output_names]
-        return self._outputs
+        return [self._inner.find_var(name).get_tensor() for name in self._output_names]
 
 
 def _free(executor: list[Any], scope: Scope) -> None:

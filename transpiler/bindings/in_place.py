@@ -27,16 +27,21 @@ def differentiable_writes(op: pir.Operation) -> list[tuple[pir.Value, pir.Value]
     return [(old, new) for old, new in pairs if _is_temporary(old) and not new.stop_gradient]
 
 
+def _read_latest(op: pir.Operation, latest: Latest, named: dict[int, list[pir.Value]]) -> None:
+    for reader in pir.walk([op]):
+        for operand in reader.operands():
+            if (newer := latest.get(pir.identity(operand.source()))) is not None:
+                named.setdefault(reader.id(), reader.operands_source())
+                operand.set_source(newer)
+
+
 def follow_writes(block: Any, named: Named) -> Latest:
     """Makes the ops after a write read its result. `named` gets what they read before."""
     latest: Latest = {}
     for op in block.ops:
-        for reader in pir.walk([op]) if latest else ():
-            for operand in reader.operands():
-                if (newer := latest.get(pir.identity(operand.source()))) is not None:
-                    named.setdefault(reader.id(), reader.operands_source())
-                    operand.set_source(newer)
-        for inner in op.blocks() if op.num_regions() else ():
+        if latest:
+            _read_latest(op, latest, named)
+        for inner in pir.blocks_of(op):
             follow_writes(inner, named)
         name = op.name()
         if name in ("pd_op.set_value", "pd_op.set_value_") and not op.result(0).stop_gradient:
@@ -60,7 +65,8 @@ def _block_gradient(op: pir.Operation, named: Named) -> None:
     is_done = maker is not None and maker.name().startswith("pd_op.set_value_with_tensor")
     if x.persistable or (is_done and maker.operand_source(2).is_same(bounds[0])):
         return
-    write = getattr(pir.ops, "set_value_with_tensor" + "_" * op.name().endswith("_"))
+    in_place = op.name().endswith("_")
+    write = pir.ops.set_value_with_tensor_ if in_place else pir.ops.set_value_with_tensor
     with pir.inserting_before(op):
         cleared = write(x, paddle.zeros([], x.dtype), *bounds, op.attrs()["axes"], [], [])
     cleared.stop_gradient = False
@@ -117,9 +123,10 @@ def differentiate(plain: Plain, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return plain([latest.get(pir.identity(each), each) for each in outputs], *args, **kwargs)
     finally:
-        for op in pir.walk(outputs[0].block.ops) if named else ():
-            for operand, source in zip(op.operands(), named.get(op.id(), ())):
-                operand.set_source(source)
+        if named:
+            for op in pir.walk(outputs[0].block.ops):
+                for operand, source in zip(op.operands(), named.get(op.id(), ())):
+                    operand.set_source(source)
 
 
 def _is_temporary(value: pir.Value) -> bool:

@@ -99,6 +99,10 @@ def reads_data(op: Operation, value: Value) -> bool:
     return uses != 1 or not op.is_no_need_buffer(value)
 
 
+def blocks_of(op: Operation) -> list[Any]:
+    return list(op.blocks()) if op.num_regions() else []
+
+
 def walk(ops: Iterable[Operation]) -> Iterator[Operation]:
     """Each op, and after it those that are nested in it."""
     for op in ops:

@@ -68,7 +68,8 @@ def _nested(scheduler: Any) -> Iterator[Any]:
     if isinstance(scheduler, LRScheduler):
         yield scheduler
         for value in vars(scheduler).values():
-            for inner in value if isinstance(value, list | tuple) else [value]:
+            items = value if isinstance(value, list | tuple) else [value]
+            for inner in items:
                 yield from _nested(inner)
 
 

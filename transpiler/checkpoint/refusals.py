@@ -34,4 +34,5 @@ def collective(
 def some(names: Iterable[str], limit: int = 4) -> str:
     """The first few names, for a message."""
     quoted = [f"`{name}`" for name in names]
-    return ", ".join(quoted[:limit]) + f" and {len(quoted) - limit} more" * (len(quoted) > limit)
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + more

@@ -62,7 +62,7 @@ def check(world_size: int, output: str, run: bool, **source: Any) -> None:
     if output == "json":
         click.echo(json.dumps(report))
     else:
-        split = f" x {layout.mesh.tensor} tensor ranks" * (layout.mesh.tensor > 1)
+        split = f" x {layout.mesh.tensor} tensor ranks" if layout.mesh.tensor > 1 else ""
         click.echo(
             _TEXT.format(**report, split=split).replace("Verified 1 ranks", "Verified 1 rank")
         )

@@ -1,7 +1,7 @@
 """`transpiler dump`: shows the programs that a script's ranks would run."""
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,13 +12,15 @@ from passes.ir import Program
 from passes.layout import resolve_mesh
 from passes.mesh import Mesh
 from passes.sections import Section
-from passes.settings import Settings
 from passes.text import format_program
 from transpiler.cli import script
 from transpiler.cli.dumps import as_dot, as_json, as_text
 from transpiler.cli.dumps.listing import list_ranks
 
-_IMPORT = "import"  # stands for the graph before the first pass
+if TYPE_CHECKING:  # `--help` does not wait for Paddle
+    from transpiler.frontend.program import ImportedProgram
+
+
 _MOST_ENTRIES = 20_000_000  # ops and tasks, over all the ranks that are listed
 
 
@@ -62,11 +64,11 @@ def dump(
     imported = script.import_script(world_size, rank=rank or 0, **source)
     graph, settings = imported.graph, imported.settings
     with script.stdout_to_stderr():
-        if after == _IMPORT:  # it can be seen even if the world does not fit
-            program, mesh = graph, Mesh(data=world_size)
+        if after and after in imported.history:  # it can be seen even if the world does not fit
+            program, mesh = imported.history[after](), Mesh(data=world_size)
         else:
             mesh = resolve_mesh(graph.marks, settings, world_size)
-            program = _program_after(after, graph, settings, mesh)
+            program = _program_after(after, imported, mesh)
         if rank is None and output != "ir":
             _check_length(program, mesh)
         ranks = mesh.ranks() if rank is None and output != "ir" else [rank or 0]
@@ -93,9 +95,9 @@ def _check_length(program: Program, mesh: Mesh) -> None:
         )
 
 
-def _program_after(wanted: str | None, graph: Program, settings: Settings, mesh: Mesh) -> Program:
+def _program_after(wanted: str | None, imported: "ImportedProgram", mesh: Mesh) -> Program:
     """Ends the compilation early, so that a program which a later pass refuses can be seen."""
-    names = [_IMPORT]
+    names = list(imported.history)
     runs: Counter[str] = Counter()
 
     def observe(name: str, program: Program) -> None:
@@ -105,7 +107,7 @@ def _program_after(wanted: str | None, graph: Program, settings: Settings, mesh:
             raise script.Reached(program)
 
     try:
-        compiled = compile_job(graph, settings, mesh, observe)
+        compiled = compile_job(imported.graph, imported.settings, mesh, observe)
     except script.Reached as reached:
         return reached.args[0]
     if wanted is not None:

@@ -146,9 +146,8 @@ def _show(planner: Planner, expected: Forecast, output: str) -> None:
 
 def _cuts(expected: Forecast) -> str:
     chunks = len(expected.stages) // len(expected.schedule.ranks)
-    return f"cuts={json.dumps(expected.cuts, ensure_ascii=False)}" + f", chunks={chunks}" * (
-        chunks > 1
-    )
+    cuts = f"cuts={json.dumps(expected.cuts, ensure_ascii=False)}"
+    return f"{cuts}, chunks={chunks}" if chunks > 1 else cuts
 
 
 def _as_json(planner: Planner, expected: Forecast) -> dict[str, object]:

@@ -49,7 +49,9 @@ def _find_loss(path: Path, named: saved_programs.Named, name: str | None) -> pir
             "Save the program with its loss, or give the training script."
         )
     problem = "needs --loss NAME" if name is None else f"has no loss named {name!r}"
-    listed = ", ".join(["..."] * (len(candidates) > _MOST_LISTED) + candidates[-_MOST_LISTED:])
+    listed = ", ".join(candidates[-_MOST_LISTED:])
+    if len(candidates) > _MOST_LISTED:
+        listed = f"..., {listed}"
     raise TranspileError(f"{path} {problem}. The candidates, in program order: {listed}.")
 
 

@@ -56,7 +56,7 @@ def show_layouts(
         f"For the first, feed each replica {rows // found[0].mesh.data:,} rows, and give these "
         "options in place of the script's own:",
         f"    {as_keywords(layouts[0]['options'])}",
-        *["The script marks its stages, so their number was kept."] * bool(graph.marks),
+        *(["The script marks its stages, so their number was kept."] if graph.marks else []),
         *basis(graph, settings),
         *(f"Warning: {warning}" for warning in warnings),
     ]

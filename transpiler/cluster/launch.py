@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from passes.errors import TranspileError
+from passes.words import plural
 from transpiler.cluster.environment import EXPORTED, JOB, LOOPBACK, RANK_VARIABLES
 from transpiler.cluster.exits import EXIT_REPORT_FILE
 from transpiler.cluster.local_rank import LocalRank
@@ -159,7 +160,7 @@ def _pass_on(
 
 
 def _names(ranks: list[LocalRank]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(str(rank.index) for rank in ranks)}"
+    return f"{plural('rank', len(ranks))} {', '.join(str(rank.index) for rank in ranks)}"
 
 
 def _wait(ranks: list[LocalRank], seconds: float) -> bool:

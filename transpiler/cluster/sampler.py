@@ -36,7 +36,7 @@ class BatchSampler(paddle.io.BatchSampler):
         pipeline = _whole("pipeline_degree", pipeline_degree, 1)
         tensor = _whole("tensor_degree", tensor_degree, 1)
         if (mesh := Mesh.filling(membership.size, pipeline=pipeline, tensor=tensor)) is None:
-            degrees = "pipeline_degree" + " and tensor_degree" * (tensor > 1)
+            degrees = "pipeline_degree and tensor_degree" if tensor > 1 else "pipeline_degree"
             raise TranspileError(
                 f"BatchSampler: the world's {membership.size} ranks do not divide into pipelines "
                 f"of {pipeline * tensor}. Give the {degrees} that the optimizer has."

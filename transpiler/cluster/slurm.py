@@ -37,8 +37,10 @@ def _has_terminal() -> bool:
 
 def first_node(environ: Mapping[str, str], of_step: bool) -> str | None:
     """The host of rank 0: "gpu03" for "gpu[03-05,9],login1"."""
-    of_job = ("SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    for name in ("SLURM_STEP_NODELIST", *of_job) if of_step else of_job:
+    names = ["SLURM_JOB_NODELIST", "SLURM_NODELIST"]
+    if of_step:
+        names.insert(0, "SLURM_STEP_NODELIST")
+    for name in names:
         if name in environ:
             return re.sub(r"\[(\w+)[^\]]*\]", r"\1", environ[name]).split(",")[0]
     return None

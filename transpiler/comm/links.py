@@ -41,7 +41,7 @@ class _Link:
         self.unanswered = count
 
     def set_deadline(self, is_on: bool) -> None:
-        self.set_options(TCP_USER_TIMEOUT=_UNACKNOWLEDGED_MILLISECONDS * is_on)
+        self.set_options(TCP_USER_TIMEOUT=_UNACKNOWLEDGED_MILLISECONDS if is_on else 0)
 
     def set_options(self, **options: int) -> None:
         for name, value in options.items():

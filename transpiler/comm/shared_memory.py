@@ -96,10 +96,11 @@ def opened_by_all(meet: Meet, files: Sequence[int]) -> list[list[int]] | None:
         offers = meet([f"/proc/{os.getpid()}/fd", name, proof.fileno(), list(files)])
         try:
             is_open = is_wanted and all(n in os.readlink(f"{at}/{fd}") for at, n, fd, _ in offers)
-            for folder, _, _, theirs in offers if is_open else ():
-                opened.append([])
-                for each in theirs:
-                    opened[-1].append(os.open(f"{folder}/{each}", os.O_RDWR | os.O_NONBLOCK))
+            if is_open:
+                for folder, _, _, theirs in offers:
+                    opened.append([])
+                    for each in theirs:
+                        opened[-1].append(os.open(f"{folder}/{each}", os.O_RDWR | os.O_NONBLOCK))
         except OSError:
             is_open = False
         if all(meet(is_open)):

@@ -104,7 +104,7 @@ def changed_fields(strategy: Any) -> dict[str, Any]:
         if vars(strategy).get(name, field.default_value) != field.default_value:
             changed[name] = vars(strategy)[name]
     order = list(strategy.hybrid_parallel_order)
-    axes = ["dp", "pp", *["mp"] * ("hybrid_configs.mp_degree" in changed)]
+    axes = ["dp", "pp", "mp"] if "hybrid_configs.mp_degree" in changed else ["dp", "pp"]
     if [axis for axis in order if axis in axes] != [axis for axis in axes if axis in order]:
         changed["hybrid_configs.order"] = order
     return changed

@@ -29,10 +29,10 @@ _CALLS = {
         "has collectives."
     ),
     "distributed_model": (
-        "It wraps dynamic-graph models. Call paddle.enable_static(), use the model as it is, and "
-        "call fleet.distributed_optimizer(optimizer, strategy).minimize(loss)."
+        "Give the model as it is to transpiler.parallelize(model, optimizer, example, "
+        "strategy=strategy), and train with the trainer's step."
     ),
-    "distributed_scaler": "It wraps dynamic-graph scalers. Set strategy.amp = True.",
+    "distributed_scaler": "Set strategy.amp = True, which scales the loss by itself.",
     "collective_perf": "`transpiler plan` predicts a step, and transpiler.last_step measures one.",
     "Fleet": "Call the functions of the module itself, as in fleet.init(is_collective=True).",
 }

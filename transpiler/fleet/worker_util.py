@@ -73,7 +73,8 @@ def _check_workers(comm_world: str) -> None:
 
 
 def _degrees(pipeline: int, tensor: int) -> str:
-    return f"pipeline_degree={pipeline}" + f", tensor_degree={tensor}" * (tensor > 1)
+    degrees = f"pipeline_degree={pipeline}"
+    return f"{degrees}, tensor_degree={tensor}" if tensor > 1 else degrees
 
 
 def _warn_if_pipelined() -> None:

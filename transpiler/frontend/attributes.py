@@ -54,16 +54,13 @@ def source_line(callstack: Sequence[str]) -> str | None:
     return next(filter(None, map(_users_frame, reversed(callstack))), None)
 
 
-def spells_out_attention(callstack: Iterable[str]) -> bool:
-    """Paddle builds fused attention from single ops in these functions, if it has no kernel."""
-    frames = (line for line in callstack if line.endswith(("in _math_attention", "in _repeat_kv")))
-    return any(_LIBRARIES[0] in line for line in frames)
-
-
-def part_of(callstack: Iterable[str]) -> str | None:
-    """If attention is spelt out on an accelerator, those ops are what runs there."""
-    is_stand_in = spells_out_attention(callstack) and paddle.device.get_device() == "cpu"
-    return ATTENTION if is_stand_in else None
+def part_of(callstack: Sequence[str]) -> str | None:
+    """Paddle builds attention from single ops in these functions, if it has no kernel for it."""
+    if not any(line.endswith(("in _math_attention", "in _repeat_kv")) for line in callstack):
+        return None
+    # Other callers may return the weights.
+    callers = (line for line in callstack if line.endswith("in scaled_dot_product_attention"))
+    return ATTENTION if any(_LIBRARIES[0] in line for line in callers) else None
 
 
 def users_files(callstack: Iterable[str]) -> set[str]:

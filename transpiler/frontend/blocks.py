@@ -27,5 +27,5 @@ def look_inside(op: pir.Operation) -> Inside:
         [pir.identity(inner.operand_source(index)) for inner, index in writes],
         any(is_random(inner.name().removeprefix("pd_op."), attrs) for inner, attrs in ops),
         next(filter(None, lines), None),
-        frozenset([Trait.ONLY_STATISTICS] * repeatable),
+        frozenset([Trait.ONLY_STATISTICS] if repeatable else []),
     )

@@ -10,7 +10,7 @@ import paddle
 from transpiler.bindings import pir
 
 # These divide a sum by `input.shape[0]`, a Python number.
-_BAKED_MEAN = re.compile(r'functional.loss\.py", line \d+, in (kl_div|rnnt_loss)$')
+_CONSTANT_DIVISOR = re.compile(r'functional.loss\.py", line \d+, in (kl_div|rnnt_loss)$')
 
 
 def correct_shapes(main: pir.Program) -> None:
@@ -41,7 +41,7 @@ def _divide_by_rows(scale: pir.Operation) -> None:
     summing = total.get_defining_op()
     if summing is None or summing.name() != "pd_op.sum" or not scale.has_attr("op_callstack"):
         return
-    if not any(map(_BAKED_MEAN.search, scale.callstack)):
+    if not any(map(_CONSTANT_DIVISOR.search, scale.callstack)):
         return
     if scale.operand_source(1).get_defining_op().attrs()["value"] > 0:
         with pir.inserting_before(scale):

@@ -8,14 +8,10 @@ import paddle
 from passes.ir import FORWARD, Op, Program, row_types
 from passes.settings import Settings
 from transpiler.bindings import guards, pir
-from transpiler.bindings.autodiff import AutodiffTrace
-from transpiler.frontend.amp import AmpRewrite, cast_forward
 from transpiler.frontend.corrections import correct_shapes
-from transpiler.frontend.emptiness import with_empty_marks
 from transpiler.frontend.importer import Importer
-from transpiler.frontend.program import ImportedProgram, checked_axes
+from transpiler.frontend.program import ImportedProgram, checked_axes, prepared
 from transpiler.frontend.refusals import refuse_collectives
-from transpiler.frontend.snapshots import with_snapshots
 
 
 def import_forward(
@@ -27,13 +23,7 @@ def import_forward(
     refuse_collectives(main.global_block().ops)
     with guards.unmarked(), paddle.static.program_guard(main, startup):
         pir.leave_state_alone(main.global_block())
-        amp = (
-            cast_forward(settings.amp_configs, user_main, main, mapping)
-            if settings.amp
-            else AmpRewrite()
-        )
         correct_shapes(main)
-        amp.finish(main, AutodiffTrace(main.global_block()))
         initialisers = importer.read_startup(startup, startup.global_block().num_ops())
         for op in main.global_block().ops:
             importer.read(op, FORWARD)
@@ -53,8 +43,8 @@ def import_forward(
     axes = {n: axis for n, axis in (settings.batch_axes or {}).items() if n in graph.feeds}
     graph = replace(graph, batch_axes=checked_axes(axes, graph))
     weight = settings.loss_weight if loss_name and settings.loss_weight in graph.types else None
-    return ImportedProgram(
-        amp.mark(with_snapshots(with_empty_marks(graph)), importer),
+    imported = ImportedProgram(
+        graph,
         replace(settings, loss_weight=weight, checkpoints=(), recompute=False),
         importer.originals,
         main,
@@ -65,6 +55,7 @@ def import_forward(
         [],
         [],
     )
+    return prepared(imported)
 
 
 def _in_own_mode(op: Op) -> Op:

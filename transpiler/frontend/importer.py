@@ -157,6 +157,7 @@ class Importer:
         marks: dict[str, Any] = {"traits": traits, "slots": named}
         if role == FORWARD:
             marks["part_of"] = part_of(raw.get("op_callstack", ()))
+            marks["no_gradient"] = _without_gradient(op, slots)
         self.ops.append(Op(type, inputs, outputs, attrs, role, None, stage, None, *origin, **marks))
         if op.num_regions() and (role == FORWARD or type == "pylayer"):
             for number, block in enumerate(op.blocks()):
@@ -334,6 +335,7 @@ class Importer:
 
 
 _LABELS: dict[str, tuple[list[str], list[str]]] = {}
+_DIFFERENTIABLE: dict[str, list[bool]] = {}  # for each operand of a type of op
 
 
 def _labels(op: pir.Operation) -> tuple[list[str], list[str]]:
@@ -352,6 +354,13 @@ def _slot_names(op: pir.Operation, slots: dict[int, range], results: list[int]) 
         *(operands[n] for n, taken in slots.items() for _ in taken),
         *(outputs[n] for n in results),
     )
+
+
+def _without_gradient(op: pir.Operation, slots: dict[int, range]) -> tuple[int, ...]:
+    if (name := op.name()) not in _DIFFERENTIABLE:
+        _DIFFERENTIABLE[name] = op.get_input_grad_semantics() if _labels(op)[0] else []
+    never = (index for index, has_gradient in enumerate(_DIFFERENTIABLE[name]) if not has_gradient)
+    return tuple(position for index in never for position in slots.get(index, ()))
 
 
 def _is_setting(label: str, constant: pir.Operation, attrs: Any) -> bool:

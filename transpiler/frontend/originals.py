@@ -21,7 +21,3 @@ class Original:
     lists: list[tuple[pir.Value, range]] = field(default_factory=list)  # operands made of inputs
     before: list[pir.Operation] = field(default_factory=list)  # constant operands, stacks
     after: list[pir.Operation] = field(default_factory=list)  # these split its list results
-    # Under mixed precision, by position: the dtypes that an input is cast to in turn, and the one
-    # in which the kernel gives an output.
-    casts: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    computed: dict[int, str] = field(default_factory=dict)

@@ -3,12 +3,13 @@
 import bisect
 import contextlib
 import gc
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import paddle
 
+from passes.compile import prepare
 from passes.errors import TranspileError
 from passes.ir import (
     BACKWARD,
@@ -23,18 +24,17 @@ from passes.ir import (
 from passes.ops.registry import rule_of
 from passes.settings import Settings
 from transpiler.bindings import autodiff, guards, in_place, pir
-from transpiler.frontend import optimizers
-from transpiler.frontend.amp import AmpRewrite, cast_forward
+from transpiler.frontend import amp, optimizers
 from transpiler.frontend.attributes import source_line
 from transpiler.frontend.branches import isolate_branches
 from transpiler.frontend.corrections import correct_shapes
-from transpiler.frontend.emptiness import with_empty_marks
 from transpiler.frontend.importer import Importer
 from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
 from transpiler.frontend.originals import Original
 from transpiler.frontend.refusals import refuse_collectives, refuse_lost_writes
 from transpiler.frontend.side_losses import read_copies, with_side_losses
-from transpiler.frontend.snapshots import with_snapshots
+
+AS_READ = "import"  # stands for the graph before the first pass
 
 
 @dataclass
@@ -56,6 +56,8 @@ class ImportedProgram:
     # The weights that the startup program only pretends to initialise, and the user's line.
     placeholders: dict[str, str | None] = field(default_factory=dict)
     idle: frozenset[str] = frozenset()  # the parameters whose gradients are zeros by design
+    # What gives the graph after each pass so far.
+    history: Mapping[str, Callable[[], Program]] = field(default_factory=dict)
 
     def name_of(self, value: Any, what: str) -> str:
         """The IR's name for one of the user's values, or for a name that the user gave."""
@@ -100,7 +102,7 @@ def import_program(
 
     The parameters that are `zeroed` get a gradient of zeros if the loss gives them none.
     """
-    user_main, amp = loss.block.program, settings.amp_configs
+    user_main = loss.block.program
     main, mapping = pir.clone_program(user_main)
     startup = user_startup.clone()
     startup_ops = startup.global_block().num_ops()
@@ -126,7 +128,6 @@ def import_program(
     refuse_collectives([*startup.global_block().ops, *main.global_block().ops])
     refuse_lost_writes(main.global_block())
     with guards.unmarked(), paddle.static.program_guard(main, startup):
-        amp_rewrite = cast_forward(amp, user_main, main, mapping) if settings.amp else AmpRewrite()
         frozen = copies(no_grad_set, "no_grad_set")
         _adapt_forward(main, given)
         latest = in_place.follow_writes(main.global_block(), {})
@@ -155,7 +156,6 @@ def import_program(
             )
         refuse_collectives(trace.optimize_ops)
         read_copies(main.global_block().ops, mapping)
-        amp_rewrite.finish(main, trace)
         importer = Importer()
         graph = _import(importer, main, startup, startup_ops, objective, trace)
     if not objective.is_same(own_loss):
@@ -166,7 +166,7 @@ def import_program(
         )
     importer.names.update({known: importer.name_of(last) for known, last in latest.items()})
     imported = ImportedProgram(
-        amp_rewrite.mark(graph, importer),
+        graph,
         settings,
         importer.originals,
         main,
@@ -182,7 +182,23 @@ def import_program(
         idle=frozenset(trace.idle),
     )
     graph = replace(imported.graph, batch_axes=checked_axes(settings.batch_axes or {}, graph))
-    return replace(imported, graph=graph, settings=_with_ir_names(settings, imported))
+    return prepared(replace(imported, graph=graph, settings=_with_ir_names(settings, imported)))
+
+
+def prepared(imported: ImportedProgram) -> ImportedProgram:
+    """After the passes that come before planning."""
+    graph, settings = imported.graph, imported.settings
+    if settings.amp:
+        configs = amp.with_ir_names(settings.amp_configs, graph, imported.labels)
+        settings = replace(settings, amp_configs=configs)
+    history: dict[str, Callable[[], Program]] = {}
+
+    def note(name: str, program: Program) -> None:
+        history[name] = lambda: program
+
+    note(AS_READ, graph)
+    graph = prepare(graph, settings, amp.attention_for(settings), note)
+    return replace(imported, graph=graph, settings=settings, history=history)
 
 
 def checked_axes(given: Mapping[str, int | None], graph: Program) -> dict[str, int | None]:
@@ -288,7 +304,7 @@ def _import(
     guarded = {name for op in importer.ops if op.stage is not None for name in op.inputs}
     # A layer that is built under a guard, and called under none, runs where it was built.
     built_on = {importer.state[name].stage for name in declared & (used - guarded)}
-    graph = Program(
+    return Program(
         tuple(importer.ops),
         importer.types | row_types(importer.types[loss_name]),
         tuple(importer.feeds),
@@ -302,4 +318,3 @@ def _import(
         inner=tuple(importer.inner),
         primals=importer.primals,
     )
-    return with_snapshots(with_empty_marks(graph))

@@ -29,7 +29,7 @@ def refuse_collectives(ops: Iterable[pir.Operation]) -> None:
 def refuse_lost_writes(block: Any) -> None:
     """Call it before `follow_writes`, which corrects all others."""
     for op in block.ops:
-        for inner in op.blocks() if op.num_regions() else ():
+        for inner in pir.blocks_of(op):
             refuse_lost_writes(inner)
         for old, new in differentiable_writes(op):
             if not new.use_empty():  # the program names the result, as `static.setitem` gives it

@@ -9,7 +9,7 @@ from passes.errors import TranspileError
 from passes.ir import Op, Type
 from passes.ops.inserted import Implementations
 from transpiler.bindings import pir
-from transpiler.bindings.precision import cast
+from transpiler.bindings.precision import cast, widen
 
 BUILDERS = Implementations()  # each takes the first output's type as its context
 builder, _ops = BUILDERS.add, pir.ops
@@ -182,3 +182,19 @@ def count_labels(
         classes = labels * _ops.cast(counted, labels.dtype)
         each = each * cast(paddle.gather(weights, classes), result.dtype)
     return each.sum()
+
+
+@builder
+def rescale(
+    result: Type, rows: pir.Value, of: pir.Value, x: pir.Value, powers: Sequence[int]
+) -> pir.Value:
+    if not result.is_float:
+        return scale_size(result, x, of, rows, powers)
+    share = _ops.divide(cast(rows, "float64"), cast(of, "float64"))
+    return cast(_ops.multiply(widen(x), cast(share, pir.type_of(widen(x)).dtype)), result.dtype)
+
+
+@builder
+def own_share(result: Type, x: pir.Value) -> pir.Value:
+    """No copy is needed, unless the executor would have to give back one of its inputs."""
+    return _ops.assign(x) if x.get_defining_op().name() == "pd_op.data" else x

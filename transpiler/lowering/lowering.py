@@ -10,11 +10,16 @@ import paddle
 
 from passes.ir import OPAQUE, Op, Program, Trait, Type
 from passes.mesh import FIRST, Axes
+from passes.ops.nn import batch_sum_attrs
+from passes.ops.registry import is_gradient
 from passes.sharding import UNSHARDED, Shard, Sharding
 from transpiler.bindings import guards, pir, precision
+from transpiler.frontend.amp import lacks_kernel
 from transpiler.frontend.originals import Original
 from transpiler.frontend.program import ImportedProgram
 from transpiler.lowering import (
+    attention,
+    batch_norm,
     builders,
     empty_tensors,
     fast_forms,
@@ -57,7 +62,7 @@ class Lowering:
         # A program with no optimizer was built in the mode that it is to run in.
         test_mode = test_mode and bool(imported.params_grads)
         types = program.types_on(at)
-        return Lowering(imported.originals, types, test_mode, part, sharded, at, empty)
+        return Lowering(imported.originals, types, test_mode, part, program.shardings, at, empty)
 
     def lower(self, block: Block, on_host: Collection[str] = ()) -> pir.Program:
         """The inputs `on_host` stay there. Paddle moves all others to the executor's device."""
@@ -73,9 +78,11 @@ class Lowering:
                 operands = [values[name] for name in op.inputs]
                 if op.key is None:
                     results = self._build(op, operands)
+                elif op.type in attention.FORMS:
+                    results = attention.lower(op, self.types, operands)
                 else:
                     results = self._clone(op, self.originals[op.key], operands)
-                if self.tensor_rank or not self.shardings.keys().isdisjoint(op.outputs):
+                if self.tensor_rank or any(map(self._is_sharded, op.outputs)):
                     self._declare_shapes(op, results)
                 if self.empty and any(name in self.empty for name in op.inputs):
                     results = self._without_stand_ins(op, results)
@@ -94,14 +101,24 @@ class Lowering:
         """The inputs whose contents the ops need. Of the others they need only the shape."""
         names: set[str] = set()
         for op in ops:
-            original = None if op.key is None else self.originals[op.key]
-            if original and op.type.endswith("_grad"):
-                inputs = enumerate(original.inputs)
-                needed = (n in original.casts or pir.reads_data(original.op, x) for n, x in inputs)
-                names.update(compress(op.inputs, needed))
-            else:
+            is_rebuilt = op.type in attention.FORMS or Trait.SYNCHRONISED in op.traits
+            if op.key is None or is_rebuilt or not is_gradient(op.type) or self._widens(op):
                 names.update(op.inputs)
+            else:
+                original = self.originals[op.key]
+                needed = (pir.reads_data(original.op, x) for x in original.inputs)
+                names.update(compress(op.inputs, needed))
         return names
+
+    def _widens(self, op: Op) -> bool:
+        """Whether a float32 kernel must compute on the op's 16-bit values."""
+        if Trait.AMP not in op.traits:
+            return False
+        dtypes = {self.types[name].dtype for name in op.inputs}.intersection(precision.NARROW)
+        return any(lacks_kernel(op.type, dtype) for dtype in dtypes)
+
+    def _is_sharded(self, name: str) -> bool:
+        return self.shardings.get(name, UNSHARDED).is_sharded
 
     def _declare_shapes(self, op: Op, results: list[pir.Value]) -> None:
         """A clone has the shapes of the whole, and Paddle cannot infer all of a part's."""
@@ -159,9 +176,7 @@ class Lowering:
 
     def _clone(self, op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:
         # `detach` aliases its operand, which the executor may overwrite while it is in use.
-        if op.type == "share_data_" or (
-            op.type == "cast" and (original.casts or original.computed)
-        ):
+        if op.type == "share_data_":
             return [builders.copy_as(operands[0], self.types[op.outputs[0]].dtype)]
         # Paddle's op works in place, but the IR promises that a renamed input stays as it was.
         spoilt = {i for o, i in original.overwrites.items() if op.outputs[o] != op.inputs[i]}
@@ -171,11 +186,14 @@ class Lowering:
             if self.types[op.inputs[index]].dtype != OPAQUE:
                 operands[index] = pir.ops.assign(operands[index])
 
-        for index, dtypes in original.casts.items():
-            operands[index] = functools.reduce(precision.cast, dtypes, operands[index])
+        if widens := self._widens(op):
+            operands = [*map(precision.widen, operands)]
 
         copy = functools.partial(self._copy, op, original)
         copy = functools.partial(unsafe_kernels.lower, op, copy)
+        if Trait.SYNCHRONISED in op.traits:
+            channels = batch_sum_attrs(op, self.types)["channels"]
+            copy = functools.partial(batch_norm.synchronised, op, original, channels, self.at.data)
         if Trait.FAST_FORM in op.traits:
             copy = functools.partial(fast_forms.lower, op, original.op, self.types, copy)
         if self.tensor_rank:
@@ -184,10 +202,10 @@ class Lowering:
             results = empty_tensors.lower(op, original.op, operands, self.types, copy)
         else:
             results = copy(operands)
-        for index, dtype in original.computed.items():
-            if name := op.outputs[index]:
-                precision.set_dtype(results[index], dtype)
-                results[index] = precision.cast(results[index], self.types[name].dtype)
+        for index, name in enumerate(op.outputs if Trait.AMP in op.traits else ()):
+            if name and (dtype := self.types[name].dtype) in precision.NARROW:
+                precision.set_dtype(results[index], "float32" if widens else dtype)
+                results[index] = precision.cast(results[index], dtype)
         return results
 
     def _copy(self, op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:

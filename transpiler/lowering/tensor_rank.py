@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 
 from passes.ir import Op, Program
+from passes.ops.registry import rule_of
 from passes.sharding import Shard
 from transpiler.bindings import pir
 from transpiler.frontend.originals import Clone
@@ -36,7 +37,7 @@ class TensorRank:
     def clone(self, op: Op, clone: Clone, operands: list[pir.Value]) -> list[pir.Value]:
         """One of Paddle's ops. `clone` builds it as it is on some operands."""
         shards = [self.shards.get(name) for name in op.inputs]
-        if op.type in ("shape", "shape64", "numel") and shards[0]:
+        if rule_of(op.type).reads_sizes and shards[0]:
             return [self._whole_size(op, operands[0], shards[0])]
         is_last = len(shards) > 1 and shards[1] and shards[1].dim == len(operands[1].shape) - 1
         if op.type == "cross_entropy_with_softmax_grad" and is_last:

@@ -144,7 +144,7 @@ def _made_up_step(compiled: Compiled, shapes: Mapping[str, Shape]) -> Step:
     arrays = {name: _made_up(program.types[name].dtype, shapes[name]) for name in program.feeds}
     arrays.update({name: np.concatenate([arrays[name]] * count, axes[name]) for name in split})
     rows = min((arrays[name].shape[axes[name]] for name in split), default=count)
-    return Step(arrays, Batch(split, frozenset(arrays.keys() - split), rows, rows, count), 0)
+    return Step(arrays, Batch(split, frozenset(arrays.keys() - split), rows, count, (rows,)), 0)
 
 
 def _made_up(dtype: str, shape: Shape, most: float = 1.0) -> np.ndarray:

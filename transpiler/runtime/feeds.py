@@ -11,6 +11,7 @@ import paddle
 from passes.errors import FeedError, TranspileWarning
 from passes.ir import Program, Type
 from passes.settings import Settings
+from passes.words import plural
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import array_dtype
 
@@ -40,7 +41,7 @@ def warn_if_one_micro_batch(rows: int, inputs: Collection[Type], settings: Setti
     # With fixed rows throughout, the handshake has said so.
     if count > 1 and rows == size and any(type.shape[0] == -1 for type in inputs):
         warnings.warn(
-            f"The first feed has {rows} row{'s' * (rows > 1)}, which is exactly one micro-batch, "
+            f"The first feed has {rows} {plural('row', rows)}, which is exactly one micro-batch, "
             f"so this step trains on 1/{count} of the batch. Each executor.run takes a replica's "
             f"whole batch: micro_batch_size × accumulate_steps = {size * count} rows.",
             TranspileWarning,

@@ -21,11 +21,19 @@ class Batch:
     split: frozenset[str]  # the inputs that are cut into micro-batches
     whole: frozenset[str]
     rows: int  # of this replica
-    all_rows: int  # of all replicas in the exchange
     micro_batches: int  # of this replica, without the empty ones
+    replica_rows: tuple[int, ...] = ()  # of each replica in the exchange
     first_row: int = 0  # of this replica, among all
-    has_empty_replica: bool = False
     shapes: Hashable = None  # of this replica's inputs
+    is_regular: bool = True  # every replica has rows, and their inputs differ in no other size
+
+    @property
+    def all_rows(self) -> int:
+        return sum(self.replica_rows)
+
+    @property
+    def has_empty_replica(self) -> bool:
+        return not all(self.replica_rows)
 
     def bounds(self, micro_batch: int, rows: int) -> tuple[int, int]:
         """The rows of an input that go to a micro-batch. The first ones take the remainder."""
@@ -73,13 +81,31 @@ def agree(
             f"`{both[0]}` is fed at its declared shape on one replica, and with a part for each "
             "micro-batch on another. Feed it in the same way on all."
         )
-    if not (all_rows := sum(part.rows for part in parts)):
+    rows = tuple(part.rows for part in parts)
+    if not any(rows):
         raise FeedError("The batch has no rows.")
     index = next(index for index, ranks in enumerate(replicas) if rank in ranks)
-    own, before = parts[index], sum(part.rows for part in parts[:index])
-    has_empty = not all(part.rows for part in parts)
     shapes = frozenset((name, *shape) for name, shape in inputs[index].items())
-    return Batch(split, whole, own.rows, all_rows, own.micro_batches, before, has_empty, shapes)
+    is_regular = all(rows) and _differ_only_in_rows(inputs, rows, split, program)
+    count, before = parts[index].micro_batches, sum(rows[:index])
+    return Batch(split, whole, rows[index], count, rows, before, shapes, is_regular)
+
+
+def _differ_only_in_rows(
+    inputs: Sequence[Mapping[str, list[int]]],
+    rows: Sequence[int],
+    split: Collection[str],
+    program: Program,
+) -> bool:
+    def of_one_row(name: str, shape: list[int], count: int) -> list[float]:
+        axis = program.batch_axis(name) if name in split else None
+        return [size / count if dim == axis else size for dim, size in enumerate(shape)]
+
+    first, *others = (
+        {name: of_one_row(name, shape, count) for name, shape in shapes.items()}
+        for shapes, count in zip(inputs, rows)
+    )
+    return all(each == first for each in others)
 
 
 def check_same_inputs(hellos: Mapping[int, Hello], names: Collection[str]) -> None:
@@ -124,7 +150,7 @@ def _replica(
             )
         split = rows.keys() & set(expected)
         count = min((rows[name] for name in split), default=1)
-        return Batch(frozenset(split), frozenset(shapes.keys() - split), count, count, 1)
+        return Batch(frozenset(split), frozenset(shapes.keys() - split), count, 1)
     leader = min(split, key=lambda name: (declared[name] != -1, program.feeds.index(name)))
     for name in sorted(split):
         if rows[name] != rows[leader] and declared[leader] == -1:
@@ -137,7 +163,7 @@ def _replica(
         split |= {name for name in rows if rows[name] == rows[leader] and name in expected}
     count = rows[leader]
     whole = frozenset(shapes.keys() - split)
-    return Batch(frozenset(split), whole, count, count, min(count, micro_batches))
+    return Batch(frozenset(split), whole, count, min(count, micro_batches))
 
 
 def _common_inputs(hellos: Mapping[int, Hello], ranks: Sequence[int]) -> dict[str, list[int]]:

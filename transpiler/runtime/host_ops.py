@@ -30,7 +30,7 @@ class StepContext:
     seed: int = 0
     step: int = 0
     shared_seed: int = 0  # the first rank's
-    replicas: int = 1
+    replica_rows: tuple[int, ...] = ()
     rows: tuple[int, int, int] = (0, 0, 0)  # the micro-batch's start and stop, and the batch's rows
     micro_batch: int = 0
     task: str = ""  # for messages about who waited for whom
@@ -97,7 +97,8 @@ def recv_v2(host: Host, *, ring_id: int, peer: int) -> list[Tensor]:
 @HOST_OPS.add
 def all_reduce(host: Host, *values: Tensor, ring_id: int, reduce: str, wire_dtype: str) -> None:
     bucket = host.buckets.get(host.op.inputs)
-    for tensor in [bucket[0]] if bucket else values:
+    reduced = bucket[:1] if bucket else values
+    for tensor in reduced:
         host.groups[ring_id].all_reduce(tensor, host.context.task, reduce, wire_dtype)
 
 
@@ -124,7 +125,8 @@ def seed(host: Host, *, stream: int, shared: bool, split: bool) -> None:
     context = host.context
     # Replicas may be seeded differently, but what has no rows must be the same on all.
     own = (context.shared_seed,) if shared else (context.seed, host.at.data, context.micro_batch)
-    text = repr((context.step, stream, *own, *[host.at.tensor] * split)).encode()
+    part = (host.at.tensor,) if split else ()
+    text = repr((context.step, stream, *own, *part)).encode()
     host.device.manual_seed(int.from_bytes(hashlib.blake2s(text).digest()[:7], "little"))
 
 
@@ -158,7 +160,12 @@ def collect_rows(host: Host, parts: RowParts, x: Tensor) -> None:
 def all_gather_rows(host: Host, parts: RowParts, *, ring_id: int) -> None:
     at = host.context
     host.drain()
-    parts.all_gather(host.groups[ring_id], at.replicas, host.at.data, host.device, at.task)
+    parts.all_gather(host.groups[ring_id], len(at.replica_rows), host.at.data, host.device, at.task)
+
+
+@HOST_OPS.add
+def keep_own_rows(host: Host, parts: RowParts) -> None:
+    """There is nothing to do: the list has this replica's micro-batches."""
 
 
 @HOST_OPS.add

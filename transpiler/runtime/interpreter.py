@@ -49,7 +49,9 @@ class Instruction:
     inputs: tuple[str, ...]
     outputs: tuple[Output, ...]
     run: Callable[[list[Tensor]], Sequence[Tensor] | None]
-    spent: tuple[str, ...] = ()  # of the update's own values, those that nothing reads afterwards
+    # In a section that runs once: what nothing reads afterwards, and what only has its shape read.
+    spent: tuple[str, ...] = ()
+    spent_but_shape: tuple[str, ...] = ()
 
 
 class Backend(NamedTuple):
@@ -92,7 +94,7 @@ class Interpreter:
             units = self.sections.get(key, ())
             among = sum(not unit.on_host for unit in units)
             code = [self._compile(unit, keep, among) for unit in units]
-            if key.section == Section.UPDATE:
+            if key.section in (Section.WHOLE, Section.UPDATE):
                 code = self._freeing(code, keep)
             self._code[key, keep] = code
         for instruction in code:
@@ -107,18 +109,34 @@ class Interpreter:
             except SectionSkipped:
                 return
             self._deliver(instruction, results or (), frame)
+            for name in instruction.spent_but_shape:
+                self.values[name] = tensors.without_data(self.values[name])
             for name in instruction.spent:
                 self.values.pop(name, None)
             del results, inputs
 
     def _freeing(self, code: list[Instruction], keep: frozenset[str]) -> list[Instruction]:
-        """An update that needs whole tensors gathers them one parameter after another."""
-        own = (name for each in code for name in each.unit.defines if name not in keep)
-        spent = defaultdict(list)
-        for name in own:
-            if readers := self._readers.get(name):
-                spent[readers[-1]].append(name)
-        return [replace(each, spent=tuple(spent[each.unit])) for each in code]
+        """Lets go of what only this section reads, such as what its collectives have gathered."""
+        places = {each.unit: index for index, each in enumerate(code)}
+        spent, spent_but_shape = defaultdict(list), defaultdict(list)
+        for maker in places:
+            for name in (n for n in maker.defines if n not in keep and n not in self.state):
+                data_readers = self._readers.get(name, ())
+                readers = [*data_readers, *self._shape_readers.get(name, ())]
+                if readers and all(unit in places for unit in readers):
+                    last = max(readers, key=places.__getitem__)
+                    last_of_data = max([maker, *data_readers], key=places.__getitem__)
+                    spent[last].append(name)
+                    if places[last_of_data] < places[last]:
+                        spent_but_shape[last_of_data].append(name)
+        return [
+            replace(
+                each,
+                spent=tuple(spent[each.unit]),
+                spent_but_shape=tuple(spent_but_shape[each.unit]),
+            )
+            for each in code
+        ]
 
     def _deliver(
         self, instruction: Instruction, results: Sequence[Tensor], frame: Frame | None

@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,15 @@ from transpiler.runtime.state import RankState
 _ATTRIBUTE = "_transpiler_pipeline"  # on the user's main program
 _WORTH_COLLECTING = 64 << 20  # bytes of state
 Names = frozenset[str]
+
+
+class Variant(NamedTuple):
+    """What a step's feed and fetches decide of the program that it runs."""
+
+    batch_inputs: Names  # those that have rows
+    fetched: Names = frozenset()  # for training, it need only have metrics
+    trains: bool = True
+    splits_rows: bool = True
 
 
 class Pipeline:
@@ -45,8 +54,8 @@ class Pipeline:
         self.keys: dict[str, str] = {}
         self.loaded_files: set[Path] = set()  # by `load_weights`
         self.attach(main)
-        self._variants: dict[tuple[Names, Names, bool], Compiled] = {}
-        self._variants[compiled.batch_inputs, frozenset(), True] = compiled
+        self._variants: dict[Variant, Compiled] = {}
+        self._variants[Variant(compiled.batch_inputs)] = compiled
         Pipeline.alive.add(self)
 
     def attach(self, target: Any) -> None:
@@ -107,14 +116,13 @@ class Pipeline:
         types = (self.program.types[name] for name in self.program.state)
         return sum(type.size * type.item_bytes for type in types)
 
-    def variant(self, batch_inputs: Names, fetched: Names, trains: bool) -> Compiled:
-        """The job for these inputs having rows. For training, `fetched` need only have metrics."""
-        if (key := (batch_inputs, fetched, trains)) not in self._variants:
-            plan, wanted = self.compiled.plan, sorted(fetched)
-            if trains:
-                self._variants[key] = compile_training(plan, batch_inputs, fetched=wanted)
+    def variant(self, key: Variant) -> Compiled:
+        if key not in self._variants:
+            plan, inputs, wanted = self.compiled.plan, key.batch_inputs, sorted(key.fetched)
+            if key.trains:
+                self._variants[key] = compile_training(plan, inputs, None, wanted, key.splits_rows)
             else:
-                self._variants[key] = compile_evaluation(plan, wanted, batch_inputs)
+                self._variants[key] = compile_evaluation(plan, wanted, inputs)
             said = set(doubts(self.compiled.phases))
             for doubt in doubts(self._variants[key].phases):
                 if doubt not in said:

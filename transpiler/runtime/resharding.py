@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 from passes.ops.inserted import axis_of
-from passes.sharding import Shard
+from passes.sharding import Ranges, Rows, Shard
 from transpiler.bindings import device_memory as memory
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Parts
@@ -18,21 +19,24 @@ from transpiler.runtime.host_ops import HOST_OPS, Host
 class Cut:
     """How an axis cuts a tensor of this shape. Collectives need the parts one after another."""
 
-    shard: Shard
     shape: tuple[int, ...]
-    index: int  # of this rank's part
+    dim: int
+    ranges: tuple[Ranges, ...]  # those of each rank, in a period that repeats along the dim
+    index: int  # of this rank
 
     @functools.cached_property
     def counts(self) -> list[int]:
-        return [math.prod(self.shape_of(part)) for part in range(self.shard.parts)]
+        return [math.prod(self.shape_of(part)) for part in range(len(self.ranges))]
 
     @functools.cached_property
     def is_contiguous(self) -> bool:
         """Whether the parts are one after another in the tensor as it is."""
-        return self._rows * len(self.shard.segments) <= 1 or not sum(self.counts)
+        return not sum(self.counts) or self._rows * len(self.ranges[0]) == 1
 
     def shape_of(self, part: int) -> tuple[int, ...]:
-        return self.shard.local_shape(part, self.shape)
+        periods = self.shape[self.dim] // (self._period or 1)
+        size = periods * sum(stop - start for start, stop in self.ranges[part])
+        return (*self.shape[: self.dim], size, *self.shape[self.dim + 1 :])
 
     def by_rank(self, whole: Tensor, place: Any) -> Tensor:
         if self.is_contiguous:
@@ -61,25 +65,28 @@ class Cut:
         shape = list(self.shape_of(self.index))
         if self.counts[self.index]:
             return memory.reshaped(self._run(by_rank, self.index), shape)
-        if self.shape[self.shard.dim]:
-            shape[self.shard.dim] = shape[self.shard.dim] or 1
+        if self.shape[self.dim]:
+            shape[self.dim] = shape[self.dim] or 1
         return memory.zeros((memory.signature(by_rank)[0], shape), place)
 
     def put(self, by_rank: Tensor, own: Tensor) -> None:
         if count := self.counts[self.index]:
             memory.copy_into(self._run(by_rank, self.index), memory.reshaped(own, [count]))
 
+    @functools.cached_property
+    def _period(self) -> int:
+        return self.ranges[-1][-1][1]
+
     @property
     def _rows(self) -> int:
         """Taken for a matrix, the tensor has this many rows, with one period in each."""
-        dim = self.shard.dim
-        return math.prod(self.shape[: dim + 1]) // self.shard.period
+        return math.prod(self.shape[: self.dim + 1]) // self._period
 
     @functools.cached_property
     def _blocks(self) -> list[tuple[int, int]]:
         """The part that each block of that matrix's columns goes to, and its width."""
-        shard, inner = self.shard, math.prod(self.shape[self.shard.dim + 1 :])
-        ranges = [(*each, part) for part in range(shard.parts) for each in shard.ranges(part)]
+        inner = math.prod(self.shape[self.dim + 1 :])
+        ranges = [(*each, part) for part, own in enumerate(self.ranges) for each in own]
         return [(part, (stop - start) * inner) for start, stop, part in sorted(ranges)]
 
     def _run(self, by_rank: Tensor, part: int) -> Tensor:
@@ -89,38 +96,61 @@ class Cut:
 
 @functools.lru_cache(maxsize=4096)
 def _cut(shard: Shard, shape: tuple[int, ...], index: int) -> Cut:
-    return Cut(shard.over(shape[shard.dim]), shape, index)
+    shard = shard.over(shape[shard.dim])
+    return Cut(shape, shard.dim, tuple(map(shard.ranges, range(shard.parts))), index)
 
 
-def _shard_of(host: Host, name: str) -> tuple[Shard, int]:
+def _cut_by_rows(host: Host, dim: int, shape: tuple[int, ...]) -> Cut:
+    rows = host.context.replica_rows
+    edges = [each * shape[dim] // sum(rows) for each in accumulate(rows, initial=0)]
+    return Cut(shape, dim, tuple((each,) for each in pairwise(edges)), host.at.data)
+
+
+def _placement_of(host: Host, name: str) -> tuple[Shard | Rows, int]:
     axis = axis_of(host.op) or ""
-    shard = host.shardings[name].on(axis)
-    assert isinstance(shard, Shard)
-    return shard, getattr(host.at, axis)
+    placement = host.shardings[name].on(axis)
+    assert isinstance(placement, Shard | Rows)
+    return placement, getattr(host.at, axis)
 
 
-def _cut_of_whole(host: Host, whole: Tensor, part_name: str) -> Cut:
-    shard, index = _shard_of(host, part_name)
-    return _cut(shard, tuple(whole.shape()), index)
+def _cut_of_whole(host: Host, shape: Sequence[int], part_name: str) -> Cut:
+    placement, index = _placement_of(host, part_name)
+    if isinstance(placement, Rows):
+        return _cut_by_rows(host, placement.dim, tuple(shape))
+    return _cut(placement, tuple(shape), index)
 
 
 def _cut_of_part(host: Host, part: Tensor, part_name: str, whole_name: str) -> Cut:
-    (shard, index), shape = _shard_of(host, part_name), part.shape()
-    declared = host.types[whole_name].shape[shard.dim]
-    shape[shard.dim] = declared if declared >= 0 else shape[shard.dim] * shard.parts
-    return _cut(shard, tuple(shape), index)
+    (placement, index), shape = _placement_of(host, part_name), part.shape()
+    own, declared = shape[placement.dim], host.types[whole_name].shape[placement.dim]
+    if isinstance(placement, Rows):
+        rows = host.context.replica_rows
+        shape[placement.dim] = own // rows[index] * sum(rows)
+    else:
+        shape[placement.dim] = declared if declared >= 0 else own * placement.parts
+    return _cut_of_whole(host, shape, part_name)
+
+
+def _cuts_of(host: Host, wholes: Sequence[Tensor]) -> list[Cut]:
+    return [_cut_of_whole(host, x.shape(), name) for x, name in zip(wholes, host.op.outputs)]
+
+
+@HOST_OPS.add
+def cut_rows(host: Host, x: Tensor) -> list[Tensor]:
+    (view,) = view_shards(host, x, axis="data")
+    return [memory.copy_of(view) if view._numel() else view]
 
 
 @HOST_OPS.add
 def view_shards(host: Host, *wholes: Tensor, axis: str) -> list[Tensor]:
-    cuts = [_cut_of_whole(host, *each) for each in zip(wholes, host.op.outputs)]
+    cuts = _cuts_of(host, wholes)
     place = host.device.place
     return [cut.own_part(cut.by_rank(whole, place), place) for cut, whole in zip(cuts, wholes)]
 
 
 @HOST_OPS.add
 def reduce_scatter(host: Host, *wholes: Tensor, ring_id: int, wire_dtype: str) -> list[Tensor]:
-    cuts = [_cut_of_whole(host, *each) for each in zip(wholes, host.op.outputs)]
+    cuts = _cuts_of(host, wholes)
     place = host.device.place
     sent = [Parts(cut.by_rank(whole, place), cut.counts) for cut, whole in zip(cuts, wholes)]
     host.await_kernels()
@@ -164,10 +194,9 @@ def all_to_all(host: Host, x: Tensor, *, ring_id: int) -> list[Tensor]:
     """Each rank sends every other the block that it has now, and that one has afterwards."""
     (source,), (result,), place = host.op.inputs, host.op.outputs, host.device.place
     before, dtype = _cut_of_part(host, x, source, result), memory.signature(x)[0]
-    shard, index = _shard_of(host, result)
-    after = _cut(shard, before.shape, index)
-    outgoing = _cut(shard, before.shape_of(index), index)
-    incoming = _cut(before.shard, after.shape_of(index), index)
+    after, index = _cut_of_whole(host, before.shape, result), before.index
+    outgoing = _cut_of_whole(host, before.shape_of(index), result)
+    incoming = _cut_of_whole(host, after.shape_of(index), source)
     sent = Parts(outgoing.by_rank(x, place), outgoing.counts)
     received = Parts(memory.empty((dtype, incoming.shape), place), incoming.counts)
     host.await_kernels()

@@ -43,7 +43,6 @@ class Runner:
         self.compiled, self.program, self.device = compiled, compiled.program, backend.device
         ops = [op for op in self.program.ops if self.program.rank_of(op) == at.pipeline]
         self.interpreter = Interpreter(sections_of(ops), self.program.state, backend)
-        self.interpreter.host.context.replicas = compiled.plan.layout.mesh.data
         if self.device.backend != "gloo":  # whose messages describe themselves
             self.interpreter.host.context.steady = compiled.steady_edges
         self._idle = self._idle_interpreter(at, backend)
@@ -72,6 +71,7 @@ class Runner:
         ]
         context, generator = self.interpreter.host.context, self.device.get_rng_state()
         context.seed = self.device.initial_seed() if step.seed is None else step.seed
+        context.replica_rows = step.batch.replica_rows
         context.shared_seed, context.step = step.shared_seed, step.number
         self.interpreter.given = functools.partial(given.tensor, 0)
         self._batch, self._program_id = step.batch, step.program_id
@@ -198,7 +198,7 @@ class Runner:
             return step.arrays[name].copy() if name in step.arrays else None
         if source in self.interpreter.values:
             array = tensors.to_array(self.interpreter.values[source])
-            if self.compiled.phases.has_all_rows(name):
+            if self.compiled.phases.has_all_rows(name) and not self.program.has_own_rows(source):
                 axis, blocks = analysis.facts[name].axis or 0, analysis.blocks(name) or 1
                 array = cut_rows(array, axis, blocks, self._bounds(0, step.batch.rows))
             declared = self.program.types[name]  # totals are kept in a wider type

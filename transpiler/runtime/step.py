@@ -19,7 +19,7 @@ from transpiler.runtime import freshness, handshake, unpipelined
 from transpiler.runtime.empty_replicas import borrow_means
 from transpiler.runtime.feeds import read_feed, warn_if_one_micro_batch
 from transpiler.runtime.interpreter import Backend
-from transpiler.runtime.pipeline import Names, Pipeline
+from transpiler.runtime.pipeline import Names, Pipeline, Variant
 from transpiler.runtime.rings import aborting_on_error, open_rings
 from transpiler.runtime.runner import Runner, Step
 from transpiler.runtime.whole_steps import running
@@ -71,7 +71,8 @@ def run_step(
             "blank": here.is_blank(placeholders),
             "seed": accelerator().initial_seed(),
         }
-        wanted, expected = fetches(), pipeline.variant(guess, evaluated or frozenset(), trains)
+        wanted = fetches()
+        expected = pipeline.variant(Variant(guess, evaluated or frozenset(), trains))
         hellos.own["fetches"] = wanted
         freshness.check_not_stale(here.scope, here.held, expected.program)
         needed = expected.feeds_by_rank[here.at.pipeline]
@@ -89,9 +90,11 @@ def run_step(
         here.was_fed, types = True, [pipeline.program.types[name] for name in batch.split]
         warn_if_one_micro_batch(batch.rows, types, pipeline.settings)
     if trains:
-        phases = pipeline.variant(inputs, frozenset(), True).phases
-        fetched = frozenset(filter(phases.is_metric, fetched))
-    variant = inputs, fetched, trains
+        usual = pipeline.variant(Variant(inputs))
+        metrics = frozenset(filter(usual.phases.is_metric, fetched))
+        variant = Variant(inputs, metrics, splits_rows=batch.is_regular or not usual.splits_rows)
+    else:
+        variant = Variant(inputs, fetched, trains=False)
     runner = _runner(pipeline, variant, ranks)
     handshake.check_same_inputs(by_rank, runner.compiled.phases.shared_feeds())
     if trains:
@@ -135,13 +138,13 @@ def _gathered(
     }
 
 
-def _runner(pipeline: Pipeline, key: tuple[Names, Names, bool], ranks: Sequence[int]) -> Runner:
+def _runner(pipeline: Pipeline, key: Variant, ranks: Sequence[int]) -> Runner:
     here = pipeline.here
     if key not in here.runners:
-        compiled = pipeline.variant(*key)
+        compiled = pipeline.variant(key)
         if compiled is not pipeline.compiled and not compiled.program.given:
             unpipelined.note(pipeline, compiled)  # the feed has shown other inputs to have rows
-        groups, test_mode = open_rings(compiled, ranks), not key[2]
+        groups, test_mode = open_rings(compiled, ranks), not key.trains
         lowering = Lowering.of(compiled.program, pipeline.imported, here.at, test_mode)
         backend = Backend(lowering, here.scope, groups, accelerator())
         here.runners[key] = Runner(compiled, here.at, backend)

@@ -36,7 +36,8 @@ class ModelBatch:
             if not isinstance(leaf, np.ndarray | np.generic | paddle.Tensor):
                 return leaf
             array = leaf.numpy() if isinstance(leaf, paddle.Tensor) else np.asarray(leaf)
-            name = "input_" * isinstance(trail[0], int) + ".".join(map(str, trail))
+            prefix = "input_" if isinstance(trail[0], int) else ""
+            name = prefix + ".".join(map(str, trail))
             if array.dtype.kind not in "biufc" or array.dtype.name in ("uint32", "uint64"):
                 raise FeedError(f"`{name}` is {array.dtype}, which Paddle lacks. Convert it.")
             arrays[name] = array

@@ -32,7 +32,9 @@ def is_users(frame: FrameType) -> bool:
 
 def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
     """The first of the frames that is the user's, as "train.py:41". By default, the caller."""
-    for frame, line in traceback.walk_stack(sys._getframe()) if frames is None else frames:
+    if frames is None:
+        frames = traceback.walk_stack(sys._getframe())
+    for frame, line in frames:
         if is_users(frame):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return None

@@ -1,5 +1,6 @@
 """From a trace to the IR."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -53,7 +54,11 @@ def import_trace(
                 raise TranspileError("The model returns no tensor.")
             loss = loss if is_loss(loss := loss_in(trace.result)) else None
             imported = import_forward(results, loss, trace.startup, settings)
-    graph = _with_given_state(_with_sublayers(imported), trace, weights)
+
+    def completed(graph: Program) -> Program:
+        return _with_given_state(_with_sublayers(graph, imported), trace, weights)
+
+    graph = completed(imported.graph)
     written = {name for op in graph.ops for name in op.overwrites}
     weights.check_apart({name for op in graph.ops for name in op.inputs}, written)
     if changed := trace.read_by_python & written:
@@ -61,7 +66,10 @@ def import_trace(
             f"The model changes `{min(changed)}`, and also reads its value in Python, which a "
             "trace would freeze. Compute with it as a tensor."
         )
-    return replace(imported, graph=graph)
+    earlier = {
+        name: functools.partial(completed, made()) for name, made in imported.history.items()
+    }
+    return replace(imported, graph=graph, history=earlier)
 
 
 def _with_checkpoints(settings: Settings, trace: Trace) -> Settings:
@@ -78,8 +86,7 @@ def _with_checkpoints(settings: Settings, trace: Trace) -> Settings:
     return replace(settings, checkpoints=tuple(values))
 
 
-def _with_sublayers(imported: ImportedProgram) -> Program:
-    graph = imported.graph
+def _with_sublayers(graph: Program, imported: ImportedProgram) -> Program:
     forward = (op.key for op in graph.ops if op.role == FORWARD and op.key is not None)
     originals = {key: imported.originals[key].op for key in forward}
     paths: dict[int | None, str] = {

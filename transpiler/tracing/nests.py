@@ -29,8 +29,9 @@ def map_leaves(change: Callable[[Trail, Any], Any], nest: Any, trail: Trail = ()
         changed: Any = type(nest).__new__(type(nest))
         for name, item in vars(nest).items():
             object.__setattr__(changed, name, map_leaves(change, item, (*trail, name)))
-        for key in nest if isinstance(nest, dict) else ():
-            changed[key] = getattr(changed, key)
+        if isinstance(nest, dict):
+            for key in nest:
+                changed[key] = getattr(changed, key)
         return changed
     if isinstance(nest, Mapping):
         mapping = copy.copy(nest) if isinstance(nest, dict) else {}

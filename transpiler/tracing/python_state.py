@@ -109,7 +109,8 @@ class PythonState:
         """Names a value that may have changed since the trace, and that its code could read."""
         now, lengths = [*itertools.chain.from_iterable(self._live)], [*map(len, self._live)]
         is_as_before = lengths == self._lengths and all(map(operator.is_, now, self._values))
-        for slots in self._others if is_as_before else self.slots:
+        suspects = self._others if is_as_before else self.slots
+        for slots in suspects:
             for key in slots.changed():
                 if not slots.are_attributes or self.names.may_read(key):
                     return slots.name(key)

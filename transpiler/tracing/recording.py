@@ -109,8 +109,8 @@ class Recording:
                 name, type, eager.is_parameter(tensor) or learns
             )
             value.stop_gradient = not learns
-            for setting in pir.PARAMETER_SETTINGS if learns else ():
-                if getattr(tensor, setting, None) is not None:
+            for setting in pir.PARAMETER_SETTINGS:
+                if learns and getattr(tensor, setting, None) is not None:
                     setattr(value, setting, getattr(tensor, setting))
             self.state_names[pir.identity(value)] = name
         return self.state[name]

@@ -101,8 +101,10 @@ def divide_exactly(block: Any, divisors: Mapping[int, float]) -> None:
 
     `divisors` has those of such products, by the identity of each.
     """
+    if not divisors:
+        return
     sensitive: set[int] = set()
-    for op in reversed(list(pir.walk(block.ops))) if divisors else ():
+    for op in reversed(list(pir.walk(block.ops))):
         name, results = op.name(), [pir.identity(each) for each in op.results()]
         is_step = name in _STEPS or name == "cf.yield"
         if name == "pd_op.cast":

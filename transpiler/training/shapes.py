@@ -93,7 +93,8 @@ def _distinct(parts: Sequence[Shapes], axes: Mapping[str, int | None], rows: int
             name: tuple(rows if axis == row_axis else size for axis, size in enumerate(part[name]))
             for name, row_axis in axes.items()
         }
-        found += [shapes] * (shapes not in found)
+        if shapes not in found:
+            found.append(shapes)
     return found
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from passes.ir import Op, Program
 from passes.ops.inserted import SYNCS, TRANSFERS
+from passes.ops.registry import rule_of
 from passes.sharding import Placement, Shard
 
 # They treat each of their tensors by itself, element by element, or touch none.
@@ -18,13 +19,14 @@ ANY_PLACEMENT = frozenset(
         "zero_bucket",
     )
 )
-_LINEAR = ("add_n", "add_scalars", "cast", "bias_gradient", "reshard")
+_LINEAR = ("add_scalars", "convert", "bias_gradient", "reshard")  # of the passes' own ops
 
 
 def passes_partial_sums(op: Op, program: Program) -> bool:
     """Whether ranks can run it on their addends, and add up its results instead."""
     names = (name for name in (*op.inputs, *op.outputs) if name)
-    return op.type in _LINEAR and all(program.types[name].is_float for name in names)
+    is_linear = op.type in _LINEAR or rule_of(op.type).sums_operands
+    return is_linear and all(program.types[name].is_float for name in names)
 
 
 def shards_among(placements: Sequence[Placement]) -> list[tuple[int, Shard]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from passes.analysis.sharding.propagation import Strategy
 from passes.ir import BACKWARD, FORWARD, Op, Program
 from passes.ops.registry import has_rule, rule_of
-from passes.sharding import PARTIAL, REPLICATED, Placement
+from passes.sharding import AVERAGE, PARTIAL, REPLICATED, Placement, Scaled
 
 
 class Counterpart(NamedTuple):
@@ -27,13 +27,17 @@ class Gradients:
         self._of: dict[int | None, list[int | None]] = defaultdict(list)
         for op in self.backward.values():
             self._of[op.forward].append(op.key)
-            if op.type == "full_like" and op.forward is None:  # for a result that nothing reads
+            if rule_of(op.type).fills and op.inputs and op.forward is None:  # for an unread result
                 self.primals[op.outputs[0]] = op.inputs[0]
         self._counterparts: dict[int | None, tuple[Counterpart, ...] | None] = {}
 
     def can_follow(self, op: Op) -> bool:
         """Whether all gradient ops of a forward op can go wherever it goes."""
         return all(map(self.counterparts, self._of.get(op.key, ())))
+
+    def of(self, forward: int | None) -> list[int | None]:
+        """The keys of a forward op's gradient ops."""
+        return self._of.get(forward, []) if forward is not None else []
 
     def has_gradient(self, op: Op) -> bool:
         return op.key in self._of
@@ -103,5 +107,7 @@ def _placement_of(forward: Strategy, position: int, is_gradient: bool) -> Placem
     placement = forward.placements[position]
     if placement is PARTIAL:  # by now it has been added up, and each addend has the sum's gradient
         return REPLICATED
+    if placement is AVERAGE:  # each replica's mean counts by its share of the rows
+        return Scaled((1,)) if is_gradient else REPLICATED
     is_operand = position < len(forward.inputs)
     return PARTIAL if placement is REPLICATED and is_gradient and is_operand else placement

@@ -66,7 +66,7 @@ class Propagation:
             return None
         if label in dims.needed or any(index.label == label for index in dims.indexes):
             return self._by_vocabulary(op, dims, label, shard)
-        if _changes(dims, label):
+        if changes(dims, label):
             return self._along(op, dims, position, shard)
         return self._by_label(op, dims, label, position, shard)
 
@@ -202,7 +202,7 @@ class Propagation:
         return None
 
 
-def _changes(dims: Dims, label: str) -> bool:
+def changes(dims: Dims, label: str) -> bool:
     """Whether the op does more to that dimension than to keep it."""
     match dims.structure:
         case s.Concat(axis):

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from passes.analysis.batch import analyse_batch, likely_batch_inputs
 from passes.analysis.dataflow import forward_ops, needed_for
+from passes.analysis.shapes import infer_shapes
 from passes.analysis.sharding.gradients import Gradients
 from passes.analysis.sharding.propagation import Propagation, Strategy
 from passes.analysis.sizes import Extent
@@ -59,7 +59,7 @@ class _Search:
         forward = forward_ops(graph)
         # Metrics have no say: they take what they need from the parts.
         self.ops = needed_for(forward, [graph.loss]) if graph.loss else forward
-        self.extents = analyse_batch(graph, likely_batch_inputs(graph)).shapes.of
+        self.extents = infer_shapes(graph).of
         self.rules, self.gradients = Propagation(graph, self.types, self.extents), Gradients(graph)
         written = {name for op in forward for name in op.overwrites}
         self.parameters = {
@@ -306,8 +306,11 @@ def _joined(pieces: list[SliceConstraint], size: int) -> Placement:
     for start, stop, shard in pieces:
         if start < end or shard.dim != axis:
             return REPLICATED
-        segments += [start - end] * (start > end)
+        if start > end:
+            segments.append(start - end)
         segments += shard.segments * ((stop - start) // shard.period)
         end = stop
-    found = Shard.of(axis, segments + [size - end] * (size > end), parts)
+    if size > end:
+        segments.append(size - end)
+    found = Shard.of(axis, segments, parts)
     return found if found.is_even else REPLICATED

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from passes.analysis.sharding.search import TensorPlan
 from passes.ir import Program
-from passes.sharding import Placement, Shard
+from passes.sharding import Placement, Rows, Shard, Unsharded
 
 _LITTLE = 0.1  # of the parameters' elements
 
@@ -21,8 +21,12 @@ def split_share(graph: Program, plan: TensorPlan) -> float:
 
 
 def describe(placement: Placement) -> str:
-    if not isinstance(placement, Shard):
+    if isinstance(placement, Unsharded):
         return placement.value
+    if not isinstance(placement, Shard):
+        return (
+            "a replica's own rows" if isinstance(placement, Rows) else "scaled by a replica's rows"
+        )
     return f"split on axis {placement.dim} in segments of {', '.join(map(str, placement.segments))}"
 
 

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 from passes.analysis.dataflow import producers
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
+from passes.ops.registry import sums_gradients
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Accumulate:
             while pending:
                 name, own_uses = pending.pop()
                 op = made_by[name]
-                if op.type == "add_n" and op.forward is None and uses[name] == own_uses:
+                if sums_gradients(op) and uses[name] == own_uses:
                     dissolved.add(name)
                     pending += [(part, 1) for part in op.inputs]
                 else:

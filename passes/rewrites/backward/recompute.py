@@ -25,7 +25,7 @@ class Recompute:
 
     everything: bool
     checkpoints: Collection[str] = ()
-    on_tensor_ranks: bool = False  # which may add up their parts after any op
+    is_split: bool = False  # over tensor ranks or replicas, which may meet after any op
 
     def __call__(self, program: Program) -> Program:
         repeatable: dict[str, int] = {}
@@ -54,7 +54,7 @@ class Recompute:
         if not any(name.endswith(SUFFIX) for name in stacks):
             return user
         between = list(takewhile(lambda op: stacks.isdisjoint(op.outputs), reversed(out.ops)))
-        if not any(self.on_tensor_ranks or op.random or op.type in ON_HOST for op in between):
+        if not any(self.is_split or op.random or op.type in ON_HOST for op in between):
             return user
         maker, names = out.ops[-1 - len(between)], dict[str, str]()
         if maker.key == user.forward:
@@ -67,7 +67,8 @@ class Recompute:
         stateful = (
             op.overwrites and not rule_of(op.type).repeatable
         ) or Trait.SNAPSHOT in op.traits
-        kept = name in self.checkpoints or op.key is None or op.section == Section.WHOLE
+        is_the_models = op.key is not None or Trait.CAST in op.traits
+        kept = name in self.checkpoints or not is_the_models or op.section == Section.WHOLE
         return self.everything and not stateful and not kept
 
     @staticmethod

@@ -86,7 +86,9 @@ class AllReduce:
         if kind.is_scattered:
             for name in sources:
                 out.note(where, name, PARTIAL)
-            out.redistribute(where, sources, {name: out.shards[name] for name in results}, **attrs)
+            out.redistribute(
+                where, sources, {name: out.declared[name] for name in results}, **attrs
+            )
             if (tied := table.joining(kind.holders, across_replicas=False)) is not None:
                 out.ops.append(where.beside("all_reduce", results, *results, ring_id=tied))
         elif (ring_id := table.joining(kind.holders, kind.across_replicas)) is not None:

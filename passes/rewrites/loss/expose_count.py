@@ -2,6 +2,7 @@ from dataclasses import dataclass, replace
 
 from passes.analysis.batch import BatchAnalysis
 from passes.ir import Program
+from passes.ops.registry import rule_of
 from passes.rewrites.builder import Builder
 
 
@@ -24,7 +25,7 @@ class ExposeCount:
         count = self.analysis.denominator(quotient)
         for op in program.ops:
             ours = op.key == quotient.key or op.forward == quotient.key
-            if ours and quotient.type == "divide":
+            if ours and rule_of(quotient.type).divides:
                 if op.forward is None:
                     out.add(op, "nonzero_or_one", [count], f"{count}@NONZERO", out.types[count])
                 op = op.reading({count: f"{count}@NONZERO"})

@@ -27,6 +27,7 @@ class GatherRows:
     """Runs the ops that need all rows once, on the joined rows of all micro-batches.
 
     Each replica runs them on all replicas' rows, and goes on with the gradients of its own.
+    `SplitRows` then takes away from a replica what it need not do.
 
     Before: F: s = matmul(a, a)    BW: a@GRAD = matmul_grad(a, a, s@GRAD)
     After:  F: collect_rows(a@WHOLE.parts, a)
@@ -109,7 +110,9 @@ class _Gatherer:
         own, layout = out.types[name], {"axis": axis, "blocks": self.analysis.blocks(name)}
         type = Type(own.dtype, (*own.shape[:axis], -1, *own.shape[axis + 1 :]))
         whole = f"{_name_in(name, phase)}.joined"
-        parts = out.add(_in(Section.BEGIN, local), "no_rows", (), f"{whole}.parts", type, **layout)
+        parts = out.add(
+            _in(Section.BEGIN, local), "no_rows", (), list_of(name, phase.section), type, **layout
+        )
         each = _in(Section.COUNT, local) if phase is self.phases.early else local
         out.update(each, "collect_rows", parts, name)
         if phase.across_replicas:
@@ -134,7 +137,8 @@ class _Gatherer:
             if returns or not keeps_names:
                 names[name] = _name_in(name, phase)
                 out.types[names[name]] = out.types[name]
-                returning += [name] * keeps_names
+                if keeps_names:
+                    returning.append(name)
         out.ops.append(replace(once, outputs=tuple(names.get(name, name) for name in op.outputs)))
         for name in returning:
             if op.role == FORWARD:
@@ -165,6 +169,11 @@ class _Gatherer:
     def _own_rows(self, where: Op, name: str, whole: str, like: str, *parts: str) -> None:
         layout = {"axis": self.analysis.facts[like].axis, "blocks": self.analysis.blocks(like)}
         self.out.add(where, "own_rows", (whole, *parts), name, self.out.types[name], **layout)
+
+
+def list_of(name: str, section: Section) -> str:
+    """The list of a value's micro-batches, for a section that runs once."""
+    return f"{name}@{section.upper()}.joined.parts"
 
 
 def _turn(op: Op) -> tuple[int, bool]:

@@ -29,7 +29,10 @@ class SeedRandom:
                 is_split = any(program.sharding_of(name).is_sharded for name in op.outputs)
                 apart = {"split": True} if is_split else {}
                 stream = self.streams.get(op.key)
-                ops.insert(at, op.beside("seed", (), stream=stream, shared=op.draws_once, **apart))
+                ops.insert(
+                    at,
+                    op.beside("seed", (), stream=stream, shared=program.draws_alike(op), **apart),
+                )
             ops.append(op)
         return program.with_ops(ops)
 

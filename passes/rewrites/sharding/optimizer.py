@@ -1,6 +1,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from passes.analysis.sharding.propagation import Strategy
 from passes.analysis.sharding.updates import PlainPropagation, UpdatePlan, plan_update
 from passes.ir import Op, Program
 from passes.rewrites.builder import at
@@ -8,7 +9,7 @@ from passes.rewrites.comm.all_reduce import buckets
 from passes.rewrites.sharding.propagate import Propagator
 from passes.rewrites.sharding.redistribute import Redistributor
 from passes.sections import Section
-from passes.sharding import REPLICATED
+from passes.sharding import REPLICATED, Placement, Shard
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ShardUpdates:
         self._update_parts(gradients, weights, out)
 
         ops = out.ops
-        propagator = Propagator(out, PlainPropagation(program, out.types), ops)
+        propagator = _OnParts(out, ops)
         startup = tuple(propagator.rewritten(program.startup))
         propagator.rewritten(ops)
         aliases = {
@@ -75,6 +76,21 @@ class ShardUpdates:
                 parts = map(weights.__getitem__, bucket)
                 wholes = dict.fromkeys(bucket, REPLICATED)
                 out.redistribute(at(rank, Section.UPDATE), list(parts), dict(wholes))
+
+
+class _OnParts(Propagator):
+    def __init__(self, out: Redistributor, ops: list[Op]) -> None:
+        super().__init__(out, ops)
+        self.rules = PlainPropagation(out.program, out.types)
+
+    def visit(self, op: Op) -> None:
+        if op.section in (None, Section.UPDATE):
+            super().visit(op)
+        else:
+            self.out.ops.append(op)
+
+    def around(self, op: Op, position: int, placement: Placement) -> Strategy | None:
+        return self.rules.around(op, position, placement) if isinstance(placement, Shard) else None
 
 
 def _take_gradients(plan: UpdatePlan, out: Redistributor) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """Takes each op in turn, chooses its placements on one axis, and redistributes what differs."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from passes.analysis.sharding.following import ANY_PLACEMENT, passes_partial_sums, shards_among
-from passes.analysis.sharding.propagation import Propagation, Strategy
+from passes.analysis.sharding.following import ANY_PLACEMENT, passes_partial_sums
+from passes.analysis.sharding.propagation import Strategy
 from passes.ir import FORWARD, Op
 from passes.ops.inserted import axis_of
 from passes.rewrites.sharding.redistribute import Redistributor
@@ -13,16 +14,16 @@ from passes.sections import ONCE
 from passes.sharding import PARTIAL, REPLICATED, Placement
 
 
-class Propagator:
+class Propagator(ABC):
     """Each op follows its operands. A subclass may have other plans for some.
 
-    The shards that `out` knows at the start are lasting: whatever writes those values, as with
+    The placements that `out` knows at the start are lasting: whatever writes those values, as with
     any state, they keep their placement.
     """
 
-    def __init__(self, out: Redistributor, rules: Propagation, ops: Iterable[Op]) -> None:
-        self.out, self.program, self.rules = out, out.program, rules
-        self.lasting = dict(out.shards)
+    def __init__(self, out: Redistributor, ops: Iterable[Op]) -> None:
+        self.out, self.program = out, out.program
+        self.lasting = dict(out.declared)
         self.readers: dict[str, list[Op]] = defaultdict(list)
         for op in ops:
             for name in op.inputs:
@@ -67,16 +68,15 @@ class Propagator:
     def strategy(self, op: Op, found: list[Placement]) -> Strategy:
         if PARTIAL in found and passes_partial_sums(op, self.program):
             return Strategy.all(op, PARTIAL)
-        return self.following(op, found)
-
-    def following(self, op: Op, found: list[Placement], original: Op | None = None) -> Strategy:
-        """What the op overwrites decides, and else any operand. `original` has its sizes."""
-        deciding = op.overwrites or op.inputs
-        for position, shard in shards_among(found):
-            is_deciding = op.inputs[position] in deciding
-            if is_deciding and (strategy := self.rules.around(original or op, position, shard)):
+        deciding = op.overwrites or op.inputs  # what the op overwrites, or else any operand
+        for position, (name, placement) in enumerate(zip(op.inputs, found)):
+            if name in deciding and (strategy := self.around(op, position, placement)):
                 return strategy
         return Strategy.all(op)
+
+    @abstractmethod
+    def around(self, op: Op, position: int, placement: Placement) -> Strategy | None:
+        """How the op can work on an operand as it is, if that is not whole."""
 
     def takes_partial(self, op: Op, name: str) -> bool:
         return passes_partial_sums(op, self.program)

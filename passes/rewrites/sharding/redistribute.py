@@ -5,6 +5,9 @@
 | Replicated |            | reshard        | reshard |
 | Shard      | all_gather | all_to_all     | reshard |
 | Partial    | all_reduce | reduce_scatter |         |
+
+A replica's `Rows` are made by cut_rows and joined by all_gather. What its share of the rows
+scales is changed by rescale.
 """
 
 from collections import Counter, defaultdict
@@ -12,14 +15,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from passes.ir import Op, Program
+from passes.ir import GLOBAL_ROWS, REPLICA_ROWS, Op, Program
 from passes.mesh import AXIS_RINGS
 from passes.rewrites.builder import Builder
 from passes.sections import BW, B, F, Section, W
-from passes.sharding import PARTIAL, REPLICATED, UNSHARDED, Placement, Shard
+from passes.sharding import (
+    AVERAGE,
+    OWN,
+    PARTIAL,
+    REPLICATED,
+    UNSHARDED,
+    Placement,
+    Rows,
+    Scaled,
+    Shard,
+)
 
 # The sections that can use what another has made.
 _LASTS_FOR: dict[Section | None, tuple[Section, ...]] = {F: (F, B, BW, W), B: (B, W)}
+_SUFFIXES: dict[Placement, str] = {REPLICATED: "WHOLE", PARTIAL: "PARTIAL"}
 
 
 class Redistributor(Builder):
@@ -28,7 +42,8 @@ class Redistributor(Builder):
     def __init__(self, program: Program, axis: str) -> None:
         super().__init__(program)
         self.axis, self.shardings = axis, dict(program.shardings)
-        self.shards = program.shards_on(axis)
+        recorded = ((name, each.on(axis)) for name, each in program.shardings.items())
+        self.declared = {name: each for name, each in recorded if each not in (REPLICATED, OWN)}
         self.partial: set[tuple[int, str]] = set()  # with the pipeline rank
         self._copies: dict[str, list[tuple[Op, Placement]]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
@@ -36,14 +51,12 @@ class Redistributor(Builder):
     def placement(self, where: Op, name: str) -> Placement:
         if self.partial and (self.program.rank_of(where), name) in self.partial:
             return PARTIAL
-        return self.shards.get(name, REPLICATED)
+        return self.declared.get(name, REPLICATED)
 
-    def declare(self, name: str, shard: Shard) -> None:
-        if self.shards.get(name) != shard:
-            self.shards[name] = shard
-            self.shardings[name] = self.shardings.get(name, UNSHARDED).with_placement(
-                self.axis, shard
-            )
+    def declare(self, name: str, placement: Placement) -> None:
+        if self.declared.get(name) != placement:
+            self.declared[name], before = placement, self.shardings.get(name, UNSHARDED)
+            self.shardings[name] = before.with_placement(self.axis, placement)
 
     def note(self, where: Op, name: str, placement: Placement) -> None:
         """An op has written `name`."""
@@ -51,10 +64,10 @@ class Redistributor(Builder):
             return
         self._copies.pop(name, None)
         self.partial.discard((self.program.rank_of(where), name))
-        if isinstance(placement, Shard):
-            self.declare(name, placement)
-        elif placement is PARTIAL:
+        if placement is PARTIAL:
             self.partial.add((self.program.rank_of(where), name))
+        elif placement is not REPLICATED:
+            self.declare(name, placement)
 
     def fresh(self, name: str, suffix: str) -> str:
         """A name for a value of the same type, and the same placements on the other axes."""
@@ -91,7 +104,17 @@ class Redistributor(Builder):
         """
         found, wanted = self.placement(where, sources[0]), next(iter(results.values()))
         attrs = {"ring_id": AXIS_RINGS[self.axis], **attrs}
-        if wanted is PARTIAL:
+        if isinstance(found, Scaled):
+            operands = GLOBAL_ROWS, REPLICA_ROWS, *sources
+            self.emit(where, "rescale", operands, results, powers=found.powers)
+        elif isinstance(wanted, Scaled) or found is AVERAGE:
+            powers = wanted.powers if isinstance(wanted, Scaled) else (1,)
+            self.emit(
+                where, "rescale", (REPLICA_ROWS, GLOBAL_ROWS, *sources), results, powers=powers
+            )
+        elif isinstance(wanted, Rows):
+            self.emit(where, "cut_rows", sources, results)
+        elif wanted is PARTIAL:
             self.emit(where, "reshard", sources, results, axis=self.axis, partial=True)
         elif found is REPLICATED:
             self.emit(where, "reshard", sources, results, axis=self.axis)
@@ -119,12 +142,9 @@ class Redistributor(Builder):
         if not own and (copy := self._copy_at(where, name, wanted)):
             return copy
         source = name
-        if isinstance(found, Shard) and isinstance(wanted, Shard) and found.dim == wanted.dim:
+        if not _is_one_step(found, wanted):
             source = self.placed_as(where, name, REPLICATED)
-        suffix = (
-            "PART" if isinstance(wanted, Shard) else "PARTIAL" if wanted is PARTIAL else "WHOLE"
-        )
-        result = self.fresh(name, suffix)
+        result = self.fresh(name, _SUFFIXES.get(wanted, "PART"))
         self.redistribute(where, [source], {result: wanted})
         if not own:
             self._copies[name].append((self.ops[-1], wanted))
@@ -140,3 +160,12 @@ class Redistributor(Builder):
             if placement == wanted and same_place and lasts:
                 return op.outputs[0]
         return None
+
+
+def _is_one_step(found: Placement, wanted: Placement) -> bool:
+    """Any other change goes by way of the whole value."""
+    if REPLICATED in (found, wanted):
+        return True
+    if not isinstance(found, Shard):
+        return False
+    return wanted is PARTIAL or (isinstance(wanted, Shard) and wanted.dim != found.dim)

@@ -6,7 +6,7 @@ from passes.analysis.sharding.gradients import Gradients
 from passes.analysis.sharding.propagation import Propagation, Strategy
 from passes.analysis.sharding.search import TensorPlan
 from passes.analysis.sharding.updates import per_parameter
-from passes.ir import BACKWARD, FORWARD, Op, Program, Type
+from passes.ir import BACKWARD, FORWARD, Op, Program, Trait, Type
 from passes.ops.inserted import softmax_statistics
 from passes.ops.registry import rule_of
 from passes.rewrites.builder import at
@@ -40,7 +40,8 @@ class _Splitter(Propagator):
         out = Redistributor(program, "tensor")
         for name, shard in _lasting_shards(program, plan).items():
             out.declare(name, shard)
-        super().__init__(out, Propagation(graph, out.types, plan.extents), program.ops)
+        super().__init__(out, program.ops)
+        self.rules = Propagation(graph, out.types, plan.extents)
         self.plan, self.gradients = plan, Gradients(graph)
         self.accumulators = set(program.gradients.values())
         self.partly: set[tuple[int, str]] = set()  # the whole accumulators that get partial sums
@@ -80,21 +81,29 @@ class _Splitter(Propagator):
             return passing if any(sums) else whole
         if shard := self._shard_of_sum(op):
             return Strategy.all(op, shard)
-        if passes_partial_sums(op, self.program) and (PARTIAL in found or _sums_gradients(op)):
+        if _sums_gradients(op) and passes_partial_sums(op, self.program):
             return Strategy.all(op, PARTIAL)
         if op.role == FORWARD and op.key is not None and self.gradients.has_gradient(op):
             return whole
-        return self.following(op, found, self.gradients.forward.get(op.key))
+        return super().strategy(op, found)
+
+    def around(self, op: Op, position: int, placement: Placement) -> Strategy | None:
+        if not isinstance(placement, Shard):
+            return None
+        original = op if op.key is None else self.gradients.forward.get(op.key, op)
+        return self.rules.around(original, position, placement)
 
     def takes_partial(self, op: Op, name: str) -> bool:
         if self._planned(op):
             return False
         if op.type == "accumulate":
             return self._accumulates_whole(op) and op.inputs.count(name) == 1
+        if Trait.CAST in op.traits:  # else the narrower of the two would be the one to add up
+            return self._stays_partial(op, op.outputs[0])
         if _is_gradient_op(op):
             passing = self.gradients.on_partial_sums(op.key)
             as_gradient = passing and {to for x, to in zip(op.inputs, passing.inputs) if x == name}
-            return as_gradient == {PARTIAL} and (op.type == "cast" or name not in self.summing)
+            return as_gradient == {PARTIAL} and name not in self.summing
         return super().takes_partial(op, name) and not self._shard_of_sum(op)
 
     def _add_up_once(self) -> None:
@@ -156,7 +165,7 @@ def _is_gradient_op(op: Op) -> bool:
 
 
 def _sums_gradients(op: Op) -> bool:
-    return op.role == BACKWARD and op.type == "add_n"
+    return op.role == BACKWARD and rule_of(op.type).sums_operands
 
 
 def _lasting_shards(program: Program, plan: TensorPlan) -> dict[str, Shard]:

@@ -1,4 +1,5 @@
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import producers
@@ -6,6 +7,7 @@ from passes.analysis.parameters import parameters_of
 from passes.errors import TranspileError
 from passes.ir import Op, Program, Type
 from passes.mesh import PIPELINE_RING, REPLICAS_RING
+from passes.ops.registry import rule_of
 from passes.rewrites.builder import Builder, at
 from passes.sections import Section
 from passes.sharding import placed
@@ -108,14 +110,21 @@ def _refuse_activations(updates: list[Op], program: Program) -> None:
                 )
 
 
+def _lists_addends(op: Op, made_by: Mapping[str, Op]) -> Op | None:
+    """If the op is a sum of several values, the op that has those as its operands."""
+    if rule_of(op.type).sums_operands:
+        return op
+    maker = made_by.get(op.inputs[0]) if rule_of(op.type).sums_elements else None
+    return maker if maker and rule_of(maker.type).joins else None
+
+
 def _fold_sums(ops: list[Op], parameter_of: dict[str, str], program: Program) -> list[Op]:
     """Writes sum(stack(scalars)) and add_n(scalars) over several parameters as `add_scalars`."""
     made_by = producers(ops)
     folded: list[Op] = []
     bypassed: set[str] = set()
     for op in ops:
-        source = made_by.get(op.inputs[0]) if op.type == "sum" else op
-        if source and source.type in (("stack", "concat") if op.type == "sum" else ("add_n",)):
+        if source := _lists_addends(op, made_by):
             scalars = all(program.types[name].is_scalar for name in (*source.inputs, *op.outputs))
             joins = op.outputs[0] not in parameter_of and parameter_of.keys() & source.inputs
             if scalars and joins:

@@ -244,8 +244,9 @@ def attending(x, y):
         qkv = paddle.nn.Linear(6, 3 * 4 * 16)(x).reshape([0, 4, 2, 24]).split(3, -1)
         hidden = F.scaled_dot_product_attention(*qkv, is_causal=True)
     with paddle.static.device_guard("gpu:1"):
+        key = hidden[:, :, :1]
         mask = paddle.full([4, 4], paddle.finfo("float32").min).triu(2)
-        hidden = F.scaled_dot_product_attention(hidden, hidden * 2, hidden, mask, scale=0.2)
+        hidden = F.scaled_dot_product_attention(hidden, key, key * 2, mask, scale=0.2)
         return paddle.square(paddle.nn.Linear(64, 2)(hidden.reshape([0, 64])) - y).mean()
 
 
@@ -261,8 +262,8 @@ def pure_float16():
         gap = difference(
             attending, amp=True, amp_configs={"use_pure_fp16": True, "init_loss_scaling": 8.0}
         )
-    types = [op.type for op in programs[0].ops]
-    assert (types.count("flash_attn"), types.count("softmax")) == (2, 0), types
+    kernels = [op.attrs.get("flash") for op in programs[0].ops if op.type == "attention"]
+    assert kernels == ["float16"] * 2, kernels
     assert 1e-6 < gap < 5e-3, gap
     return 0.0
 

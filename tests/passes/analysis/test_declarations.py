@@ -60,7 +60,7 @@ def test_a_declared_rule_keeps_it_pipelined(no_rule, main):
 def test_a_declared_rule_can_say_that_rows_mix(no_rule, caplog):
     rule("erf")(lambda op, types: Dims.elementwise(op, types).whole(0))
     minimize(with_erf())
-    assert re.search(r"`erf` at \S+ needs all rows", caplog.text)
+    assert re.search(r"`erf` at \S+ works along the dimension that has the rows", caplog.text)
 
 
 def test_a_rule_that_does_not_fit_is_not_trusted(no_rule, caplog):

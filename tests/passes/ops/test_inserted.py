@@ -4,7 +4,6 @@ import pytest
 
 from passes.ops.inserted import DECLARED, ON_HOST, Implementations, check_types
 from passes.text import parse_program
-from tests.support.program_oracle import ON_PARTS
 from transpiler.lowering.lowering import builders
 from transpiler.runtime.host_ops import HOST_OPS
 
@@ -22,7 +21,7 @@ def check(line):
 
 def test_each_op_is_either_built_or_performed_by_the_host():
     assert HOST_OPS.keys() == ON_HOST
-    by_tensor_rank = {*ON_PARTS, "softmax_statistics"}
+    by_tensor_rank = {"reshard", "softmax_statistics", "split_cross_entropy"}
     assert builders.BUILDERS.keys() == DECLARED.keys() - ON_HOST - by_tensor_rank
 
 

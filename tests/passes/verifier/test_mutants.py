@@ -48,6 +48,14 @@ def test_the_oracle_sees_harm_in_each_kind_of_mutant(kind):
     assert any(outcome(mutant.build(), correct) != expected for mutant in mutants)
 
 
+@pytest.mark.parametrize("name", ["sharded", "batch-norm"])
+def test_the_oracle_sees_harm_in_another_resharding(name):
+    correct = compiled(name)
+    expected = outcome(correct.program, correct)
+    mutants = (mutant for mutant in mutants_of(correct) if mutant.kind == "re-shard")
+    assert any(outcome(mutant.build(), correct) != expected for mutant in mutants)
+
+
 @pytest.mark.parametrize("kind", ["drop", "double", "move"])
 def test_the_oracle_sees_harm_to_an_allreduce_among_tensor_ranks(kind):
     correct = compiled("split-words")

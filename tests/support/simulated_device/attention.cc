@@ -16,7 +16,7 @@ using Mask = paddle::optional<DenseTensor>;
 template <typename Use>
 void ForEachQuery(const DenseTensor& q, const DenseTensor& k, const Mask& mask, bool causal, Use use) {
   const int64_t rows = q.dims()[0], queries = q.dims()[1], heads = q.dims()[2], size = q.dims()[3];
-  const int64_t length = k.dims()[1];
+  const int64_t length = k.dims()[1], groups = k.dims()[2];
   if (mask && mask->dims() != common::make_ddim({rows, 1, queries, length})) {
     throw std::runtime_error("the mask does not fit");
   }
@@ -26,7 +26,7 @@ void ForEachQuery(const DenseTensor& q, const DenseTensor& k, const Mask& mask, 
     std::vector<double> weights;
     double total = 0;
     for (int64_t j = 0; j < (causal ? token + 1 + length - queries : length); ++j) {
-      keys.push_back(((row * length + j) * heads + n % heads) * size);
+      keys.push_back(((row * length + j) * groups + n % heads / (heads / groups)) * size);
       double score = 0;
       for (int64_t i = 0; i < size; ++i) {
         score += float(q.data<Half>()[n * size + i]) * float(k.data<Half>()[keys.back() + i]);

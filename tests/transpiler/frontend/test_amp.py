@@ -30,9 +30,7 @@ def compiled(case, world_size=2):
 
 def narrow_types(program):
     ops = [op for op in program.ops if op.role == "forward" and op.key is not None]
-    return [
-        op.type for op in ops if op.type != "cast" and "16" in program.types[op.outputs[0]].dtype
-    ]
+    return [op.type for op in ops if "16" in program.types[op.outputs[0]].dtype]
 
 
 def rounded(x):
@@ -125,7 +123,7 @@ def test_gradients_are_left_unscaled(merge_steps):
     np.testing.assert_allclose(gradient(case), expected, atol=1e-6)
 
 
-def test_float16_transpiles_with_marks_and_lines_but_does_not_run_on_a_cpu():
+def test_float16_transpiles_with_casts_but_does_not_run_on_a_cpu():
     case = case_of(m.chain, configs={"use_pure_bf16": False})
     program = compiled(case, world_size=4)
     products = [op for op in program.ops if op.type == "matmul"]
@@ -133,7 +131,10 @@ def test_float16_transpiles_with_marks_and_lines_but_does_not_run_on_a_cpu():
     made_by = {name: op for op in program.ops for name in op.outputs}
     for op in products:
         assert {program.types[name].dtype for name in (*op.inputs, *op.outputs)} == {"float16"}
-        assert {(made_by[n].stage, made_by[n].source) for n in op.inputs} == {(op.stage, op.source)}
+        assert [(made_by[name].type, made_by[name].section) for name in op.inputs] == [
+            ("convert", "F"),
+            ("convert", "begin"),
+        ]
     assert {program.types[g].dtype for g in program.gradients.values()} == {"float32"}
     assert [op.attrs["scale"] for op in program.ops if op.type == "scale"] == [1 / (4 * 2)]
     with pytest.raises(TranspileError, match=r"float16.*use_pure_bf16"), started(case, 0):
@@ -172,8 +173,8 @@ def float64():
     return paddle.create_parameter([2], "float64").sum()
 
 
-def concatenating():
-    return nn.Linear(2 * m.WIDTH, 1)(paddle.concat([m.features()] * 2, 1)).mean()
+def casting():
+    return nn.Linear(m.WIDTH, 1)(m.features().astype("float64").astype("float32")).mean()
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def concatenating():
         (m.chain, {"custom_black_list": ["matmull"]}, "'matmull', which is not one of Paddle's"),
         (m.chain, {"custom_white_list": ["tanh"], "custom_black_list": ["tanh"]}, "in both"),
         (m.chain, {"custom_black_varnames": ["tmp_0"]}, "names no parameter or input"),
-        (concatenating, {"custom_white_list": ["concat"]}, r"test_amp.py:\d+.*`concat`"),
+        (casting, {"custom_white_list": ["cast"]}, r"test_amp.py:\d+.*`cast`"),
         (float64, {}, "is float64"),
     ],
 )

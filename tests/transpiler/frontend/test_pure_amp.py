@@ -14,7 +14,6 @@ from passes.ir import FORWARD
 from tests.support import models as m
 from tests.support.harness import Case, assert_matches, started, train, under
 from tests.support.programs import compile_case
-from transpiler.frontend import pure_amp
 from transpiler.runtime.pipeline import Pipeline
 
 
@@ -71,7 +70,7 @@ def test_weights_activations_and_transfers_have_16_bits_and_masters_and_sums_hav
         for op in program.ops
         if op.type == "convert" and op.section == "begin"
     ]
-    assert len(copies) == len(set(copies)) == 2 * 4 + 1
+    assert len(copies) == len(set(copies)) == 2 * 8 + 1
 
 
 def test_steps_too_small_for_16_bits_add_up_in_the_masters():
@@ -144,18 +143,17 @@ def test_control_flow_and_ops_without_a_rule_get_float32():
     assert_matches(case, [train(case, 0)], 0.03)
 
 
-def test_a_devices_norm_kernels_get_their_gains_and_statistics_in_float32(monkeypatch):
+def test_norm_kernels_get_their_gains_and_statistics_in_float32():
     def build():
         return m.classify(nn.BatchNorm1D(m.WIDTH)(nn.LayerNorm(m.WIDTH)(m.dense(m.features()))))
 
-    monkeypatch.setattr(pure_amp, "lacks_kernel", lambda *_: False)
-    with started(case_of(build, micro_batches=1), 0) as run:
-        imported = Pipeline.find(run.main).imported
-    norms = [op for op in imported.graph.ops if "norm" in op.type]
+    program = compile_case(case_of(build, micro_batches=1)).program
+    norms = [op for op in program.ops if "norm" in op.type]
     assert len(norms) == 4
     for op in norms:
-        original = imported.originals[op.key]
-        assert (original.casts, original.computed) == ({}, {0: "bfloat16"}), op.type
+        types = [program.types[name] for name in (*op.inputs, *op.outputs) if name]
+        floats = (each for each in types if each.is_float)
+        assert all((each.dtype == "bfloat16") == (len(each.shape) == 2) for each in floats), op
 
 
 def test_evaluation_sees_new_weights_and_no_copies_outlive_a_step():
@@ -166,6 +164,4 @@ def test_evaluation_sees_new_weights_and_no_copies_outlive_a_step():
             (loss,) = run.executor.run(test, case.feed(step), [run.values["loss"]])
             assert run.step(step)["loss"] == loss
         runners = Pipeline.find(run.main).here.runners.values()
-        assert not [
-            name for each in runners for name in each.interpreter.values if "NARROW" in name
-        ]
+        assert not [name for each in runners for name in each.interpreter.values if "CAST" in name]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from passes.ir import Op
 from passes.ops.inserted import COMMUNICATION, SYNCS
 from passes.sections import Section
+from passes.words import at_most
 from transpiler.cli.dumps.listing import Listing, RankListing
 
 _COLOURS = {"forward": "#dbeafe", "backward": "#fee2e2", "optimize": "#ede9fe"}
@@ -75,9 +76,10 @@ def _label(op: Op) -> str:
         title += f", stage {op.stage if op.stage >= 0 else 'all'}"
     if op.type in SYNCS:
         return title
-    names = [name for name in op.outputs if name] or op.inputs * (op.type in COMMUNICATION)
-    more = [f"and {len(names) - _MOST_NAMES} more"] * (len(names) > _MOST_NAMES)
-    return "\n".join([title, *names[:_MOST_NAMES], *more, *filter(None, [op.sublayer])])
+    names = [name for name in op.outputs if name]
+    if not names and op.type in COMMUNICATION:
+        names = list(op.inputs)
+    return "\n".join([title, *at_most(_MOST_NAMES, names), *filter(None, [op.sublayer])])
 
 
 def _quoted(text: str) -> str:

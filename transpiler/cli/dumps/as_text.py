@@ -12,6 +12,7 @@ from passes.mesh import PIPELINE_RING, REPLICAS_RING, TENSOR_RING, WORLD_RING, R
 from passes.ops.inserted import COMMUNICATION, TRANSFERS
 from passes.sections import Section
 from passes.text import format_call
+from passes.words import plural
 from transpiler.cli.dumps.folding import block_of, folded
 from transpiler.cli.dumps.listing import Issued, Listing, RankListing, shown_attrs
 
@@ -49,13 +50,12 @@ def render(listing: Listing, fold: bool = False) -> str:
     for rank in listing.distinct_ranks:
         lines += ["", click.style(rank.title, bold=True)]
         if twins := [each.rank for each in listing.ranks if each.same_as == rank.rank]:
-            lines.append(f"  The same ops run on rank{'s' * (len(twins) > 1)} {_some(twins)}.")
+            lines.append(f"  The same ops run on {plural('rank', len(twins))} {_some(twins)}.")
         for section in rank.shown_sections:
             meaning = _SECTIONS.get(section.key.section or "")
             lines += ["", _heading(section.title, meaning)]
-            for ops, repeats in (
-                folded(section.ops, listing.program) if fold else [(section.ops, ())]
-            ):
+            runs = folded(section.ops, listing.program) if fold else [(section.ops, ())]
+            for ops, repeats in runs:
                 lines += [op_line(op, listing.program, fold=fold) for op in ops]
                 lines += [_repeated(len(ops), repeats)] if repeats else []
         lines += _order(rank)
@@ -150,8 +150,11 @@ def _order(rank: RankListing) -> Iterator[str]:
         return f"{task.kind.lower() if peer else task.kind}{task.micro_batch}{stage}{peer}"
 
     if rank.order:
-        key = "F2 is F of micro-batch 2" + "; @1 is stage 1" * (len(rank.stages) > 1)
-        key += "; >3 is to rank 3, and <3 from it" * any(t.peer is not None for t in rank.order)
+        key = "F2 is F of micro-batch 2"
+        if len(rank.stages) > 1:
+            key += "; @1 is stage 1"
+        if any(each.peer is not None for each in rank.order):
+            key += "; >3 is to rank 3, and <3 from it"
         yield from ("", _heading("order of issue", key))
         text, indent = "  ".join(map(token, rank.order)), " " * 4
         yield from textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent)

@@ -150,8 +150,9 @@ def _by_pipeline_rank(ops: Iterable[Op], program: Program, mesh: Mesh) -> list[l
     found: list[list[Op]] = [[] for _ in range(mesh.pipeline)]
     for op in ops:
         is_placed = program.schedule is not None and (op.rank, op.stage) != (None, None)
-        for own in [found[program.rank_of(op)]] if is_placed else found:
-            own.append(op)
+        ranks = [program.rank_of(op)] if is_placed else range(mesh.pipeline)
+        for rank in ranks:
+            found[rank].append(op)
     return found
 
 

@@ -1,12 +1,16 @@
-"""Gives the readers of state that the forward pass changes a copy to read."""
-
 from collections import defaultdict
 
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait, Type
 
 
-def with_snapshots(program: Program) -> Program:
-    """Micro-batches overlap, so a later one may change the state before a reader has run."""
+def snapshot_state(program: Program) -> Program:
+    """Gives the readers of state that the forward pass changes a copy to read.
+
+    Micro-batches overlap, so a later one may change the state before a reader has run.
+
+    Before: y = add(x, s)    s = add_(s, y)
+    After:  s@SNAPSHOT = assign(s)    y = add(x, s@SNAPSHOT)    s = add_(s, y)
+    """
     changed = {name for op in program.ops if op.role == FORWARD for name in op.overwrites}
     readers = [op for op in program.ops if op.role == FORWARD and _reads(op, changed)]
     if not readers:

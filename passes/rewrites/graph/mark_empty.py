@@ -1,12 +1,11 @@
-"""Marks the ops that may get a tensor without elements, as when a micro-batch selects no rows."""
-
 from dataclasses import replace
 
 from passes.ir import FORWARD, Op, Program, Trait
 from passes.ops.registry import rule_of
 
 
-def with_empty_marks(program: Program) -> Program:
+def mark_empty(program: Program) -> Program:
+    """Marks the ops that may get an empty tensor, as when a micro-batch selects no rows."""
     data, empty = {*program.feeds, *program.state}, set[str]()
 
     def is_sized_by_data(op: Op) -> bool:
@@ -21,7 +20,7 @@ def with_empty_marks(program: Program) -> Program:
         # A gradient op needs no mark from a gradient: it also reads what its forward op did.
         if op.role == FORWARD and (is_sized_by_data(op) or not empty.isdisjoint(shaping)):
             empty.update(op.outputs)
-        if op.type not in ("shape", "shape64", "numel") and not data.isdisjoint(op.inputs):
+        if not rule_of(op.type).reads_sizes and not data.isdisjoint(op.inputs):
             data.update(op.outputs)
         if any(name in empty and not program.types[name].is_static for name in op.inputs):
             op = replace(op, traits=op.traits | {Trait.MAY_BE_EMPTY})

@@ -1,0 +1,1 @@
+"""Passes on the imported graph, before it is planned."""

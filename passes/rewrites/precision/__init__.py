@@ -1,0 +1,1 @@
+"""Mixed precision, at both levels."""

@@ -1,0 +1,155 @@
+"""Builds the ops of `fuse-attention`: from the device's flash kernel, or else from single ops."""
+
+from collections.abc import Mapping
+
+import paddle
+
+from passes.ir import Op, Trait, Type
+from transpiler.bindings import pir
+from transpiler.bindings.precision import cast, widen
+from transpiler.devices import accelerator
+from transpiler.frontend.amp import lacks_kernel
+
+FORMS = ("attention", "attention_grad")
+_MASKED = -1e4  # what Paddle's own causal mask adds to a score
+_DROPOUT = "upscale_in_train"
+_ops = pir.ops
+
+
+def lower(op: Op, types: Mapping[str, Type], operands: list[pir.Value]) -> list[pir.Value]:
+    if op.type == "attention":
+        results = _flash(op, *operands) if "flash" in op.attrs else _plain(op, *operands)
+    else:
+        mask = operands.pop(3) if op.attrs["masked"] else None
+        if "flash" in op.attrs:
+            gradients = _flash_grad(op, mask, *operands)
+        else:
+            gradients = _plain_grad(op, *operands)
+        results = [gradients[position] for position in op.attrs["wanted"]]
+    results = [cast(each, types[name].dtype) for name, each in zip(op.outputs, results)]
+    for name, each in zip(op.outputs, results):
+        pir.set_shape(each, types[name].shape)
+    return results
+
+
+def _scaled(x: pir.Value, factor: float) -> pir.Value:
+    return x if abs(factor - 1) < 1e-6 else _ops.scale(x, factor, 0.0, True)
+
+
+def _excess_scale(op: Op, q: pir.Value) -> float:
+    """The flash kernel has no scale but the usual one."""
+    usual = q.shape[-1] ** -0.5
+    return float(op.attrs.get("scale", usual) / usual)
+
+
+def _flash_operands(
+    op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None
+) -> tuple[list[pir.Value], pir.Value | None]:
+    dtype = op.attrs["flash"]
+    if mask is not None:
+        mask = mask.unsqueeze(list(range(4 - mask.ndim))) if mask.ndim < 4 else mask
+        rows, queries = paddle.shape(q)[0], paddle.shape(q)[1]
+        if 1 in (mask.shape[0], mask.shape[2]):
+            mask = mask.expand([rows, -1, queries, -1])
+        # A row that is masked throughout must not turn to -inf, and so to NaN.
+        mask = cast(mask.clip(min=paddle.finfo(dtype).min), dtype)
+    return [cast(each, dtype) for each in (_scaled(q, _excess_scale(op, q)), k, v)], mask
+
+
+def _flash(
+    op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
+) -> list[pir.Value]:
+    operands, mask = _flash_operands(op, q, k, v, mask)
+    settings = op.attrs["dropout"], op.attrs["causal"], False, op.attrs.get("is_test", False), ""
+    result, _, sums, seed = _ops.flash_attn(*operands, None, mask, *settings)
+    return [result, sums, seed]
+
+
+def _flash_grad(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
+    q, k, v, result, sums, seed, gradient = given
+    operands, mask = _flash_operands(op, q, k, v, mask)
+    result, gradient = (cast(each, op.attrs["flash"]) for each in (result, gradient))
+    rate = 0.0 if op.attrs.get("is_test") else op.attrs["dropout"]
+    of_q, of_k, of_v = _ops.flash_attn_grad(
+        *operands, result, sums, seed, mask, gradient, rate, op.attrs["causal"]
+    )
+    return [_scaled(of_q, _excess_scale(op, q)), of_k, of_v]
+
+
+def _for_products(op: Op, x: pir.Value) -> pir.Value:
+    is_lacking = Trait.AMP in op.traits and lacks_kernel("matmul", pir.type_of(x).dtype)
+    return widen(x) if is_lacking else x
+
+
+def _swapped(x: pir.Value) -> pir.Value:
+    """Between [rows, tokens, heads, size] and [rows, heads, tokens, size]."""
+    return _ops.transpose(x, [0, 2, 1, 3])
+
+
+def _heads(x: pir.Value) -> int | pir.Value:
+    return x.shape[2] if x.shape[2] > 0 else paddle.shape(x)[2]
+
+
+def _regrouped(op: Op, x: pir.Value, heads: int | pir.Value) -> pir.Value:
+    """The queries of the heads that share a key are stacked, so that no key is copied.
+
+    It takes over the memory of `x`.
+    """
+    return _ops.reshape_(x, _sizes([0, heads, -1, 0])) if op.attrs["grouped"] else x
+
+
+def _sizes(sizes: list[int | pir.Value]) -> list[int] | list[pir.Value]:
+    if not any(map(pir.is_value, sizes)):
+        return sizes
+    return [each if pir.is_value(each) else paddle.full([], each, "int64") for each in sizes]
+
+
+def _plain(
+    op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
+) -> list[pir.Value]:
+    heads, groups = _heads(q), _heads(k)
+    q, k, v = (_swapped(_for_products(op, each)) for each in (q, k, v))
+    q = _regrouped(op, _scaled(q, op.attrs["scale"]), groups)
+    scores = widen(_regrouped(op, _ops.matmul(q, k, False, True), heads))
+    if op.attrs["causal"]:
+        mask = _ops.triu(paddle.full(paddle.shape(scores)[2:], _MASKED, scores.dtype), 1)
+    if mask is not None:
+        mask = cast(mask, pir.type_of(scores).dtype)
+        if accelerator().name == "cpu":  # whose `add` broadcasts slowly
+            mask = _ops.expand(mask, _ops.shape64(scores))
+        scores = _ops.add(scores, mask)
+    weights = used = cast(_ops.softmax(scores, -1), pir.type_of(v).dtype)
+    saved = [weights]
+    if rate := op.attrs["dropout"]:
+        is_test = op.attrs.get("is_test", False)
+        used = _ops.dropout(weights, None, rate, is_test, _DROPOUT, 0, False)
+        saved.append(used.get_defining_op().result(1))
+    elif op.attrs["grouped"]:
+        used = _ops.assign(weights)
+    result = _ops.matmul(_regrouped(op, used, groups), v, False, False)
+    return [_swapped(_regrouped(op, result, heads)), *saved]
+
+
+def _plain_grad(op: Op, *given: pir.Value) -> list[pir.Value]:
+    q, k, v, weights, *kept, gradient = given
+    heads, groups, scale = _heads(q), _heads(k), op.attrs["scale"]
+    q, k, v, gradient = (_swapped(_for_products(op, each)) for each in (q, k, v, gradient))
+    q, gradient = _regrouped(op, q, groups), _regrouped(op, gradient, groups)
+    weights = cast(weights, pir.type_of(v).dtype)
+
+    def dropped(x: pir.Value) -> pir.Value:
+        """Dropout is linear, so its gradient op repeats it."""
+        if not kept or op.attrs.get("is_test"):
+            return x
+        return _ops.dropout_grad(kept[0], x, op.attrs["dropout"], False, _DROPOUT)
+
+    of_weights = dropped(_regrouped(op, _ops.matmul(gradient, v, False, True), heads))
+    of_scores = _ops.softmax_grad(widen(weights), widen(of_weights), -1)
+    of_scores = _regrouped(op, cast(of_scores, pir.type_of(v).dtype), groups)
+    used = dropped(weights)
+    if op.attrs["grouped"]:
+        used = _ops.reshape(used, _sizes([0, groups, -1, 0]))
+    of_q = _scaled(_regrouped(op, _ops.matmul(of_scores, k, False, False), heads), scale)
+    of_k = _scaled(_ops.matmul(of_scores, q, True, False), scale)
+    of_v = _ops.matmul(used, gradient, True, False)
+    return [_swapped(each) for each in (of_q, of_k, of_v)]
