@@ -75,6 +75,8 @@ def kernel(function, *shapes, **options):
         with device_guard("gpu:2"):
             return result.mean()
 
+    if options:  # the operands are to be in 16 bits already, so that no cast is priced
+        options["amp_configs"] = {**options["amp_configs"], "custom_white_list": ["exp"]}
     work = planner_of(build, 1, **options).work
     return work.forward[2] - work.forward[1], work.passes[2] - work.passes[1]
 

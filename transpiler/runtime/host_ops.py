@@ -16,7 +16,7 @@ from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
 from transpiler.devices.base import orders_transfers
-from transpiler.runtime.row_parts import RowParts, cut_rows
+from transpiler.runtime.row_parts import ALL_ROWS, RowParts, cut_rows
 
 
 class SectionSkipped(Exception):
@@ -152,8 +152,7 @@ def no_rows(host: Host, *, axis: int, blocks: int) -> list[Tensor]:
 
 @HOST_OPS.add
 def collect_rows(host: Host, parts: RowParts, x: Tensor) -> None:
-    host.drain()
-    parts.own[host.context.micro_batch] = tensors.to_array(x)
+    parts.own[host.context.micro_batch] = x
 
 
 @HOST_OPS.add
@@ -171,15 +170,17 @@ def keep_own_rows(host: Host, parts: RowParts) -> None:
 @HOST_OPS.add
 def join_batch(host: Host, parts: RowParts) -> list[Tensor]:
     host.drain()
-    return [tensors.from_array(parts.join(), host.device.place)]
+    return [parts.join(host.device)]
 
 
 @HOST_OPS.add
 def own_rows(
     host: Host, x: Tensor, parts: RowParts | None = None, *, axis: int, blocks: int
 ) -> list[Tensor]:
-    host.drain()
     bounds = parts.bounds[host.context.micro_batch] if parts else host.context.rows
+    if bounds == ALL_ROWS:
+        return [x]
+    host.drain()
     own = cut_rows(tensors.to_array(x), axis, blocks, bounds)
     return [tensors.from_array(own, host.device.place)]
 

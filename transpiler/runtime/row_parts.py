@@ -10,8 +10,11 @@ from passes.errors import TranspileError
 from passes.ir import Type
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import array_dtype
+from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
+
+ALL_ROWS = 0, 1, 1  # as bounds
 
 
 @dataclass
@@ -20,7 +23,7 @@ class RowParts:
     type: Type
     axis: int
     blocks: int
-    own: dict[int, np.ndarray] = field(default_factory=dict)  # by micro-batch
+    own: dict[int, Tensor] = field(default_factory=dict)  # by micro-batch
     before: list[np.ndarray] = field(default_factory=list)  # those of the other replicas
     after: list[np.ndarray] = field(default_factory=list)
     bounds: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # start, stop, total
@@ -29,7 +32,7 @@ class RowParts:
         self, group: Group, replicas: int, replica: int, device: Accelerator, task: str
     ) -> None:
         """A replica may have any number of rows, or none."""
-        own = self._joined([part for _, part in sorted(self.own.items())]) if self.own else None
+        own = self._joined(self._own_arrays()) if self.own else None
         shapes = np.zeros((replicas, len(self.type.shape)), "int64")
         shapes[replica] = 0 if own is None else own.shape
         table = tensors.from_array(shapes, device.place)
@@ -47,15 +50,21 @@ class RowParts:
             if root != replica:
                 (self.before if root < replica else self.after).append(tensors.to_array(tensor))
 
-    def join(self) -> np.ndarray:
+    def join(self, device: Accelerator) -> Tensor:
         """After this, only the places of the parts are kept."""
         order = sorted(self.own)
-        parts = [*self.before, *(self.own[index] for index in order), *self.after]
+        if len(order) == 1 and not self.before and not self.after:
+            self.bounds[order[0]] = ALL_ROWS
+            return self.own.pop(order[0])
+        parts = [*self.before, *self._own_arrays(), *self.after]
         edges = np.cumsum([0, *(part.shape[self.axis] for part in parts)]).tolist()
         for at, index in enumerate(order, len(self.before)):
             self.bounds[index] = edges[at], edges[at + 1], edges[-1]
         self.own, self.before, self.after = {}, [], []
-        return self._joined(parts)
+        return tensors.from_array(self._joined(parts), device.place)
+
+    def _own_arrays(self) -> list[np.ndarray]:
+        return [tensors.to_array(self.own[index]) for index in sorted(self.own)]
 
     def _joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         filled = [part for part in parts if part.shape[self.axis]] or parts[:1]
