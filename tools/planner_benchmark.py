@@ -123,6 +123,7 @@ def minimized(model, cut, **options):
         "pipeline_degree": RANKS,
         "accumulate_steps": model.micro_batches,
         "micro_batch_size": model.rows,
+        "whole_batch": False,  # or the ResNet would have no pipeline to cut
     }
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
         optimizer = transpiler.PipelineOptimizer(paddle.optimizer.AdamW(1e-4), **usual | options)

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from passes.analysis.batch_facts import STATISTICS, Kind
+from passes.analysis.phases import Form
 from passes.compile import Plan, compile_training
 from passes.errors import VerificationError
 from passes.ir import Type
@@ -91,7 +92,9 @@ def _of_the_analysis(compiled):
         if fact.kind in STATISTICS:
             changes += [("facts", name, {"kind": kind}) for kind in Kind if kind is not fact.kind]
             changes.append(("facts", name, {"requires_grad": not fact.requires_grad}))
-        elif fact.kind is Kind.ROWS and name in compiled.phases.tail.wanted:
+        # A wrong axis inside the whole batch's part only makes replicas gather that value. The
+        # oracle cannot tell that an op on all rows equals the same op on each replica's.
+        elif fact.kind is Kind.ROWS and compiled.phases.tail.wanted.get(name) is Form.JOINED:
             changes.append(("facts", name, {"axis": 1}))
     seen = [compiled.program.ops]
     for table, name, change in changes:

@@ -15,6 +15,7 @@ from hashlib import blake2s
 
 from passes.ir import GLOBAL_ROWS, GLOBAL_SHARE, REPLICA_ROWS, REPLICA_SHARE, ROW_FACTOR, ROWS
 from passes.ops.inserted import CONSUMING, DECLARED, GATES, Implementations, is_declared
+from passes.ops.registry import forward_rule_of
 from passes.sections import AFTER_TASKS
 
 PRIME = 2**61 - 1
@@ -282,7 +283,10 @@ class Rank:
     def differentiate(self, op, head, operands):
         """Some linear function of the incoming gradients."""
         incoming = [x for name, x in zip(op.inputs, operands) if name in self.gradients]
-        others = [x for name, x in zip(op.inputs, operands) if name not in self.gradients]
+        read = [(name, x) for name, x in zip(op.inputs, operands) if name not in self.gradients]
+        if forward_rule_of(op.type).gradient_needs_only_shapes:
+            read = [(name, x) for name, x in read if not self.program.types[name].is_float]
+        others = [x for _, x in read]
         return [
             sum(x * digest(head, index, n, others) for n, x in enumerate(incoming))
             for index in range(len(op.outputs))
