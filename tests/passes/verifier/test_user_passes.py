@@ -93,7 +93,9 @@ def test_harmless_passes_are_accepted_and_run(capfd):
 def test_the_manuals_pass_is_accepted():
     manual = Path(__file__).parents[3] / "docs" / "architecture.md"
     namespace = {}
-    exec(manual.read_text().rpartition("```python")[2].partition("```")[0], namespace)
+    blocks = [part.partition("```")[0] for part in manual.read_text().split("```python")[1:]]
+    (example,) = (block for block in blocks if "class WatchSends" in block)
+    exec(example, namespace)
     with fresh_programs(), session.pretend(0, 2):
         passes, loss = [namespace["WatchSends"]()], m.chain()
         PipelineOptimizer(sgd(), num_microbatches=2, passes=passes).minimize(loss)
