@@ -14,6 +14,7 @@ from passes.analysis.steady_shapes import Edge, steady_edges
 from passes.errors import TranspileError
 from passes.ir import Op, Pass, Program
 from passes.mesh import Mesh
+from passes.ops.eager import regions_in
 from passes.planner.plan import Observer, Plan, make_plan
 from passes.planner.saved import has_timings_for_each_op
 from passes.rewrites.backward.accumulate import Accumulate
@@ -207,6 +208,7 @@ def compile_evaluation(
     graph, settings = plan.placed, plan.settings
     loss = graph.loss if graph.loss in wanted else None
     roots = [*wanted, *([settings.loss_weight] if loss and settings.loss_weight else [])]
+    roots += [op.outputs[0] for op in regions_in(graph)]  # for their effects
     ops = map(_in_test_mode, needed_for(forward_ops(graph), roots, given=graph.state))
     graph = replace(graph, inner=tuple(map(_in_test_mode, graph.inner)))
     inputs = plan.likely_inputs(graph) if batch_inputs is None else frozenset(batch_inputs)

@@ -12,6 +12,7 @@ from passes.ir import Op
 _NOT_LINEAR = "makes the loss something other than a sum or a mean over rows"
 _WAYS_OUT: dict[str, str] = {
     Why.NO_RULE: "Declare its rule with passes.ops.rule",
+    Why.EAGER: "Write that line so that it can be traced (`transpiler plan` gives the cause)",
     Why.OWN_BACKWARD: "Make that function treat each row by itself",
 }
 

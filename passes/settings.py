@@ -23,6 +23,11 @@ _AMOUNT = between(0, math.inf, "a finite number above 0")
 _NAMES = list_of("names", lambda x: isinstance(x, str), list | tuple | set)
 _SIZE = Check(_AMOUNT.wanted, lambda x: x == 0 or _AMOUNT.accepts(x))
 _REDUCTION = Check('"mean" or "sum", or be left out', lambda x: x in ("mean", "sum"))
+_EAGER = Check(
+    "a list of sublayers' paths, or False",
+    lambda x: isinstance(x, bool) or _NAMES.accepts(x),
+    lambda x: x if isinstance(x, bool) else tuple(sorted(x)),
+)
 _PLAN = Check(
     "the path of a file from `transpiler plan --save`",
     lambda x: isinstance(x, str | os.PathLike) and x,
@@ -140,6 +145,8 @@ class Settings:
     # Unset, it is on, but leaves the loss itself to `loss_reduction` and `loss_weight`.
     whole_batch: bool | None = option(None, _FLAG)
     batch_axes: Mapping[str, int | None] | None = option(None, _AXES)
+    # Sublayers to run as eager regions, beside those that need it. False allows none.
+    eager: tuple[str, ...] | bool = option(True, _EAGER)
     recompute: bool = option(False, _ANY)
     checkpoints: tuple[str, ...] = option(
         (), list_of("values of the program", _ANY.accepts), "recompute_configs.checkpoints"
@@ -193,6 +200,12 @@ class Settings:
         return replace(
             self, cpu_speedups=is_cpu, on_accelerator=not is_cpu, blocking_transfers=transfers_block
         )
+
+    def without_sharding(self) -> Settings:
+        """On the same replicas."""
+        degrees = self.hybrid_configs
+        data = degrees.dp_degree and degrees.dp_degree * (degrees.sharding_degree or 1)
+        return replace(self, sharding=False, hybrid_configs=HybridConfigs(dp_degree=data))
 
     def _with_degrees(self) -> Settings:
         degrees, configs = asdict(self.hybrid_configs), self.sharding_configs.over_all_replicas()

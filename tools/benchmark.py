@@ -35,6 +35,7 @@ TORCH_LLAMA_CUTS = {
 }
 DOORS = ("static", "eager")
 PARTS = (*STEPS, "transpile", "check", "memory", "layers", "weights", "tensor", "replicas")
+PARTS += ("regions",)
 PLAIN = "plain Paddle, 1 process"
 # Each takes the whole batch and waits for nobody: what it costs to depend on two cores at once.
 ALONE, SIDE_BY_SIDE = "ours, 1F1B, world of one", "two of our 1F1B worlds of one at once"
@@ -126,6 +127,8 @@ def check() -> None:
     for size, ranks in (("7B", "8"), ("70B", "512")):
         figures = timed("check", "large_llama.py", "--world-size", ranks, "--", size)
         print(f"check of a {size} Llama for {ranks} ranks: {figures}")
+    figures = timed("check", "large_llama.py", "--world-size", "8", "--", "7B", "regions")
+    print(f"check of that 7B Llama with an eager region in each block: {figures}")
     search = "--world-size 64 --hardware h100 --search --global-batch 512 -- 7B".split()
     print(f"plan --search for a 7B Llama on 64 GPUs: {timed('plan', 'large_llama.py', *search)}")
 
@@ -152,6 +155,23 @@ def replicas(rounds: int) -> None:
         ),
     }
     beside_ours("ResNet-18", ours, measure_in_turns(jobs, WORKLOADS["main"], rounds * TURNS))
+
+
+def regions(rounds: int) -> None:
+    ours, options = "traced", {"steps": 1, "schedule": "1F1B", "chunks": 1}
+    eager = {
+        "a norm as a region": ["3.norm1"],
+        "a block as a region": ["3"],
+        "each block as a region": [*map(str, range(1, 9))],
+    }
+    jobs = {
+        name: Contender("eager_layers.planned_llama", 2, {**options, "eager": paths})
+        for name, paths in {ours: [], **eager}.items()
+    }
+    jobs["a loss on the host"] = Contender(
+        "eager_layers.planned_llama", 2, {**options, "on_host": True}
+    )
+    beside_ours("Llama", ours, measure_in_turns(jobs, LLAMA, rounds * TURNS))
 
 
 def beside_ours(model: str, ours: str, results: dict[str, Results]) -> None:
@@ -232,6 +252,7 @@ def memory() -> None:
 )
 def main(parts: tuple[str, ...], rounds: int) -> None:
     repeated = {"transpile": transpile, "layers": layers, "tensor": tensor, "replicas": replicas}
+    repeated["regions"] = regions
     for part in parts or PARTS:
         if part in STEPS:
             speed(part, rounds)

@@ -26,6 +26,7 @@ from passes.analysis.sizes import Extent, has_rows, row_symbol
 from passes.ir import FORWARD, ROW_COUNTS, Op, Program, Trait
 from passes.ops import structures as s
 from passes.ops.dims import Dims
+from passes.ops.eager import REGION
 from passes.ops.registry import dims_of, is_gradient, rule_of
 
 _SIZE_SLOTS = frozenset("shape repeat_times sections starts ends strides start end step".split())
@@ -162,6 +163,8 @@ class _Analyser:
         self, op: Op, dims: Dims | None, inputs: list[BatchFact], feed_only: bool, early: bool
     ) -> Sequence[BatchFact]:
         kinds, count = {fact.kind for fact in inputs}, len(op.outputs)
+        if op.type == REGION and op.key not in self.control.blocks:
+            raise MixesRows(Why.EAGER)  # even with no rows, its effects must happen once
         if kinds <= {Kind.INVARIANT}:
             if dims and self.shapes.symbols.batch.declared and not op.overwrites:
                 return [describe_constant(op, n, dims, inputs, self.shapes) for n in range(count)]
@@ -365,7 +368,9 @@ class _Analyser:
         has_no_rule = (
             dims is None and op.key not in self.control.blocks and not is_gradient(op.type)
         )
-        if has_no_rule:
+        if op.type == REGION:
+            why = Why.EAGER
+        elif has_no_rule:
             why = Why.NO_RULE
         elif why is Why.NO_RULE:  # of an op inside
             why = Why.BLOCK

@@ -86,6 +86,7 @@ class Why(StrEnum):
     SUM_IN_BLOCK = "sums over rows inside a branch or a loop"
     GRADIENT = "is a gradient whose rows cannot be matched with those of its forward op"
     OWN_BACKWARD = "has a backward function that may need the whole batch's gradient"
+    EAGER = "runs Python that is not known to keep rows apart"
     STATE = "changes state by the rows that it sees"
 
 

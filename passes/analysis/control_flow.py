@@ -1,4 +1,4 @@
-"""Follows the batch through the blocks of a branch, a loop or a Python layer."""
+"""Follows the batch through the blocks of a branch, a loop, a Python layer or an eager region."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from passes.analysis.shapes import Extents, Shapes
 from passes.analysis.size_arithmetic import Contents
 from passes.analysis.sizes import has_rows
 from passes.ir import Op, Program
+from passes.ops.eager import BY_ROW, REGION
 
 _MOST_ROUNDS = 8
 
@@ -40,7 +41,7 @@ class ControlFlow:
         """Those that the blocks do not yield, such as stacks, go with the others."""
         given = [self.traced(name) for name in op.inputs]
         blocks = [block for block in self.blocks[op.key] if block[-1].type == "yield"]
-        if not blocks or (op.type != "pylayer" and given[0].fact.kind not in KNOWN):
+        if not blocks or (op.type not in ("pylayer", REGION) and given[0].fact.kind not in KNOWN):
             raise MixesRows(Why.CONDITION)
         if op.type == "while":
             yielded, last = self._loop(blocks[0], given)
@@ -48,6 +49,8 @@ class ControlFlow:
             ends = [self.through(block, given) for block in blocks]
             merged = [_merge(*each) if len(each) > 1 else each[0] for each in zip(*ends)]
             yielded, last = merged[: len(merged) - len(given)], merged[len(merged) - len(given) :]
+        if op.type == REGION:
+            self._check_reads(blocks[0])
         changed = {
             name: last[n]
             for n, name in enumerate(op.inputs)
@@ -64,6 +67,13 @@ class ControlFlow:
             if name not in op.inputs:
                 self._put(name, result)
         return [result.fact for result in results]
+
+    def _check_reads(self, block: Sequence[Op]) -> None:
+        """What an eager region's Python goes by must be known, or hold of each row by itself."""
+        for op in (each for each in block if BY_ROW in each.attrs):
+            kind = self.facts[op.outputs[0]].kind
+            if kind not in KNOWN and not (kind is Kind.ROWS and op.attrs[BY_ROW]):
+                raise MixesRows(Why.EAGER)
 
     def traced(self, name: str) -> BlockValue:
         fact = self.facts.get(name, BatchFact(Kind.INVARIANT))

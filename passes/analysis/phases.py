@@ -18,6 +18,7 @@ from passes.analysis.batch_facts import INEXACT, KNOWN, STATISTICS, Kind, Why
 from passes.analysis.shapes import likely_batch_inputs
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait
+from passes.ops.eager import REGION
 from passes.ops.registry import rule_of
 from passes.sections import Section
 from passes.settings import Settings
@@ -203,7 +204,7 @@ class Phases:
         for index in sorted(self.objective & analysis.mixing):
             op = self.ops[index]
             has_rows = any(analysis.facts[name].kind is Kind.ROWS for name in op.outputs)
-            is_unknown = analysis.reasons[index] in (Why.NO_RULE, Why.OWN_BACKWARD)
+            is_unknown = analysis.reasons[index] in (Why.NO_RULE, Why.OWN_BACKWARD, Why.EAGER)
             if has_rows or op.overwrites or is_unknown:
                 return index
         return None
@@ -281,11 +282,10 @@ class Phases:
         snapshots = {
             n for n in self._downstream(writers, others) if Trait.SNAPSHOT in ops[n].traits
         }
-        self.state.moved = (
-            {n for n in self.late if ops[n].overwrites} | snapshots | (effects & after_tail)
-        )
+        once = (effects & after_tail) | {n for n in effects if ops[n].type == REGION}
+        self.state.moved = {n for n in self.late if ops[n].overwrites} | snapshots | once
         self._demand(self.state)
-        local = effects - after_tail
+        local = effects - once
         if fixed := self._with_fixed_rows(self.state):
             if not self.may_approximate or after_tail & self.state.moved:
                 raise refusals.rows_built_in(fixed, self.program)

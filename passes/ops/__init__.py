@@ -3,6 +3,7 @@
 from passes.ops import (  # noqa: F401
     attention,
     costs,
+    eager,
     elementwise,
     graphs,
     indexing,

@@ -73,6 +73,7 @@ class CostTraits:
     attention: bool = False  # a fused kernel for it
     slowness: float = 1.0  # on a CPU, beside a copy of its operands and results
     gradient_slowness: float = 1.0
+    overhead: float = 1.0  # on a CPU, a factor on all of its time, and on its gradient's
     device_slowness: tuple[float, float] = (1.0, 1.0)  # on an accelerator; then its gradient's
     unfolds: bool = False  # on a CPU, it copies its input out into patches for each product
     view: bool = False  # its result can share its operand's memory

@@ -10,6 +10,7 @@ from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
 from passes.mesh import Mesh
+from passes.ops.eager import regions_in
 from passes.planner.estimate import Estimate, estimate
 from passes.planner.kernels import kernels_of
 from passes.planner.plans_with_casts import migrated_cuts
@@ -77,6 +78,8 @@ class Planner:
             self._as_marked = PlaceStages(layout.stages)(graph)
         if layout.planned:
             self.segments = linearise(graph, settings.loss_weight)
+            if regions_in(graph):  # which no cut can part, so that some stages may stay idle
+                self.segments = self.segments.padded(layout.stages)
             self.segments.refuse_too_few(layout.stages)
             if (named := at_sublayers(graph, self.segments)).count >= layout.stages:
                 self.segments = named

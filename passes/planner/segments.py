@@ -51,6 +51,12 @@ class Segments:
             high[stages - cut - 1] = min(high[stages - cut - 1], high[stages - cut] - 1)
         return [range(first, last + 1) for first, last in zip(low, high)]
 
+    def padded(self, stages: int) -> Segments:
+        """With empty ones in front, if there are fewer than stages."""
+        missing = max(stages - self.count, 0)
+        shifted = [each + missing for each in self.segment]
+        return Segments(shifted, self.copied, [*[None] * missing, *self.marks])
+
     def refuse_too_few(self, stages: int) -> None:
         if stages > self.count:
             raise TranspileError(

@@ -106,6 +106,8 @@ def _seconds(
         moved += stored + computed + slowness * (computed - stored)
     traffic = moved / hardware.memory_bytes_per_second
     work = max(traffic, flops / rate) if hardware.is_accelerator else traffic + flops / rate
+    if not hardware.is_accelerator:
+        work *= rule.overhead * forward_rule.overhead
     return (1 + len(casts)) * hardware.launch_seconds + work
 
 

@@ -6,8 +6,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from passes.analysis.parameters import parameters_of
-from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Program
+from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program, Type
 from passes.mesh import Mesh
+from passes.ops.eager import REGION, regions_in, tape_elements
 from passes.planner.kernels import Kernels
 from passes.planner.network import Network
 from passes.planner.prefix_sums import PrefixSums
@@ -47,7 +48,11 @@ class Workload:
         self.whole = whole_costs(graph, settings, self.network.replicas[-1], timings)
         once = [name for index in self.whole.seconds for name in graph.ops[index].outputs]
         self._add_up_seconds(graph, timings)
-        self._follow_values(kernels, {**kernels.sizes, **dict.fromkeys(once, 0)}, late)
+        tapes = {
+            _tape_of(op): tape_elements(op, kernels.shapes) * Type("float32").item_bytes
+            for op in regions_in(graph)
+        }
+        self._follow_values(kernels, {**kernels.sizes, **tapes, **dict.fromkeys(once, 0)}, late)
         self._hold_state(graph, kernels.sizes, timings)
 
     def _add_up_seconds(self, graph: Program, timings: Timings) -> None:
@@ -95,6 +100,8 @@ class Workload:
             self.scratch[segment] = max(self.scratch[segment], working)
             if op.role == FORWARD:
                 made.update(fresh)
+                if op.type == REGION:
+                    kept[_tape_of(op)].add(segment)
                 if next(copied):
                     stands_for.update(dict.fromkeys(fresh, reads))
                 else:
@@ -122,6 +129,8 @@ class Workload:
             if op.role == FORWARD:
                 runs[-1] += sum(sizes[name] for name in op.outputs if name in kept)
                 runs_of[segment].add(len(runs) - 1)
+                if op.type == REGION:  # which is never run again
+                    saved[_tape_of(op)].add(segment)
                 for name in (*op.inputs, *op.outputs):
                     if name in feeds or (name in checkpoints and name in op.outputs):
                         saved[name].add(segment)
@@ -172,6 +181,10 @@ class Workload:
         if self.settings.recompute:
             size += min(max(self._remade[start:end]), self.kept.within(start, end))
         return size
+
+
+def _tape_of(region: Op) -> str:
+    return f"{region.outputs[0]}@TAPE"
 
 
 def _locate(graph: Program, segments: Segments, late: set[str]) -> dict[int, int]:

@@ -37,6 +37,7 @@ class Operators:
             op.key: op for op in (*graph.startup, *graph.ops[::-1]) if op.key is not None
         }
         self.zeros: set[Term] = set()
+        self.state = graph.state
         self.named_by: dict[Term, tuple[Op, int]] = {}  # what rules made of results, for messages
         # While training, what these ops return does not depend on the running statistics.
         norms = [op for op in graph.ops if _is_batch_norm(op)]
@@ -80,6 +81,8 @@ class Operators:
             return [terms.apply(UnknownOp(op.type, attrs, n), operands, depends) for n in positions]
         if key in self.nonlinear:
             return [terms.apply((key, n), operands, depends | GRADIENT) for n in positions]
+        if op.role == BACKWARD and rule_of(op.type).fills and self.state.keys() >= {*op.inputs}:
+            operands = ()  # of a weight that the forward pass overwrites, it takes only the shape
         if op.role == BACKWARD:
             return [terms.apply_linear((key, n), operands) for n in positions]
         return [terms.apply((key, n), operands, depends) for n in positions]

@@ -83,3 +83,8 @@ def test_a_wheel_and_a_git_install_run_the_demo_from_another_folder(tmp_path):
         run(pip, "install", "--no-compile", source, folder=elsewhere)
         assert "matches one process" in run(program, "demo", "--steps", "3", folder=elsewhere)
         run(pip, "uninstall", "--yes", "paddle-pipeline-transpiler", folder=elsewhere)
+
+
+def test_the_detector_learns_to_find_its_boxes(tmp_path):
+    first, _ = run_ok([ROOT / "examples/train_detector.py"], 2, tmp_path)
+    assert float(re.findall(r"recall (\S+)", first.output)[-1]) > 0.9

@@ -86,8 +86,23 @@ def adamw(model):
 
 def each(batch, change):
     if isinstance(batch, dict):
-        return {key: change(array) for key, array in batch.items()}
-    return tuple(map(change, batch))
+        return {key: each(item, change) for key, item in batch.items()}
+    if isinstance(batch, list | tuple):
+        return type(batch)(each(item, change) for item in batch)
+    return change(batch)
+
+
+def share_of(batch, replica, replicas):
+    """A list within a batch has an item for each row."""
+
+    def part(item):
+        if isinstance(item, list):
+            return [item[row] for row in np.array_split(range(len(item)), replicas)[replica]]
+        return np.array_split(item, replicas)[replica]
+
+    if isinstance(batch, dict):
+        return {key: part(item) for key, item in batch.items()}
+    return tuple(map(part, batch))
 
 
 def eager_result(model, batch):
@@ -146,6 +161,7 @@ def assert_trains_as_eager(
     wanted = run(reference, its_optimizer, lambda b: eager_step(reference, its_optimizer, b, loss))
     weights = weights_of(reference)
     reference.eval()
+    evaluated = float(eager_loss(reference, batch(1), loss))
 
     model, own_optimizer = built(make, optimizer)
     options = {
@@ -158,11 +174,10 @@ def assert_trains_as_eager(
     losses = run(
         model,
         own_optimizer,
-        lambda b: trainer.step(each(b, lambda a: np.array_split(a, replicas)[replica])),
+        lambda b: trainer.step(share_of(b, replica, replicas)),
     )
     if replicas == 1:
         np.testing.assert_allclose(losses, wanted, tolerance)
     assert_same_weights(transpiler.state_dict(trainer), weights, tolerance)
-    evaluated = float(eager_loss(reference, batch(1), loss))
     np.testing.assert_allclose(trainer.evaluate(batch(1)), evaluated, tolerance)
     return trainer, reference

@@ -23,7 +23,7 @@ def test_a_forward_error_keeps_its_type_and_gains_its_place(main):
     feed = batch()
     feed["y"][-1] = 99
     with pytest.raises(
-        IndexError, match=r"^In F of stage 2, micro-batch 1, at models.py:\d+: .*99"
+        IndexError, match=r"^In F of stage 2, micro-batch 1, at tests/support/models.py:\d+: .*99"
     ):
         run(main, feed)
 
@@ -33,7 +33,7 @@ def test_a_gradients_error_has_the_line_of_its_forward_op(main):
     line = test_a_gradients_error_has_the_line_of_its_forward_op.__code__.co_firstlineno + 1
     pipelined().minimize(root.mean())
     start()
-    place = f"^In BW of stage 1, micro-batch 0, at test_step_errors.py:{line}: .*NAN or INF"
+    place = f"^In BW of stage 1, micro-batch 0, at .*test_step_errors.py:{line}: .*NAN or INF"
     with flags_set({"FLAGS_check_nan_inf": True}), pytest.raises(RuntimeError, match=place):
         run(main, {"x": batch()["x"]})
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,21 @@ def beside_static(workload: Workload, steps: int) -> dict[str, Any]:
     return times
 
 
-def planned_llama(workload: Workload, steps: int, schedule: str, chunks: int) -> dict[str, Any]:
+def _capped_on_the_host(model: Any, batch: Any) -> Any:
+    loss = model(*batch)
+    return loss if loss.numpy() < 100 else loss.log()
+
+
+def planned_llama(
+    workload: Workload,
+    steps: int,
+    schedule: str,
+    chunks: int,
+    eager: Sequence[str] = (),
+    on_host: bool = False,
+) -> dict[str, Any]:
     fleet.init(is_collective=True)
+    idle = resident_bytes("VmRSS")
     model, batch = paddle_llama.Llama(workload), workload.batch()
     trainer = transpiler.parallelize(
         model,
@@ -60,8 +74,10 @@ def planned_llama(workload: Workload, steps: int, schedule: str, chunks: int) ->
         pipeline_degree=fleet.worker_num(),
         schedule_mode=schedule,
         chunks=chunks,
+        eager=eager,
+        loss=_capped_on_the_host if on_host else None,
     )
-    return time_steps(lambda: trainer.step(batch), steps)
+    return time_steps(lambda: trainer.step(batch), steps) | {"peak": resident_bytes("VmHWM") - idle}
 
 
 def split_llama(workload: Workload, steps: int) -> dict[str, Any]:

@@ -1,15 +1,29 @@
-"""A script for `transpiler check`: Llama 2, 7B or 70B, which never gets its weights."""
+"""A script for `transpiler check`: Llama 2, 7B or 70B, which never gets its weights.
+
+A second argument gives each block an eager region.
+"""
 
 import sys
+from typing import Any
 
 import numpy as np
 import paddle
 
 import transpiler
-from examples.llama import Config, Llama
+from examples.llama import MLP, Config, Llama
 
 SIZES = {"7B": (Config(), 1), "70B": (Config(32000, 8192, 28672, 80, 64, 8), 8)}
 config, tensor_degree = SIZES[sys.argv[1]]
+
+
+def checked(layer: Any, x: Any, forward: Any = MLP.forward) -> Any:
+    if paddle.isnan(x).any():
+        raise ValueError("The block was given NaN.")
+    return forward(layer, x)
+
+
+if sys.argv[2:]:
+    setattr(MLP, "forward", checked)  # noqa: B010
 with paddle.LazyGuard():
     model = Llama(config)
 clip = paddle.nn.ClipGradByGlobalNorm(1.0)

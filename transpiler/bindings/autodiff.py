@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from passes.errors import TranspileError
 from transpiler.bindings import pir
 from transpiler.bindings.patching import Patch, Plain, applied
 
@@ -30,15 +31,31 @@ class AutodiffTrace:
     trained: list[pir.Value] = field(default_factory=list)  # by any of the optimizers, if known
     zeroed: Collection[str] = ()  # the parameters that get zeros if the loss gives no gradient
     idle: set[str] = field(default_factory=set)  # those that have got them
+    latest: pir.Operation | None = None  # whose gradient was asked for last
+
+
+class Undifferentiable(Exception):
+    """Its cause is Paddle's error."""
+
+    callstack: Sequence[str] = ()  # of the op that autodiff had come to
+
+
+def whole_vjp(_: Any, plain: Plain, op: pir.Operation, *args: Any) -> Any:
+    """Paddle's second derivative of `constant * x` leaves out a term, unless it is given zeros."""
+    if op.name() != "pd_op.multiply_grad" or op.result(0).initialized():
+        return plain(op, *args)
+    inputs, outputs, gradients, stops = args
+    zeros = pir.full_like(op.operand_source(0), 0.0)
+    return plain(op, inputs, outputs, [[zeros], *gradients[1:]], stops)
 
 
 def _watch_vjp(
     seen: AutodiffTrace, plain: Plain, op: pir.Operation, inputs: Any, *rest: Any
 ) -> Any:
     if op.get_parent_block() != seen.block:
-        return plain(op, inputs, *rest)
-    before = seen.block.back().id()
-    gradients = plain(op, inputs, *rest)
+        return whole_vjp(seen, plain, op, inputs, *rest)
+    before, seen.latest = seen.block.back().id(), op
+    gradients = whole_vjp(seen, plain, op, inputs, *rest)
     seen.spans.append((before, seen.block.back().id(), op.id()))
     # Operands such as indices have no place among the gradients.
     if len(inputs) > len(gradients) and not op.num_regions() and op.name().startswith("pd_op."):
@@ -58,7 +75,16 @@ def _watch_grad(
     """The first optimizer to ask has the gradients built for all of them."""
     if seen.last_backward < 0:
         wanted, taken = seen.trained or inputs, set()
-        for parameter, gradient in zip(wanted, plain(outputs, wanted, *args, **kwargs)):
+        try:
+            gradients = plain(outputs, wanted, *args, **kwargs)
+        except TranspileError:
+            raise
+        except Exception as error:
+            failure = Undifferentiable(str(error))
+            if seen.latest and seen.latest.has_attr("op_callstack"):
+                failure.callstack = seen.latest.callstack
+            raise failure from error
+        for parameter, gradient in zip(wanted, gradients):
             if gradient is None and parameter.name in seen.zeroed:
                 gradient = pir.full_like(parameter, 0.0)
                 seen.gradient_of[pir.identity(gradient)] = pir.identity(parameter)

@@ -19,8 +19,20 @@ _ONE_OP = [f"paddle.nn.initializer.{n}" for n in "constant uniform normal xavier
 PROBES = "_transpiler_hook_probes"
 
 
+_tracers: list[Any] = []  # Paddle's, of the dynamic mode that was left last
+
+
 def static_mode() -> contextlib.AbstractContextManager[None]:
+    if (tracer := framework._dygraph_tracer()) is not None:
+        _tracers[:] = [tracer]
     return framework._dygraph_guard(None)
+
+
+@contextlib.contextmanager
+def dynamic_mode() -> Iterator[None]:
+    """Within `static_mode`."""
+    with framework._dygraph_guard(_tracers[0]), _as_plain_python(), not_translating():
+        yield
 
 
 @contextlib.contextmanager
@@ -35,11 +47,18 @@ def building() -> Iterator[None]:
 @contextlib.contextmanager
 def tracing_mode(as_value: Any) -> Iterator[None]:
     """Paddle's ops then take eager tensors, and `as_value` gives the value for each."""
-    translator = ProgramTranslator()  # what `to_static` decorates is to run as plain Python
+    casting = paddle.pir.core.static_op_arg_cast_guard(as_value)
+    with _as_plain_python(), to_static_mode_guard(True), casting:
+        yield
+
+
+@contextlib.contextmanager
+def _as_plain_python() -> Iterator[None]:
+    """For what `to_static` decorates."""
+    translator = ProgramTranslator()
     translates, translator.enable_to_static = translator.enable_to_static, False
     try:
-        with to_static_mode_guard(True), paddle.pir.core.static_op_arg_cast_guard(as_value):
-            yield
+        yield
     finally:
         translator.enable_to_static = translates
 

@@ -32,6 +32,15 @@ _BY_ELEMENT = frozenset(
 )
 
 
+class Absent(TranspileError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"This rank does not hold all of `{name}`. Use it inside "
+            "`with trainer.gathered():`, which every rank enters."
+        )
+        self.name = name
+
+
 def on_op(name: str, plain: Plain, /, *args: Any, **kwargs: Any) -> Any:
     if paddle.base.framework.in_dygraph_mode():
         return on_method(name, plain, *args, **kwargs)
@@ -81,10 +90,7 @@ def _refuse_absent(things: Iterable[Any], but: Any = None) -> None:
         if isinstance(thing, list | tuple | dict):
             _refuse_absent(thing.values() if isinstance(thing, dict) else thing)
         elif thing is not but and (absence := absence_of(thing)):
-            raise TranspileError(
-                f"This rank does not hold all of `{absence.name}`. Use it inside "
-                "`with trainer.gathered():`, which every rank enters."
-            )
+            raise Absent(absence.name)
 
 
 _TENSOR = "paddle.Tensor"

@@ -15,7 +15,7 @@ import paddle
 from paddle.base import core
 
 from passes.ir import Type
-from transpiler.bindings import pir
+from transpiler.bindings import pir, tensors
 from transpiler.bindings.tensors import Tensor
 
 # Paddle's own, whatever is patched later.
@@ -109,17 +109,34 @@ def hide(
 
 
 @contextlib.contextmanager
-def with_any_data(tensor: Any) -> Iterator[None]:
-    """Lends zeros to a tensor that has no memory."""
-    if has_data(tensor):
-        yield
-        return
-    zeros = paddle.zeros(tensor.shape, tensor.dtype)
-    dense_of(tensor)._share_data_nocheck_with(dense_of(zeros))
+def lent(tensor: Any, dense: Tensor) -> Iterator[None]:
+    """Gives a tensor this memory for the length of a block, whether it has its own or not."""
+    own = dense_of(tensor)
+    kept = tensors.alias_of(own)
+    own._share_data_nocheck_with(dense)
     try:
         yield
     finally:
-        dense_of(tensor)._clear()
+        own._share_data_nocheck_with(kept)
+
+
+def viewing(dense: Tensor) -> Any:
+    """A new eager tensor in that memory."""
+    tensor = core.eager.Tensor()
+    dense_of(tensor)._share_data_nocheck_with(dense)
+    return tensor
+
+
+def plain_dense(tensor: Any, place: Any) -> Tensor:
+    """An eager tensor's contents as an executor on that place takes them. It may be no copy."""
+    if not _is_dense(tensor):  # the gradient of a table with `sparse=True`
+        rows, values = paddle.to_tensor(tensor.rows()), paddle.to_tensor(tensor.numpy())
+        tensor = paddle.scatter_nd(rows.unsqueeze(1), values, tensor.shape)
+    if not tensor.size:
+        return tensors.from_array(tensor.numpy(), place)
+    if not is_plain(tensor, place):
+        tensor = _detach(tensor).contiguous().clone()._copy_to(place, True)
+    return tensors.alias_of(dense_of(tensor))
 
 
 def absence_of(thing: Any) -> Absence | None:

@@ -74,15 +74,35 @@ def _wrapped(owner: Any, name: str, handler: Callable[..., Any], context: tuple[
     return staticmethod(patched) if isinstance(replaced, staticmethod) else patched
 
 
+Lift = Callable[[], contextlib.AbstractContextManager[None]]
+
+
 @contextlib.contextmanager
-def applied(patches: Iterable[Patch], context: Any) -> Iterator[None]:
-    """For the length of a block."""
-    with contextlib.ExitStack() as undo:
+def applied(patches: Iterable[Patch], context: Any) -> Iterator[Lift]:
+    """For the length of a block. What it gives lifts them again, for an inner one."""
+    changes: list[tuple[Any, str, Any, Any]] = []
+
+    def undo() -> None:
+        for owner, name, old, _ in reversed(changes):
+            if old is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, old)
+
+    @contextlib.contextmanager
+    def lifted() -> Iterator[None]:
+        undo()
+        try:
+            yield
+        finally:
+            for owner, name, _, new in changes:
+                setattr(owner, name, new)
+
+    try:
         for owner, name, new in (each for patch in patches for each in patch.replacements(context)):
             old = vars(owner).get(name, _ABSENT)
             setattr(owner, name, new)
-            if old is _ABSENT:
-                undo.callback(delattr, owner, name)
-            else:
-                undo.callback(setattr, owner, name, old)
-        yield
+            changes.append((owner, name, old, new))
+        yield lifted
+    finally:
+        undo()

@@ -215,13 +215,24 @@ def declare_state(name: str, type: Type, is_parameter: bool) -> Value:
         pir.set_insertion_point(point)
 
 
+def placeholder(type: Type) -> Value:
+    """A value that only has a type, for a block that is never run."""
+    value = ops.empty([1] * len(type.shape), data_type(type.dtype), core.Place())
+    set_shape(value, type.shape)
+    return value
+
+
+def current_block() -> Any:
+    return pir.get_current_insertion_point().block()
+
+
 def push_for_backward(values: Sequence[Value]) -> None:
     """At the end of a `pylayer` op's forward block."""
-    pir.build_pipe_for_pylayer(pir.get_current_insertion_point().block(), list(values))
+    pir.build_pipe_for_pylayer(current_block(), list(values))
 
 
 def pop_in_backward() -> list[Value]:
-    ops = pir.get_current_insertion_point().block().ops
+    ops = current_block().ops
     pops = (op.as_tuple_pop_op() for op in ops if op.name() == "cf.tuple_pop")
     return [value for pop in pops for value in pop.pop_all_values()]
 

@@ -22,7 +22,7 @@ from passes.planner.plan import fitting_choice, plan_of
 from passes.planner.saved import FORMAT
 from transpiler import files
 from transpiler.cli import script
-from transpiler.cli.plan_notes import notes_on
+from transpiler.cli.plan_notes import notes_on, regions_of
 from transpiler.cli.search import show_layouts
 from transpiler.cluster.resources import thread_settings
 from transpiler.pictures import chrome_trace, draw_svg, draw_terminal
@@ -160,6 +160,7 @@ def _as_json(planner: Planner, expected: Forecast) -> dict[str, object]:
         "peak_bytes": expected.peak_bytes,
         "idle_share": expected.idle_share,
         "measured": planner.timings.measured,
+        "eager": regions_of(planner),
         **(
             {"tensor": as_json(planner.graph, planner.tensors)} if planner.tensors.parts > 1 else {}
         ),

@@ -1,13 +1,17 @@
 """What `transpiler plan` says below its figures."""
 
+from typing import Any
+
 from passes.analysis.sharding.summary import summary_lines
 from passes.analysis.symbols import ASSUMED_SIZE
 from passes.hardware import CPU, H100
 from passes.ir import Program
+from passes.ops.eager import REGION
 from passes.planner.advice import format_bytes, format_seconds
 from passes.planner.choose import Planner
 from passes.planner.forecast import Forecast
 from passes.settings import Settings
+from passes.words import plural
 
 _RATES = {
     CPU: "for one CPU core",
@@ -26,6 +30,21 @@ def basis(graph: Program, settings: Settings, measured: bool = False) -> list[st
     return notes
 
 
+def regions_of(planner: Planner) -> list[dict[str, Any]]:
+    graph = planner.graph
+    return [
+        {
+            "source": op.source,
+            "sublayer": op.sublayer,
+            "cause": op.attrs["cause"],
+            "weights": [name for name in op.inputs if name in graph.state],
+            "pipelined": index not in planner.work.whole.seconds,
+        }
+        for index, op in enumerate(graph.ops)
+        if op.type == REGION
+    ]
+
+
 def notes_on(planner: Planner, expected: Forecast) -> list[str]:
     graph, settings, measured = planner.graph, planner.settings, planner.timings.measured
     notes = ["Stage times and sends are for one micro-batch, forward and backward."]
@@ -35,6 +54,14 @@ def notes_on(planner: Planner, expected: Forecast) -> list[str]:
             f"{len(planner.work.whole.seconds)} ops on all rows. Ranks keep the activations of "
             "every micro-batch until then."
         )
+    notes += [
+        f"Eager region at {each['source']}"
+        + (f" in {each['sublayer']}" if each["sublayer"] else "")
+        + f", with {len(each['weights'])} {plural('weight', len(each['weights']))}, "
+        + ("pipelined" if each["pipelined"] else "once a step on all rows")
+        + f": {each['cause']}."
+        for each in regions_of(planner)
+    ]
     notes += basis(graph, settings, measured)
     if not measured and not settings.rates.is_accelerator:
         notes.append("--profile measures the times on this machine.")

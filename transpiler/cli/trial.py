@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from passes.errors import TranspileError
+from passes.ops.eager import REGION
 from passes.settings import AmpConfigs, GradientMergeConfigs
 from transpiler.bindings import eager, eager_memory, steady_draws, tensors
 from transpiler.bindings.arrays import widened
@@ -155,7 +156,7 @@ def _refuse_draws(traced: Traced) -> None:
     graph = traced.pipeline.imported.graph
     holders = {op.forward for op in graph.inner}
     for op in (*graph.ops, *graph.inner):
-        if op.random and op.type not in steady_draws.STEADY and op.key not in holders:
+        if op.random and op.type not in (*steady_draws.STEADY, REGION) and op.key not in holders:
             raise TranspileError(
                 f"`{op.type}` draws other numbers in a pipeline than in plain Paddle, so --run "
                 "cannot compare the two. Turn it off for this check.",

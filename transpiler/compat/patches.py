@@ -8,6 +8,8 @@ from transpiler.compat import clones, executor_run, idioms, plain_training
 from transpiler.compat import paddle_calls as calls
 from transpiler.config.graph_values import assign_configs
 from transpiler.tracing import eager_ops, python_state
+from transpiler.tracing.regions import calls as region_calls
+from transpiler.tracing.regions import watching
 
 _EXECUTOR, _PROGRAM = "paddle.static.Executor", "paddle.pir.Program"
 # The public calls look these modules' functions up each time, so earlier imports are covered too.
@@ -52,6 +54,8 @@ PATCHES = {
     "From the import on": AT_IMPORT,
     "During `minimize`": autodiff.PATCHES,
     "While `parallelize` traces a Layer": (*eager_ops.PATCHES, *python_state.PATCHES),
+    "While it looks for eager regions, and while the rest of a function runs": region_calls.PATCHES,
+    "While it rehearses an eager region": watching.PATCHES,
     "From the first `parallelize` on": eager_access.FOR_GRADIENTS,
     "From then on, with several ranks or 16-bit weights": eager_access.FOR_CONTENTS,
     "While `dump`, `check` or `plan` runs a script": UNDER_THE_CLI,

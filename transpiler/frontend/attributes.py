@@ -5,8 +5,10 @@ import functools
 import os
 import re
 import string
+import sys
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import paddle
@@ -75,7 +77,16 @@ def _users_frame(line: str) -> str | None:
         (*_LIBRARIES, contextlib.__file__, "<frozen", "<decorator")
     ):
         return None
-    return f"{os.path.basename(frame[1])}:{frame[2]}"
+    return f"{short_path(frame[1])}:{frame[2]}"
+
+
+@functools.cache
+def short_path(file: str) -> str:
+    """From the folder that Python imports it from, since many libraries have a `modeling.py`."""
+    path = PurePath(os.path.abspath(file))
+    roots = set(map(PurePath, map(os.path.abspath, sys.path)))
+    root = next((parent for parent in path.parents if parent in roots), path.parent)
+    return path.relative_to(root).as_posix()
 
 
 def is_random(type: str, attrs: Mapping[str, Any]) -> bool:

@@ -11,10 +11,12 @@ from typing import Any
 
 from passes.errors import TranspileError
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, State, Trait, Type
+from passes.ops.eager import REGION
 from passes.sharding import OWN, Sharding
 from transpiler.bindings import guards, pir
 from transpiler.frontend.attributes import is_random, part_of, plain_attributes, source_line
 from transpiler.frontend.blocks import look_inside
+from transpiler.frontend.eager_regions import as_region, as_region_gradient, note_on
 from transpiler.frontend.originals import Original
 
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
@@ -125,6 +127,7 @@ class Importer:
         self, op: pir.Operation, raw: dict[str, Any], role: str, forward: int | None
     ) -> None:
         original, attrs = Original(op), plain_attributes(raw)
+        note = note_on(op if forward is None else self.originals[forward].op)
         type = op.name().removeprefix("pd_op.")
         slots = self._collect_operands(op, original, attrs)
         stacks = self._collect_captures(op, original) if op.num_regions() else []
@@ -147,7 +150,7 @@ class Importer:
 
         key = self.keys[op.id()] = len(self.originals)
         self.originals.append(original)
-        outputs = self._name_outputs(type, original, inputs, role)
+        outputs = self._name_outputs(REGION if note else type, original, inputs, role)
         if role == FORWARD:
             made = zip(original.outputs, outputs)
             self._read_by[key] = {pir.identity(v): n for v, n in made if v is not None} | read
@@ -158,8 +161,14 @@ class Importer:
         if role == FORWARD:
             marks["part_of"] = part_of(raw.get("op_callstack", ()))
             marks["no_gradient"] = _without_gradient(op, slots)
-        self.ops.append(Op(type, inputs, outputs, attrs, role, None, stage, None, *origin, **marks))
-        if op.num_regions() and (role == FORWARD or type == "pylayer"):
+        made_op = Op(type, inputs, outputs, attrs, role, None, stage, None, *origin, **marks)
+        has_blocks = op.num_regions() and (role == FORWARD or type == "pylayer")
+        if note and role == FORWARD:
+            made_op, has_blocks = as_region(made_op, note), note.has_evidence
+        elif note:
+            made_op, has_blocks = as_region_gradient(made_op, op, note), False
+        self.ops.append(made_op)
+        if has_blocks:
             for number, block in enumerate(op.blocks()):
                 self._read_block(block, original.inputs, key, f"{self.prefix}{key}.{number}/")
 
@@ -285,7 +294,7 @@ class Importer:
             else:
                 of = self.names.get(self.gradient_of.get(known, -1))
                 if type == "add_n" and role == BACKWARD:
-                    of = self.primals.get(inputs[0], of)
+                    of = next(filter(None, map(self.primals.get, inputs)), of)
                 name = self._fresh(f"{of}@GRAD", ".") if of else f"{stem}.tmp_{position}"
                 if of:
                     self.primals[name] = of

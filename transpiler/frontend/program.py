@@ -37,6 +37,10 @@ from transpiler.frontend.side_losses import read_copies, with_side_losses
 AS_READ = "import"  # stands for the graph before the first pass
 
 
+class NoGradient(TranspileError):
+    """Paddle's autodiff has failed, rather than the optimizer."""
+
+
 @dataclass
 class ImportedProgram:
     """The imported graph, and its ties to Paddle."""
@@ -145,10 +149,13 @@ def import_program(
                 raise TranspileError(f"{message} {WAY_OUT}") from error
             if isinstance(error, TranspileError):
                 raise
-            raise TranspileError(
+            is_autodiffs = isinstance(error, autodiff.Undifferentiable)
+            cause = (is_autodiffs and error.__cause__) or error
+            raise (NoGradient if is_autodiffs else TranspileError)(
                 f"Paddle's own {kinds}.minimize fails on this program, with or "
-                f"without a pipeline: {type(error).__name__}: {error}"
-            ) from error
+                f"without a pipeline: {type(cause).__name__}: {cause}",
+                source_line(getattr(error, "callstack", ())),
+            ) from cause
         if len(trace.gradients) == len(trace.idle):
             raise TranspileError(
                 "The loss depends on no trainable parameter, so there is nothing to learn. "

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 import paddle
 
 from transpiler.bindings import autodiff, pir
+from transpiler.frontend.eager_regions import note_on
 
 _PY_LAYER, _PUSH, _POP = "pd_op.pylayer", "cf.tuple_push", "cf.tuple_pop"
 
@@ -23,7 +24,8 @@ def with_side_losses(loss: pir.Value, copies: pir.Mapping) -> pir.Value:
     if not any(op.name() == _PY_LAYER for op in ops):
         return loss
     for layer in _differentiated(ops, loss):
-        if layer.name() == _PY_LAYER and (unread := _unread_operands(layer)):
+        is_users = layer.name() == _PY_LAYER and not note_on(layer)
+        if is_users and (unread := _unread_operands(layer)):
             for term in _terms(layer, unread, copies):
                 nothing = pir.ops.subtract(term, _detached(term))
                 loss = pir.ops.add(loss, pir.ops.cast(nothing, loss.dtype))

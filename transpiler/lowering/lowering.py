@@ -10,6 +10,7 @@ import paddle
 
 from passes.ir import OPAQUE, Op, Program, Trait, Type
 from passes.mesh import FIRST, Axes
+from passes.ops.eager import EAGER
 from passes.ops.nn import batch_sum_attrs
 from passes.ops.registry import is_gradient
 from passes.sharding import UNSHARDED, Shard, Sharding
@@ -101,7 +102,7 @@ class Lowering:
         """The inputs whose contents the ops need. Of the others they need only the shape."""
         names: set[str] = set()
         for op in ops:
-            is_rebuilt = op.type in attention.FORMS or Trait.SYNCHRONISED in op.traits
+            is_rebuilt = op.type in (*attention.FORMS, *EAGER) or Trait.SYNCHRONISED in op.traits
             if op.key is None or is_rebuilt or not is_gradient(op.type) or self._widens(op):
                 names.update(op.inputs)
             else:

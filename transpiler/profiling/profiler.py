@@ -11,6 +11,7 @@ from passes.errors import TranspileError
 from passes.hardware import nearest
 from passes.layout import Layout
 from passes.mesh import Mesh
+from passes.ops.eager import regions_in
 from passes.planner.calibration import calibrated, even_slices
 from passes.planner.choose import Choice, Planner
 from passes.planner.plan import fitting_choice
@@ -32,6 +33,12 @@ def profile(
     imported: ImportedProgram, mesh: Mesh, report: Callable[[str], None] = lambda _: None
 ) -> tuple[Planner, Choice]:
     """Thin slices tell where the time goes. The chosen stages then tell what they really take."""
+    if regions := regions_in(imported.graph):
+        raise TranspileError(
+            "--profile times ops on made-up values, which an eager region may not take. Leave it "
+            "out, or time real steps with last_step.",
+            regions[0].source,
+        )
     device = accelerator().name
     hardware = imported.settings.hardware or nearest(device != "cpu")
     if hardware.is_accelerator == (device == "cpu"):

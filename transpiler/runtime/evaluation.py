@@ -9,6 +9,7 @@ from passes.analysis.dataflow import forward_ops
 from passes.errors import TranspileError
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
+from transpiler.runtime.eager_code import EagerCode
 from transpiler.runtime.handshake import check_same_program
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.rings import aborting_on_error
@@ -33,7 +34,9 @@ class Evaluation:
         self._available = {*computed, *graph.feeds, *state}
 
     @running(_TASK)
-    def _run(self, feed: Any, fetch_list: Sequence[Any]) -> list[np.ndarray | None]:
+    def _run(
+        self, feed: Any, fetch_list: Sequence[Any], eager: EagerCode | None = None
+    ) -> list[np.ndarray | None]:
         """The ranks of a replica may fetch different values, so each computes for all."""
         pipeline, ranks = self._pipeline, self._pipeline.here.own_replica
         pipeline.here.started_scope("a for_test program")
@@ -42,7 +45,7 @@ class Evaluation:
             lists.own = pipeline.id, wanted
         check_same_program(ranks, [program for program, _ in lists.all])
         names = sorted({name for _, each in lists.all for name in each})
-        arrays = run_step(pipeline, feed, lambda: names, frozenset(names))
+        arrays = run_step(pipeline, feed, lambda: names, frozenset(names), eager)
         own = {name: array for name, array in zip(names, arrays) if array is not None}
         with aborting_on_error():
             shares = session.current().channels.gather_arrays(ranks, "its results", own, _TASK)

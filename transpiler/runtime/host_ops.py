@@ -16,6 +16,7 @@ from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
 from transpiler.devices.base import orders_transfers
+from transpiler.runtime.eager_code import EagerCode
 from transpiler.runtime.row_parts import ALL_ROWS, RowParts, cut_rows
 
 
@@ -33,6 +34,7 @@ class StepContext:
     replica_rows: tuple[int, ...] = ()
     rows: tuple[int, int, int] = (0, 0, 0)  # the micro-batch's start and stop, and the batch's rows
     micro_batch: int = 0
+    eager: EagerCode | None = None
     task: str = ""  # for messages about who waited for whom
     # Micro-batches with equal `shapes` send the same shapes along the `steady` edges.
     shapes: Hashable = None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from passes.errors import TranspileError
 from passes.ir import Op, Type
+from passes.ops.eager import EAGER
 from passes.sections import Section, SectionKey
 from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.executor import Scope
@@ -176,6 +177,10 @@ class Interpreter:
             shape_readers = self._shape_readers.get(name, ())
             if readers or shape_readers or unit.on_host or name in self.state:
                 outputs.append(Output(name, readers, shape_readers))
+        if unit.ops[0].type in EAGER:
+            return Instruction(
+                unit, unit.reads, tuple(outputs), functools.partial(self._eager, unit)
+            )
         if unit.on_host:
             (op,) = unit.ops
             perform = functools.partial(self.host.perform, op)
@@ -195,6 +200,17 @@ class Interpreter:
             return results
 
         return Instruction(unit, inputs, tuple(outputs), compute)
+
+    def _eager(self, unit: Unit, given: list[Tensor]) -> list[Tensor]:
+        (op,), context, start = unit.ops, self.host.context, time.perf_counter()
+        assert context.eager is not None
+        by_name, types = dict(zip(unit.reads, given)), self.lowering.types
+        self.host.drain()  # its Python may read values
+        inputs, results = [by_name[n] for n in op.inputs], [types[n] for n in op.outputs]
+        found = context.eager.run(op, inputs, results, context.micro_batch)
+        self.device.after_section()
+        self.busy_seconds += time.perf_counter() - start
+        return found
 
     def _executable(
         self, key: object, lowering: Lowering, block: Block, among: int = 1

@@ -39,6 +39,8 @@ class RankLayout(Report):
     parameters: dict[str, tuple[int, ...]] = field(default_factory=dict, kw_only=True, repr=False)
     # The keys of the whole model's parameters that ops use once a step, on all rows.
     whole_batch: list[str] = field(default_factory=list, kw_only=True, repr=False)
+    # And of those that eager regions use.
+    eager: list[str] = field(default_factory=list, kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ def layout(main: Any) -> RankLayout:
     names = (name for name, state in program.state.items() if state.kind == "parameter")
     held = {name: here.types[name].shape for name in names if here.holds(name)}
     stages = program.stages_on(here.at.pipeline)
-    whole = unpipelined.keys_of(pipeline)
-    return RankLayout(here.at.data, stages, pipeline.mesh.data, parameters=held, whole_batch=whole)
+    keys = unpipelined.keys_of(pipeline)
+    return RankLayout(here.at.data, stages, pipeline.mesh.data, parameters=held, **keys)
 
 
 def last_step(main: Any) -> StepReport:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from passes.compile import Compiled
 from transpiler.cluster import session
 from transpiler.comm.group import Group
+from transpiler.runtime.eager_code import StepStopped
 
 
 def open_rings(compiled: Compiled, ranks: Sequence[int]) -> dict[int, Group]:
@@ -26,6 +27,8 @@ def aborting_on_error() -> Iterator[None]:
     """Tells the peers of an error in the middle of a step, so that they do not wait."""
     try:
         yield
+    except StepStopped:
+        raise
     except BaseException as error:
         session.current().channels.abort(f"{type(error).__name__}: {error}")
         raise

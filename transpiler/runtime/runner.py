@@ -18,6 +18,7 @@ from passes.sections import AFTER_TASKS, Section, SectionKey
 from passes.sharding import Sharding
 from transpiler.bindings import tensors
 from transpiler.bindings.executor import ops_in_order
+from transpiler.runtime.eager_code import EagerCode
 from transpiler.runtime.fetches import join
 from transpiler.runtime.given import Given
 from transpiler.runtime.handshake import Batch
@@ -36,6 +37,7 @@ class Step:
     shared_seed: int = 0
     seed: int | None = None  # the first tensor rank's, if that is another rank
     program_id: Hashable = None  # equal on ranks that run the same compiled program
+    eager: EagerCode | None = None
 
 
 class Runner:
@@ -72,7 +74,7 @@ class Runner:
         context, generator = self.interpreter.host.context, self.device.get_rng_state()
         context.seed = self.device.initial_seed() if step.seed is None else step.seed
         context.replica_rows = step.batch.replica_rows
-        context.shared_seed, context.step = step.shared_seed, step.number
+        context.shared_seed, context.step, context.eager = step.shared_seed, step.number, step.eager
         self.interpreter.given = functools.partial(given.tensor, 0)
         self._batch, self._program_id = step.batch, step.program_id
         self.interpreter.host.arrivals.clear()
@@ -88,6 +90,7 @@ class Runner:
                 self._run_sections(frames, keep)
         finally:
             self.device.set_rng_state(generator)
+            context.eager = None
         self.interpreter.host.drain()
         self.interpreter.given = self.interpreter.values.__getitem__  # lets go of the feed
         found = {name: self._fetch(name, each, step, frames) for name, each in sources.items()}
@@ -122,6 +125,9 @@ class Runner:
             elif idle_frames:
                 self._run_idle(key, task, idle_frames[index])
         for section in AFTER_TASKS:
+            if section == Section.UPDATE and (eager := self.interpreter.host.context.eager):
+                self.interpreter.host.drain()
+                eager.before_update()
             has_rows = frames or self.compiled.phases.metrics.across_replicas
             if has_rows or section != Section.METRICS:
                 self._run(SectionKey(section), f"the step's {section}", keep)

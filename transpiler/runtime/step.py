@@ -16,6 +16,7 @@ from transpiler.cluster.all_gather import all_gather
 from transpiler.devices import accelerator
 from transpiler.lowering.lowering import Lowering
 from transpiler.runtime import freshness, handshake, unpipelined
+from transpiler.runtime.eager_code import EagerCode
 from transpiler.runtime.empty_replicas import borrow_means
 from transpiler.runtime.feeds import read_feed, warn_if_one_micro_batch
 from transpiler.runtime.interpreter import Backend
@@ -27,18 +28,34 @@ from transpiler.runtime.whole_steps import running
 
 @running("a training step")
 def train(
-    pipeline: Pipeline, feed: Any, fetch_list: Sequence[Any], scope: Scope, main: pir.Program
+    pipeline: Pipeline,
+    feed: Any,
+    fetch_list: Sequence[Any],
+    scope: Scope,
+    main: pir.Program,
+    eager: EagerCode | None = None,
 ) -> list[np.ndarray | None]:
     """`main` is the pipeline's main program, or a clone of it."""
     start, here = time.perf_counter(), pipeline.here
     here.started_scope("the main program")
     with interrupts.held_back(session.current().channels):
         fetched = run_step(
-            pipeline, feed, lambda: _checked_fetches(pipeline, fetch_list, scope, main)
+            pipeline, feed, lambda: _checked_fetches(pipeline, fetch_list, scope, main), eager=eager
         )
         here.reach(here.steps + 1)
     here.last_seconds = time.perf_counter() - start
     return fetched
+
+
+def has_updated(pipeline: Pipeline) -> bool:
+    """Whether the latest step was due for an update, and did not overflow."""
+    here = pipeline.here
+    assert here.last_runner is not None
+    overflow = here.last_runner.interpreter.values.get(
+        here.last_runner.program.scaling.found_inf or ""
+    )
+    is_due = here.steps % pipeline.settings.gradient_merge_configs.k_steps == 0
+    return is_due and (overflow is None or not tensors.to_array(overflow).any())
 
 
 def run_step(
@@ -46,6 +63,7 @@ def run_step(
     feed: Any,
     fetches: Callable[[], Sequence[str]],
     evaluated: Names | None = None,
+    eager: EagerCode | None = None,
 ) -> list[np.ndarray | None]:
     """Trains, or computes `evaluated` on this replica. None stands for what another rank has.
 
@@ -111,7 +129,7 @@ def run_step(
         # Negative step numbers keep an evaluation's draws apart from those of training.
         number = here.steps if trains else -here.evaluations
         seeds = hellos.all[0]["seed"], by_rank[here.tensor_ring[0]]["seed"]
-        step = Step(arrays, batch, number, *seeds, (pipeline.id, variant))
+        step = Step(arrays, batch, number, *seeds, (pipeline.id, variant), eager)
         asked = {name for hello in hellos.all for name in hello["fetches"]}
         shardings = {n: each for n in sorted(asked) if (each := runner.sharding_of(n)).is_sharded}
         found = runner.run(step, [*wanted, *shardings])

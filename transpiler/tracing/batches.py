@@ -15,6 +15,10 @@ class Input(NamedTuple):
     dtype: str
 
 
+def name_of(trail: nests.Trail) -> str:
+    return ("input_" if isinstance(trail[0], int) else "") + ".".join(map(str, trail))
+
+
 @dataclass(frozen=True)
 class ModelBatch:
     """An array is named by its key, or `input_0` by its position, and `a.b` further inside."""
@@ -22,6 +26,7 @@ class ModelBatch:
     arrays: dict[str, np.ndarray]
     inputs: dict[nests.Trail, Input]
     nest: Any  # with None for each array
+    sides: frozenset[str] = frozenset()  # the arrays that do not go by the batch's rows
 
     @classmethod
     def read(cls, batch: Any) -> "ModelBatch":
@@ -36,8 +41,7 @@ class ModelBatch:
             if not isinstance(leaf, np.ndarray | np.generic | paddle.Tensor):
                 return leaf
             array = leaf.numpy() if isinstance(leaf, paddle.Tensor) else np.asarray(leaf)
-            prefix = "input_" if isinstance(trail[0], int) else ""
-            name = prefix + ".".join(map(str, trail))
+            name = name_of(trail)
             if array.dtype.kind not in "biufc" or array.dtype.name in ("uint32", "uint64"):
                 raise FeedError(f"`{name}` is {array.dtype}, which Paddle lacks. Convert it.")
             arrays[name] = array
@@ -52,7 +56,7 @@ class ModelBatch:
     @property
     def form(self) -> tuple[Any, ...]:
         """Equal for batches that differ only in their arrays' sizes and contents."""
-        return self.inputs, nests.leaves(self.nest)
+        return self.inputs, self.sides, nests.leaves(self.nest)
 
     def holding(self, values: dict[str, Any]) -> Any:
         """The user's batch with these, by name, in the place of its arrays."""

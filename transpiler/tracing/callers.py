@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from transpiler.frontend.attributes import short_path
+
 _NOT_THE_USERS = frozenset(("paddle", "numpy", "transpiler", "passes", *sys.stdlib_module_names))
 
 
@@ -27,7 +29,8 @@ def is_users_class(kind: Any) -> bool:
 
 
 def is_users(frame: FrameType) -> bool:
-    return is_users_module(frame.f_globals.get("__name__") or "")
+    is_ours = frame.f_code.co_name == "_detour"  # which runs in a function of the user's
+    return not is_ours and is_users_module(frame.f_globals.get("__name__") or "")
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
@@ -36,5 +39,5 @@ def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | N
         frames = traceback.walk_stack(sys._getframe())
     for frame, line in frames:
         if is_users(frame):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+            return f"{short_path(frame.f_code.co_filename)}:{line}"
     return None

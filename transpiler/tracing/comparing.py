@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from passes.errors import TranspileError
 from transpiler.bindings import pir
 from transpiler.frontend.attributes import is_random, plain_attributes, source_line
+from transpiler.tracing.folding import SHAPES
 from transpiler.tracing.recording import VIEWS, Recording
+from transpiler.tracing.untraceable import Untraceable
 
-_SHAPES = ("pd_op.shape", "pd_op.shape64")
 _CONSTANTS = ("pd_op.full_int_array", "pd_op.full")
 _TAKES_MINUS_ONE = (
     "The function of Paddle's that this calls computes with a size that is free in a pipeline, and "
-    "would take it for -1. Write it out with simpler ops, using x.shape."
+    "would take it for -1"
 )
+_WRITE_IT_OUT = "Write it out with simpler ops, using x.shape."
 Described = Sequence[tuple[pir.Operation, dict[str, Any]]]  # ops with their attributes
 
 
@@ -62,7 +63,7 @@ class Digests:
         own = [(each.name(), plain_attributes(raw)) for each, raw in [(op, attrs), *inner]]
         digest = _hash(own, attrs.get("stop_gradient"), [self._digest(each) for each in operands])
         varies = any(is_random(name.removeprefix("pd_op."), plain) for name, plain in own) or (
-            op.name() not in _SHAPES and not self._varying.isdisjoint(map(pir.identity, operands))
+            op.name() not in SHAPES and not self._varying.isdisjoint(map(pir.identity, operands))
         )
         for index, result in enumerate(op.results()):
             self._of[pir.identity(result)] = digest + b"%d" % index
@@ -83,12 +84,12 @@ def check_overwrites(run: Recording, ops: Described, results: Iterable[Any]) -> 
                 continue
             later = (op for op in alias.all_used_ops() if op.id() > last_op)
             outlives = pir.identity(alias) in returned or pir.identity(alias) in run.state_names
-            if outlives or any(op.name() not in _SHAPES for op in later):
-                raise TranspileError(
+            if outlives or any(op.name() not in SHAPES for op in later):
+                raise Untraceable(
                     "This changes a tensor in place that shares its memory with another, as a "
-                    "slice or a reshape does, and the other is used afterwards. Assign to the "
-                    "whole tensor, as in x[i, j] = y, or clone() first.",
+                    "slice or a reshape does, and the other is used afterwards",
                     source,
+                    "Assign to the whole tensor, as in x[i, j] = y, or clone() first.",
                 )
     for op, attrs in ops:
         for result, operand in pir.overwritten_operands(op).items():
@@ -96,14 +97,14 @@ def check_overwrites(run: Recording, ops: Described, results: Iterable[Any]) -> 
             if op.result(result).stop_gradient or pir.identity(old) in run.state_names:
                 continue
             if any(user.id() > op.id() for user in old.all_used_ops()):
-                raise TranspileError(
-                    f"`{op.name()}` works in place, and a trace would lose its gradient. Use its "
-                    "result in place of its operand.",
+                raise Untraceable(
+                    f"`{op.name()}` works in place, and a trace would lose its gradient",
                     _line(attrs),
+                    "Use its result in place of its operand.",
                 )
 
 
-def check_free_sizes(free: Described, fixed: Described) -> None:
+def free_size_faults(free: Described, fixed: Described) -> Iterator[Untraceable]:
     """Paddle's own Python sees -1 for a free size, and may compute with it unawares.
 
     So what a line of Paddle's builds must have the constants and the shapes that it has in a trace
@@ -111,7 +112,7 @@ def check_free_sizes(free: Described, fixed: Described) -> None:
     """
     for op, attrs in free:
         if _asks_for_unknown_size(op):
-            raise TranspileError(_TAKES_MINUS_ONE, _line(attrs))
+            yield Untraceable(_TAKES_MINUS_ONE, _line(attrs), _WRITE_IT_OUT)
     known = defaultdict(set)
     for place, fact in _facts(fixed):
         known[place].add(fact)
@@ -121,7 +122,7 @@ def check_free_sizes(free: Described, fixed: Described) -> None:
             and _may_be_equal(shape, their_shape)
             for theirs, their_shape in known[place]
         ):
-            raise TranspileError(_TAKES_MINUS_ONE, source_line(place[1:]))
+            yield Untraceable(_TAKES_MINUS_ONE, source_line(place[1:]), _WRITE_IT_OUT)
 
 
 def _asks_for_unknown_size(op: pir.Operation) -> bool:

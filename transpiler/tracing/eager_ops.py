@@ -11,18 +11,23 @@ from typing import Any, NoReturn
 import numpy as np
 import paddle
 
-from transpiler.bindings import pir
+from transpiler.bindings import autodiff, pir
 from transpiler.bindings.patching import BuiltIns, Patch, Patches, Plain
-from transpiler.tracing import nests, py_layers, scalars
-from transpiler.tracing.callers import is_users
-from transpiler.tracing.recording import Recording
-from transpiler.tracing.sizes import ON_DATA, Number
+from transpiler.frontend.eager_regions import note_on
+from transpiler.tracing import folding, nests, py_layers, scalars
+from transpiler.tracing.callers import is_users, users_line
+from transpiler.tracing.recording import CONVERSIONS, Recording
+from transpiler.tracing.sizes import Number
+from transpiler.tracing.untraceable import START
 
 _Value = paddle.pir.Value
 # Paddle's own functions that compute with x.shape[0], which is -1 in a static graph.
-_COMPUTE_WITH_SIZES = ("kl_div", "rnnt_loss", "_feature_alpha_dropout_impl")
-_AS_PYTHON = frozenset(
-    "numpy tolist item __bool__ __int__ __float__ __index__ __array__ __complex__".split()
+_COMPUTE_WITH_SIZES = (
+    "kl_div",
+    "rnnt_loss",
+    "_feature_alpha_dropout_impl",
+    "put_along_axis",
+    "infer_broadcast_shape",
 )
 _LONGEST_LOOP = 1000  # of subscripts that may be waiting for an IndexError
 _MAKE_TENSORS = ("detach", "clone", "contiguous")  # these crash in static mode
@@ -90,9 +95,8 @@ def in_dynamic_mode(run: Recording, plain: Plain) -> bool:
 
 
 def seed(run: Recording, plain: Plain, seed: int) -> NoReturn:
-    run.refuse(
-        "A pipeline seeds each random op itself, so this would not. Seed before parallelize."
-    )
+    cause = "A pipeline seeds each random op itself, so this would not"
+    run.refuse(cause, "Seed before parallelize.", since=START)
 
 
 def length(run: Recording, plain: Plain, thing: Any) -> Any:
@@ -123,17 +127,29 @@ def is_scalar(run: Recording, plain: Plain, element: Any) -> bool:
 
 def item(run: Recording, plain: Plain, value: pir.Value, *index: int) -> Any:
     element = plain(value, *index)
+    if run.answer and _for_user():
+        return run.answer(element, "item")
     return Number(element.detach().reshape([]), run) if _for_user() else element
 
 
 def as_python(run: Recording, name: str, plain: Plain, value: pir.Value, *args: Any) -> Any:
-    return run.refuse(ON_DATA) if _for_user() else plain(value, *args)
+    return run.read(value, name) if _for_user() else plain(value, *args)
+
+
+def as_index(run: Recording, plain: Plain, value: pir.Value) -> int:
+    if not _for_user():
+        raise TypeError("A Value cannot be interpreted as an integer.")
+    return int(run.read(value, "__index__"))
 
 
 def register_hook(run: Recording, plain: Plain, value: pir.Value, hook: Any) -> NoReturn:
+    """The region must hold all uses of the value."""
+    made = value.get_defining_op().id()
     run.refuse(
-        "A pipeline would not call this gradient hook. Pass the tensor through a PyLayer whose "
-        "backward does the same."
+        "A graph would not call this gradient hook",
+        "Pass the tensor through a PyLayer whose backward does the same.",
+        since=made,
+        until=None if value.use_empty() else made,
     )
 
 
@@ -144,7 +160,7 @@ def set_on_tensor(run: Recording, plain: Plain, tensor: Any, name: str, new: Any
     elif name in _FLAGS:
         run.stop_gradient(run.value_of(tensor), bool(new) == _FLAGS[name])
     elif run.state_behind(value := run.value_of(tensor)) is not None and not value.stop_gradient:
-        run.refuse("This gives a parameter other memory. Use set_value, or a local variable.")
+        run.forbid("This gives a parameter other memory. Use set_value, or a local variable.")
     else:
         with paddle.no_grad():
             run.overwrite(value, paddle.assign(run.value_of(new)))
@@ -160,7 +176,7 @@ def in_place(run: Recording, name: str, plain: Plain, /, *args: Any, **kwargs: A
     compute = _NEW_CONTENTS.get(name) or next(filter(callable, twins), None)
     position = int(name == "where_")
     if compute is None or len(args) <= position or name == "log_normal_":
-        run.refuse(f"`{name}` cannot be traced here. Use an op that returns a new tensor.")
+        run.refuse(f"`{name}` cannot be traced here", "Use an op that returns a new tensor.")
     args = tuple(map(run.value_of, args))
     return run.overwrite(args[position], compute(*args, **kwargs))
 
@@ -174,12 +190,13 @@ def eager_only(run: Recording, plain: Plain, value: pir.Value, name: str) -> Any
         return 100.0
     if (name[0] != "_" or name == "__array__") and not isinstance(value, Number) and _for_user():
         if name == "__array__":
-            run.refuse(ON_DATA)
+            array = run.read(value, name)
+            return lambda dtype=None, copy=None: np.asarray(array, dtype)
         # `hasattr` must not answer otherwise than in eager mode.
         if name in (own := getattr(run.tensor_behind(value), "__dict__", {})):
             return own[name]
         if hasattr(paddle.Tensor, name):
-            run.refuse(f"A traced tensor has no `{name}`. Write this with other ops.")
+            run.refuse(f"A traced tensor has no `{name}`", "Write this with other ops.")
     return object.__getattribute__(value, name)
 
 
@@ -214,7 +231,8 @@ def with_out(run: Recording, name: str, plain: Plain, /, *args: Any, **kwargs: A
     if not all(each.stop_gradient for each in nests.values_in([found])):
         run.refuse(
             "In eager mode, whether a gradient passes through `out=` depends on how that tensor "
-            "was made. Use the op's result, and leave `out=` out."
+            "was made",
+            "Use the op's result, and leave `out=` out.",
         )
     targets = [run.value_of(each) for each in nests.leaves([out]).values()]
     return nests.with_values(found, map(run.overwrite, targets, nests.values_in([found])))
@@ -235,6 +253,11 @@ def view_as(run: Recording, plain: Plain, x: Any, other: Any) -> Any:
 
 def gradients(run: Recording, plain: Plain, *args: Any, **kwargs: Any) -> Any:
     """`paddle.grad` calls this, and drops its own `create_graph`."""
+    run.gradients_at = run.gradients_at or users_line()
+    if any(map(note_on, run.block.ops)):
+        run.refuse(
+            "A gradient in the forward pass cannot pass through a region", since=START, until=START
+        )
     found, caller = plain(*args, **kwargs), sys._getframe(2)
     if is_users(caller) or caller.f_locals.get("create_graph", True):
         return found
@@ -247,7 +270,7 @@ def auto_cast(run: Recording, plain: Plain, enable: bool = True, *args: Any, **k
 
 def initialise(run: Recording, plain: Plain, initialiser: Any, target: Any, *args: Any) -> Any:
     if isinstance(target, _Value | paddle.Tensor):
-        run.refuse("An initialiser has no effect on a traced tensor. Use set_value.")
+        run.refuse("An initialiser has no effect on a traced tensor", "Use set_value.")
     return plain(initialiser, target, *args)
 
 
@@ -257,12 +280,12 @@ def get_item(run: Recording, plain: Plain, value: pir.Value, index: Any) -> Any:
         caller = sys._getframe(2)
         is_subscript = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("BINARY_")
         place = pir.identity(value), caller.f_code, caller.f_lasti
-        if run.indexed == (*place, index - 1) and (not is_subscript or index > _LONGEST_LOOP):
+        if run.indexed.get(place) == index - 1 and (not is_subscript or index > _LONGEST_LOOP):
             run.refuse(
-                "This loops over an axis whose size is free, or depends on the data. Use ops on "
-                "the whole tensor, or loop over a fixed range and mask."
+                "This loops over an axis whose size is free, or depends on the data",
+                "Use ops on the whole tensor, or loop over a fixed range and mask.",
             )
-        run.indexed = (*place, index)
+        run.indexed[place] = index
     return plain(value, index)
 
 
@@ -284,8 +307,8 @@ def tensor_attribute(run: Recording, plain: Plain, tensor: Any, name: str) -> An
     computes = (found is None or callable(found)) and (hasattr(_Value, name) or name in _ALSO)
     is_traced = name in _MAKE_TENSORS or (computes and name[0] != "_" and _for_user())
     if is_traced and not _is_constant(run, tensor, name):
-        if name in _AS_PYTHON - {"item"}:
-            run.refuse(ON_DATA)
+        if name in CONVERSIONS.keys() - {"item"}:
+            return lambda *_, **__: run.read(run.value_of(tensor), name)
         return getattr(run.value_of(tensor), name)
     return plain(tensor, name)
 
@@ -293,10 +316,10 @@ def tensor_attribute(run: Recording, plain: Plain, tensor: Any, name: str) -> An
 def tensor_operator(
     run: Recording, name: str, plain: Plain, tensor: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if name not in _AS_PYTHON:
+    if name not in CONVERSIONS:
         return getattr(run.value_of(tensor), name)(*map(run.value_of, args))
     if not _is_constant(run, tensor, name):
-        run.refuse(ON_DATA)
+        return run.read(run.value_of(tensor), name)
     return plain(tensor, *args, **kwargs)
 
 
@@ -317,9 +340,9 @@ def value_operator(run: Recording, name: str, plain: Plain, value: pir.Value, ot
 
 def _is_constant(run: Recording, tensor: Any, name: str) -> bool:
     """Whether Python may have the contents. The trace then holds for these contents only."""
-    if name not in _AS_PYTHON or run.weights.has_key(tensor):
+    if name not in CONVERSIONS or run.weights.has_key(tensor) or run.answer:
         return False
-    run.read_by_python.add(run.weights.name_of(tensor))
+    run.read_by_python[run.weights.name_of(tensor)] = users_line()
     return True
 
 
@@ -345,11 +368,10 @@ def register_buffer(
 def call_layer(run: Recording, plain: Plain, layer: Any, *args: Any, **kwargs: Any) -> Any:
     if (path := run.paths.get(id(layer))) is None:
         return plain(layer, *args, **kwargs)
-    outer = run.enter(path)
-    try:
-        result = run.results[path] = plain(layer, *args, **kwargs)
-    finally:
-        run.enter(outer)
+    with run.within(path):
+        result = plain(layer, *args, **kwargs)
+    if not run.answer:
+        run.results[path] = result
     return result
 
 
@@ -359,7 +381,11 @@ def no_name_struct(run: Recording, plain: Plain, prefix: str) -> Any:
 
 def recompute(run: Recording, plain: Plain, function: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        run.recomputed.append((args, result := function(*args, **kwargs)))
+        outer, run.is_recomputing = run.is_recomputing, True
+        try:
+            run.recomputed.append((args, result := function(*args, **kwargs)))
+        finally:
+            run.is_recomputing = outer
         return result
 
     return call
@@ -379,14 +405,20 @@ PATCHES = (
     Patch(_VALUE, "size", size, "Gives a number, as for an eager tensor."),
     Patch(_VALUE, "name", own_name, "Gives a weight's name in the Layer."),
     Patch("paddle paddle.framework", "in_dynamic_mode", in_dynamic_mode, "Tells a model yes."),
-    Patch("paddle", "seed", seed, "Refuses, with the line."),
+    Patch("paddle", "seed", seed, "Makes an eager region."),
     Patch("builtins", "len", length, "Gives a value's first size."),
     Patch("builtins", "isinstance", is_instance, "Takes a value for a tensor, a size for an int."),
     Patch("paddle", "is_tensor", is_tensor, "Says no for a size."),
     Patch("numpy", "isscalar", is_scalar, "Says yes for a size."),
     Patch(_VALUE, "item", item, "Stops the gradient."),
-    Patches(_VALUE, "numpy|tolist|__(bool|int|float)__", as_python, "Refuses, with the line."),
-    Patch(_VALUE, "register_hook", register_hook, "Refuses, with the line."),
+    Patches(
+        _VALUE,
+        "numpy|tolist|__(bool|int|float)__",
+        as_python,
+        "Gives what the batch alone decides.",
+    ),
+    Patch(_VALUE, "__index__", as_index, "Does the same."),
+    Patch(_VALUE, "register_hook", register_hook, "Makes an eager region."),
     Patch(_VALUE, "__setattr__", set_on_tensor, "`stop_gradient` leaves earlier uses alone."),
     Patch(_TENSOR, "__setattr__", set_on_tensor, "Freezes a weight for its later uses."),
     Patches(f"{_VALUE} paddle paddle.nn.functional", "[a-z].*_", in_place, "Works in place."),
@@ -395,16 +427,18 @@ PATCHES = (
     Patch("paddle.tensor.creation", "_to_tensor_static", to_tensor, "Copies a value."),
     Patch(f"{_VALUE} paddle", "view", view, "Reshapes."),
     Patch(f"{_VALUE} paddle", "view_as", view_as, "Reshapes."),
+    Patch("paddle.base.core", "call_vjp", autodiff.whole_vjp, "Mends a second derivative."),
     Patch("paddle.static", "gradients", gradients, "Heeds `create_graph`."),
     Patch("paddle.amp.auto_cast:", "amp_guard", auto_cast, "Has no effect on the CPU."),
-    Patch("paddle.nn.initializer.Initializer", "__call__", initialise, "Refuses, with the line."),
-    Patch(_VALUE, "__getitem__", get_item, "Refuses a loop over an axis of unknown size."),
+    Patch("paddle.nn.initializer.Initializer", "__call__", initialise, "Makes an eager region."),
+    Patch(_VALUE, "__getitem__", get_item, "Makes a region of a loop over a free size."),
     Patch(_VALUE, "__setitem__", set_item, "Works in place."),
     Patch("paddle.pir.core", "_convert_into_value", as_value, "Names weights by their keys."),
     Patch(_TENSOR, "__getattribute__", tensor_attribute, "Traces an eager tensor's methods."),
     Patches(_TENSOR, f"{_BINARY}|{_OTHERS}", tensor_operator, "Traces its operators."),
     Patches(_VALUE, _BINARY, value_operator, "Takes an eager tensor or an array."),
     *scalars.PATCHES,
+    *folding.PATCHES,
     BuiltIns(_WITH_BUILDERS, "[a-z].*[^_]", with_out, "Writes to `out=`."),
     Patch(_LAYER, "__setattr__", set_attribute, "Replaces a buffer as eager code does."),
     Patch(_LAYER, "register_buffer", register_buffer, "Does the same."),

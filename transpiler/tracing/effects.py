@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import paddle
 
-from passes.errors import TranspileError
-from transpiler.bindings import lifetimes, pir
+from transpiler.bindings import pir
 from transpiler.tracing import nests
 from transpiler.tracing.python_state import PythonState
 from transpiler.tracing.recording import Recording
 from transpiler.tracing.sizes import Number
-from transpiler.tracing.slots import ABSENT, Slots
+from transpiler.tracing.slots import ABSENT, Slots, Variable
+from transpiler.tracing.subgraphs import Subgraph
+from transpiler.tracing.untraceable import Untraceable
 
 Change = tuple[Slots, Any, Any]  # and the key, and its new value
 
@@ -39,7 +40,7 @@ class Effects:
 
 
 def changes_of(python: PythonState) -> list[Change]:
-    found = python.changes()
+    found = (each for each in python.changes() if Variable.of(*each).label not in python.ignored)
     return [(slots, key, slots.read().get(key, ABSENT)) for slots, key in found if slots.write]
 
 
@@ -60,10 +61,13 @@ def lasting(
             return Effects()
         for number in (each for each in own if isinstance(each, Number)):
             if any(op.id() > last_op for op in number.all_used_ops()):
-                raise TranspileError(
-                    f"`{slots.name(key)}` keeps a size of one batch, and later calls compute with "
-                    "it. Take the size from each batch, or keep it in a buffer."
+                error = Untraceable(
+                    f"`{slots.name(key)}` keeps one batch's size, which later calls compute with",
+                    None,
+                    "Take the size from each batch, or keep it in a buffer.",
                 )
+                error.variable = Variable.of(slots, key)
+                raise error
         changes.append((slots, key, new))
         values += own
     declared = run.inputs.keys() | run.state_names.keys()
@@ -94,15 +98,6 @@ def _computed(
     values: Sequence[pir.Value],
     run: Recording,
 ) -> dict[int, np.ndarray]:
-    program, mapping, feed = paddle.static.Program(), pir.new_mapping(), {}
-    with paddle.static.program_guard(program, paddle.static.Program()):
-        for known, value in read.items():
-            name = run.state_names[known]
-            mapping.add(value, paddle.static.data(name, value.shape, value.dtype))
-            feed[name] = run.weights.tensors[name].numpy()
-        for op in ops:
-            pir.clone_op(op, mapping)
-        results = [paddle.assign(mapping.look_up(each)) for each in values]
-    executor = paddle.static.Executor()
-    arrays = executor.run(program, feed, results, scope=lifetimes.scope_for(executor))
-    return dict(zip(map(pir.identity, values), arrays))
+    given = {run.state_names[known]: value for known, value in read.items()}
+    feed = {name: run.weights.tensors[name].numpy() for name in given}
+    return dict(zip(map(pir.identity, values), Subgraph(ops, given, values)(feed)))

@@ -8,14 +8,15 @@ from typing import Any
 import paddle
 
 from passes.errors import TranspileError
-from passes.ir import FORWARD, Program
+from passes.ir import FORWARD, Program, Type
 from passes.settings import Settings
 from transpiler.bindings import eager, pir
 from transpiler.frontend.forward import import_forward
-from transpiler.frontend.program import ImportedProgram, import_program
+from transpiler.frontend.program import ImportedProgram, NoGradient, import_program
 from transpiler.tracing import nests, updates
 from transpiler.tracing.recording import SUBLAYER
 from transpiler.tracing.tracer import Trace
+from transpiler.tracing.untraceable import Untraceable
 from transpiler.tracing.weights import LayerWeights
 
 
@@ -28,7 +29,15 @@ def loss_in(result: Any) -> Any:
 
 
 def is_loss(value: Any) -> bool:
-    return pir.is_value(value) and pir.type_of(value).is_scalar and pir.type_of(value).is_float
+    type = type_of(value)
+    return type is not None and type.is_scalar and type.is_float
+
+
+def type_of(thing: Any) -> Type | None:
+    """Of a value, or of an eager tensor."""
+    if isinstance(thing, paddle.Tensor):
+        return Type(pir.dtype_name(thing.dtype), tuple(thing.shape))
+    return pir.type_of(thing) if pir.is_value(thing) else None
 
 
 def import_trace(
@@ -39,6 +48,9 @@ def import_trace(
     zeroed: Collection[str],
 ) -> ImportedProgram:
     """With no optimizer, the graph has only the forward pass."""
+    settings = replace(
+        settings, batch_axes={**(settings.batch_axes or {}), **dict.fromkeys(trace.sides)}
+    )
     with eager.building():
         if eager_optimizers:
             static = updates.for_graph(eager_optimizers, weights, trace)
@@ -48,7 +60,7 @@ def import_trace(
                     static, trace.result, trace.startup, settings, zeroed=zeroed
                 )
             except TranspileError as error:  # autodiff calls the backward of each PyLayer
-                raise trace.recording.refusal or error from error.__cause__
+                raise trace.recording.refusal or _for_autodiff(error, trace) from error.__cause__
         else:
             if not (results := nests.values_in(trace.result)):
                 raise TranspileError("The model returns no tensor.")
@@ -61,15 +73,25 @@ def import_trace(
     graph = completed(imported.graph)
     written = {name for op in graph.ops for name in op.overwrites}
     weights.check_apart({name for op in graph.ops for name in op.inputs}, written)
-    if changed := trace.read_by_python & written:
-        raise TranspileError(
+    if changed := trace.read_by_python.keys() & written:
+        raise Untraceable(
             f"The model changes `{min(changed)}`, and also reads its value in Python, which a "
-            "trace would freeze. Compute with it as a tensor."
+            "trace would freeze",
+            trace.read_by_python[min(changed)],
+            "Compute with it as a tensor.",
         )
     earlier = {
         name: functools.partial(completed, made()) for name, made in imported.history.items()
     }
     return replace(imported, graph=graph, history=earlier)
+
+
+def _for_autodiff(error: TranspileError, trace: Trace) -> TranspileError:
+    """Static Paddle lacks some derivatives that eager Paddle has."""
+    if not isinstance(error, NoGradient):
+        return error
+    source = trace.recording.gradients_at or error.source
+    return Untraceable("Paddle has no gradient for this in a graph", source, str(error))
 
 
 def _with_checkpoints(settings: Settings, trace: Trace) -> Settings:

@@ -1,7 +1,7 @@
 """What a trainer reads of an eager optimizer: its parameters, its rate and its settings."""
 
+import inspect
 import re
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -20,32 +20,26 @@ BY_PARAMETER = ("_lr_ratio", "_exclude_from_weight_decay_fn")  # the user's func
 
 
 def check(optimizer: Any) -> None:
-    home = str(getattr(optimizer.step, "__module__", ""))
-    if not home.startswith("paddle.optimizer.") or isinstance(optimizer, paddle.optimizer.LBFGS):
+    try:
+        inspect.signature(optimizer.step).bind()
+    except TypeError:
         raise TranspileError(
-            f"{type(optimizer).__name__} has a `step` of its own, which a pipeline would not call. "
-            "Use one of the first-order optimizers in paddle.optimizer."
-        )
-    own_pass = is_users_class(optimizer._create_optimization_pass)
-    replaced = [name for name in vars(optimizer) if callable(getattr(type(optimizer), name, None))]
-    if own_pass or replaced:
-        name = "_create_optimization_pass" if own_pass else replaced[0]
-        raise TranspileError(
-            f"This {type(optimizer).__name__} has a `{name}` of its own, which a pipeline would "
-            "not call. Put the update into `_append_optimize_op`, in a subclass."
-        )
-    learning = [each for each in parameters_of(optimizer) if not each.stop_gradient]
-    counts = Counter(map(id, learning))
-    if twice := [each.name for each in learning if counts[id(each)] > 1]:
-        raise TranspileError(
-            f"The optimizer lists `{twice[0]}` twice, so an eager step would update it twice. List "
-            "each parameter once, as the model's own parameters() does."
-        )
-    if isinstance(optimizer, paddle.optimizer.ASGD):
-        raise TranspileError(
-            "In a graph, Paddle's ASGD does not keep its gradients as it does in eager mode. Use "
-            "another optimizer."
-        )
+            f"{type(optimizer).__name__}'s `step` needs an argument, such as a closure that runs "
+            "the model again. Use an optimizer that needs only the gradients."
+        ) from None
+
+
+def has_own_step(optimizer: Any) -> bool:
+    """Whether a graph of Paddle's update ops would differ from what its `step` does."""
+    is_paddles = str(getattr(optimizer.step, "__module__", "")).startswith("paddle.optimizer.")
+    learning = [id(each) for each in parameters_of(optimizer) if not each.stop_gradient]
+    return (
+        not is_paddles
+        or is_users_class(optimizer._create_optimization_pass)
+        or any(callable(getattr(type(optimizer), name, None)) for name in vars(optimizer))
+        or len(set(learning)) < len(learning)  # it updates one twice
+        or isinstance(optimizer, paddle.optimizer.ASGD)  # whose graph keeps other gradients
+    )
 
 
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:
@@ -80,6 +74,11 @@ def settings_of(optimizer: Any) -> list[Any]:
     groups = [{**group, "params": len(group["params"])} for group in groups_of(optimizer)]
     parameters = [_settings_of_parameter(each, optimizer) for each in parameters_of(optimizer)]
     return [_frozen(own), _frozen(groups), parameters]
+
+
+def learning_of(optimizer: Any) -> list[Any]:
+    """What a graph that only gives it gradients depends on."""
+    return [(id(p), eager.hooks_so_far(p)) for p in parameters_of(optimizer) if not p.stop_gradient]
 
 
 def _frozen(setting: Any) -> Any:

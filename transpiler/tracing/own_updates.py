@@ -22,7 +22,13 @@ _Value = paddle.pir.Value
 _USE_ACCUMULATORS = "Keep an optimizer's state in accumulators, with `_add_accumulator`."
 
 
-def trace_if_needed(static: Any, weights: LayerWeights, trace: Trace) -> None:
+class UntraceableUpdate(TranspileError):
+    """The optimizer's own `step` can do what its graph cannot."""
+
+    optimizer: Any
+
+
+def trace_if_needed(static: Any, optimizer: Any, weights: LayerWeights, trace: Trace) -> None:
     """Makes a copy of an optimizer build its update under the tracer, if the user wrote any."""
     if not any(map(_has_users_code, _parts_of(static, weights))):
         return
@@ -32,9 +38,14 @@ def trace_if_needed(static: Any, weights: LayerWeights, trace: Trace) -> None:
         # A change in place gives a handle another value, and autodiff's record must keep its own.
         pairs = [(parameter, _Value(gradient)) for parameter, gradient in params_grads]
         run = _UpdateRecording(weights)
-        return run.update(
-            self, lambda: kind._apply_optimize(self, loss, startup_program, pairs), trace
-        )
+        try:
+            return run.update(
+                self, lambda: kind._apply_optimize(self, loss, startup_program, pairs), trace
+            )
+        except TranspileError as error:
+            refusal = UntraceableUpdate(str(error))
+            refusal.optimizer, refusal.source = optimizer, error.source
+            raise refusal from error.__cause__
 
     static.__class__ = type(kind.__name__, (kind,), {"_apply_optimize": apply_optimize})
 
@@ -85,7 +96,7 @@ class _UpdateRecording(Recording):
     """Ops go to the program that autodiff has made. Any persistable value is state."""
 
     def __init__(self, weights: LayerWeights) -> None:
-        super().__init__(weights, (), {}, Sizes({}, list), training=True, is_free=False)
+        super().__init__(weights, (), {}, Sizes({}), training=True, is_free=False)
         self.main = paddle.static.default_main_program()
         self.block = self.main.global_block()
         self._assigned: dict[tuple[int, str], tuple[Any, Any, str | None]] = {}
@@ -121,7 +132,7 @@ class _UpdateRecording(Recording):
 
     def value_of(self, tensor: Any) -> Any:
         if isinstance(tensor, paddle.Tensor):
-            self.refuse(f"The update uses a tensor of the script's. {_USE_ACCUMULATORS}")
+            self.forbid(f"The update uses a tensor of the script's. {_USE_ACCUMULATORS}")
         return tensor
 
     def tensor_behind(self, value: pir.Value) -> Any:
@@ -139,7 +150,7 @@ class _UpdateRecording(Recording):
         if (state := self.state_behind(target)) is None:
             return super().overwrite(target, new)
         self.write_state(state, new.detach())
-        self.overwrites.append(Overwrite(_Value(state), self.block.back().id(), users_line()))
+        self.overwrites.append(Overwrite(_Value(state), self.last_op, users_line()))
         if not target.is_same(state):
             target.value_assign(state.detach())
         return target

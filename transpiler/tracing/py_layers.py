@@ -6,7 +6,9 @@ import paddle
 
 from transpiler.bindings import pir
 from transpiler.tracing import nests
+from transpiler.tracing.callers import users_line
 from transpiler.tracing.recording import Recording
+from transpiler.tracing.untraceable import Untraceable
 
 
 class LayerContext:
@@ -32,7 +34,7 @@ class LayerContext:
 def apply(run: Recording, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     context, given = LayerContext(), nests.map_leaves(lambda _, x: run.value_of(x), (args, kwargs))
     inputs = nests.values_in(given)
-    returned = []
+    returned, line = [], users_line()
 
     def forward(*_: Any) -> list[pir.Value]:
         returned.append(cls.forward(context, *given[0], **given[1]))
@@ -45,7 +47,11 @@ def apply(run: Recording, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         popped = pir.pop_in_backward()
         own = LayerContext()
         vars(own).update(nests.with_values(vars(context), popped))
-        found = run.outside_the_call(lambda: cls.backward(own, *gradients))
+        try:
+            found = run.outside_the_call(lambda: cls.backward(own, *gradients))
+        except Untraceable as error:
+            error.source, error.variable = line, None  # a region must hold the forward function
+            raise
         return list(nests.leaves([found]).values())
 
     if all(value.stop_gradient for value in inputs) or not paddle.is_grad_enabled():

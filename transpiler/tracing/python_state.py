@@ -20,6 +20,7 @@ import sys
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from transpiler.frontend.program import without_cycle_collection
 from transpiler.tracing import slots as kinds
 from transpiler.tracing.callers import is_users, is_users_class, is_users_module, users_line
 from transpiler.tracing.code_names import CodeNames
-from transpiler.tracing.slots import Slots
+from transpiler.tracing.slots import Slots, Variable
 
 _MOST_ITEMS, _MOST_BYTES = 4096, 1 << 20  # more is data, such as a corpus, unless the code reads it
 _NEAR = 5  # steps from a Layer or a function to a value
@@ -48,6 +49,12 @@ _DRAWN: dict[type, Callable[[Any], Any]] = {
     types.GeneratorType: lambda each: each.gi_frame and {**each.gi_frame.f_locals},
     Iterator: operator.length_hint,
 }
+_SET: dict[type, Callable[[Any, Any], object]] = {
+    random.Random: random.Random.setstate,
+    np.random.RandomState: np.random.RandomState.set_state,
+    np.random.Generator: lambda generator, state: setattr(generator.bit_generator, "state", state),
+}
+OnCall = Callable[[types.FrameType, str, Any], Any]  # as `sys.settrace` takes
 
 
 class PythonState:
@@ -56,12 +63,20 @@ class PythonState:
     def __init__(self, roots: Mapping[str, Any], like: "PythonState | None" = None) -> None:
         self.slots: list[Slots] = []
         self.generators = [
-            Slots("Python's `random`", lambda: {0: random.getstate()}),
-            Slots("`np.random`", lambda: {0: np.random.get_state()}),
+            Slots(
+                "Python's `random`", lambda: {0: random.getstate()}, lambda s: random.setstate(s[0])
+            ),
+            Slots(
+                "`np.random`",
+                lambda: {0: np.random.get_state()},
+                lambda s: np.random.set_state(s[0]),
+            ),
         ]
+        self.ignored: set[str] = set()  # the labels of the variables that eager regions change
         self.names: CodeNames = like.names if like else CodeNames()
-        self._roots = list(roots.items())
+        self._given, self._roots = roots, list(roots.items())
         self._seen: dict[int, tuple[Any, list[Slots]]] = {}
+        self._parts: set[int] = set()  # the dicts that hold a Layer's tensors and sublayers
         self._partly_seen: set[int] = set()  # large, so that only their lengths are watched
         self._of_modules: dict[int, set[str]] = {}  # the names that are watched in each
         self._codes: dict[types.CodeType, dict[str, Any]] = {}
@@ -80,11 +95,11 @@ class PythonState:
             self._follow_names()
 
     @contextlib.contextmanager
-    def discovering(self) -> Iterator[None]:
-        """Adds what the functions that start within the block could read."""
+    def discovering(self, also: OnCall | None = None) -> Iterator[None]:
+        """Adds what the functions that start within the block could read. `also` traces too."""
         started: set[types.CodeType] = set()
 
-        def on_call(frame: types.FrameType, event: str, argument: Any) -> None:
+        def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
             if (code := frame.f_code) is _READS_THE_ENVIRONMENT:
                 key = frame.f_locals["key"]
                 self._watch_outside(f"os.environ[{key!r}]", lambda: os.environ.get(key))
@@ -93,14 +108,42 @@ class PythonState:
                 self.names.add(code, is_users(frame))
                 if is_users(frame):
                     self._walk_globals(code, frame.f_globals)
+            return also and also(frame, event, argument)
 
         # The collector's callbacks and finalisers would pass for the model's own functions.
-        with without_cycle_collection(), applied(PATCHES, self), _traced_by(on_call):
+        with without_cycle_collection(), applied(PATCHES, self), traced_by(on_call):
             yield
         self._follow_names()
 
     def changes(self) -> Iterator[tuple[Slots, Any]]:
         return ((each, key) for each in self.slots for key in each.changed())
+
+    def lasting_changes(self) -> list[tuple[Slots, Any]]:
+        """Not those to a container that the model has since let go of."""
+        if not (changes := list(self.changes())):
+            return []
+        now = PythonState(self._given, self)
+        gone = {s for known, (_, own) in self._seen.items() if known not in now._seen for s in own}
+
+        def is_renewed(slots: Slots, key: Any) -> bool:
+            """A container has been used up, and replaced by one like it was."""
+            old, new = slots.then.get(key), slots.read().get(key)
+            if type(old) is not type(new) or id(old) not in self._seen or id(new) not in now._seen:
+                return False
+            before, after = (
+                [s.then for s in each._seen[id(x)][1]] for each, x in ((self, old), (now, new))
+            )
+            return isinstance(old, _CONTAINERS) and kinds.same(before, after)
+
+        return [change for change in changes if change[0] not in gone and not is_renewed(*change)]
+
+    def changed_variables(self) -> dict[str, Variable]:
+        """By their labels. They include the generators."""
+        changes = (*self.changes(), *((each, 0) for each in self.generators if each.changed()))
+        return {each.label: each for each in (Variable.of(*change) for change in changes)}
+
+    def tensors(self) -> list[Any]:
+        return [thing for thing, _ in self._seen.values() if isinstance(thing, paddle.Tensor)]
 
     def first_draw(self) -> tuple[Slots, Any] | None:
         return next(((each, 0) for each in self.generators if each.changed()), None)
@@ -112,7 +155,8 @@ class PythonState:
         suspects = self._others if is_as_before else self.slots
         for slots in suspects:
             for key in slots.changed():
-                if not slots.are_attributes or self.names.may_read(key):
+                is_read = not slots.are_attributes or self.names.may_read(key)
+                if is_read and Variable.of(slots, key).label not in self.ignored:
                     return slots.name(key)
         self._lengths, self._values = lengths, now
         return self._opaque
@@ -125,6 +169,9 @@ class PythonState:
                 len(now) != len(then) or any(now.get(k) is not then[k] for k in then)
             ):
                 slots.write(then)
+        for slots in self.generators:
+            if slots.write and slots.changed():
+                slots.write(slots.then)
         for function, misses in self._caches:
             if function.cache_info().misses != misses:
                 function.cache_clear()
@@ -191,8 +238,10 @@ class PythonState:
     def _contents_of(self, thing: Any, label: str) -> Iterator[Slots]:
         kind = type(thing)
         if drawn := next((read for cls, read in _DRAWN.items() if isinstance(thing, cls)), None):
+            put = next((put for cls, put in _SET.items() if isinstance(thing, cls)), None)
             if kind is not random.SystemRandom:
-                self.generators.append(Slots(f"`{label}`", lambda: {0: drawn(thing)}))
+                write = (lambda items: put(thing, items[0])) if put else None
+                self.generators.append(Slots(f"`{label}`", lambda: {0: drawn(thing)}, write))
         elif isinstance(thing, (*_CONTAINERS, tuple)) or _has_bytes(thing):
             if _is_large(thing):
                 self._partly_seen.add(id(thing))
@@ -223,7 +272,9 @@ class PythonState:
         item = f"{label}[{{}}]"
         if isinstance(thing, dict):
             named = f"{label}.{{}}" if all(isinstance(key, str) for key in thing) else item
-            slots = Slots(named, lambda: thing, kinds.refill(thing))
+            slots = Slots(
+                named, lambda: thing, kinds.refill(thing), False, id(thing) in self._parts
+            )
             yield self._watch(slots, thing.keys(), thing.values())
         elif isinstance(thing, _CONTAINERS):
             yield self._watch(
@@ -231,6 +282,8 @@ class PythonState:
             )
         elif isinstance(thing, tuple):
             yield Slots(item, lambda: dict(enumerate(thing)))
+        elif not _is_large(thing):
+            yield self._watch(kinds.byte_slots(thing, label))
         else:
             yield self._watch(Slots(label, lambda: {0: zlib.crc32(np.asarray(thing).tobytes())}))
 
@@ -240,6 +293,7 @@ class PythonState:
             yield self._watch(kinds.named_slots(thing, names, label))
         if kinds.has_watched_attributes(thing) and not isinstance(thing, type | types.ModuleType):
             own = vars(thing)
+            self._parts.update(id(own[name]) for name in _PARTS_OF_A_LAYER if name in own)
             slots = Slots(f"{label}.{{}}", lambda: own, kinds.refill(own), True)
             yield self._watch(slots, own.values())
             yield Slots(label, lambda: dict(enumerate(kind.__mro__)))
@@ -269,7 +323,9 @@ class PythonState:
         for each, wanted in tables:
             if kept := wanted & each.keys():
                 read = functools.partial(kinds.some_of, each, kept)
-                for name, value in self._watch(Slots("{}", read, each.update)).then.items():
+                for name, value in self._watch(
+                    Slots("{}", read, each.update, are_named=True)
+                ).then.items():
                     self._roots.append((name, value))
                     self._walk(value, name, 0)
 
@@ -301,9 +357,12 @@ def _is_large(thing: Any) -> bool:
     return np.asarray(thing).nbytes > _MOST_BYTES if _has_bytes(thing) else len(thing) > _MOST_ITEMS
 
 
-def line_that_changes(slots: Slots, key: Any, run: Callable[[], object]) -> str | None:
-    """Runs the model once more, line by line, until the value changes."""
-    slots.then = dict(slots.read())
+def line_that_changes(slots: Slots, run: Callable[[Any], object]) -> str | None:
+    """Runs the model once more, line by line, until one of the values changes.
+
+    `run` gets what sets a function for `sys.settrace`.
+    """
+    now = replace(slots)
     lines: list[str | None] = [None]
     is_found = False
 
@@ -311,19 +370,19 @@ def line_that_changes(slots: Slots, key: Any, run: Callable[[], object]) -> str 
         nonlocal is_found
         if is_found or not is_users(frame):
             return None
-        if not (is_found := bool(slots.changed())):
+        if not (is_found := bool(now.changed())):
             # After a return, the rest of the caller's line runs.
             at = frame.f_back if event == "return" and frame.f_back else frame
             lines.append(users_line([(at, at.f_lineno)]) or lines[-1])
         return on_line
 
-    with _traced_by(on_line), contextlib.suppress(Exception):
-        run()
+    with contextlib.suppress(Exception):
+        run(lambda _: traced_by(on_line))
     return lines[-1]
 
 
 @contextlib.contextmanager
-def _traced_by(function: Any) -> Iterator[None]:
+def traced_by(function: OnCall | None) -> Iterator[None]:
     before = sys.gettrace()
     sys.settrace(function)
     try:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import paddle
 
 from passes.errors import TranspileError
 from transpiler.bindings import eager, pir
+from transpiler.bindings.patching import Lift
 from transpiler.tracing.callers import users_line
-from transpiler.tracing.sizes import Guard, Number, Shape, Sizes, UnknownSize
+from transpiler.tracing.sizes import Guard, Number, Reads, Sizes, UnknownSize
+from transpiler.tracing.untraceable import Untraceable
 from transpiler.tracing.weights import LayerWeights
 
 SUBLAYER = "struct_name"  # the attribute of a PIR op that holds its sublayer's path
@@ -22,6 +28,18 @@ VIEWS = frozenset(
     "unbind split split_with_num expand diagonal as_strided view_shape tensor_unfold "
     "memcpy".split()
 ) | {"builtin.split", "builtin.slice"}
+# The methods by which Python gets a tensor's contents.
+CONVERSIONS: dict[str, Callable[[np.ndarray], Any]] = {
+    "numpy": np.copy,
+    "__array__": np.copy,
+    "tolist": np.ndarray.tolist,
+    "item": np.ndarray.item,
+    "__bool__": bool,
+    "__int__": lambda array: int(array.item()),
+    "__index__": lambda array: int(array.item()),
+    "__float__": lambda array: float(array.item()),
+    "__complex__": lambda array: complex(array.item()),
+}
 _Value = paddle.pir.Value
 
 
@@ -29,6 +47,14 @@ class Overwrite(NamedTuple):
     old: pir.Value
     last_op: int  # the id of the last op before it took effect
     source: str | None
+
+
+def refuse_to_read(run: Recording, value: pir.Value, how: str) -> NoReturn:
+    run.refuse(
+        "This needs a tensor's value in Python, which a trace does not have",
+        "Keep to tensors: choose with paddle.where or paddle.static.nn.cond, and compute with "
+        "Paddle's ops or with .item().",
+    )
 
 
 class Recording:
@@ -52,11 +78,17 @@ class Recording:
         self.state_names: dict[int, str] = {}
         self.is_double = any(each.dtype == paddle.float64 for each in weights.tensors.values())
         self.quotients: list[tuple[pir.Value, float]] = []  # that are products, and their divisors
-        self.read_by_python: set[str] = set()  # the tensors whose contents went into the trace
+        self.read_by_python: dict[str, str | None] = {}  # tensors, each with a line that did
         self.outside_the_call: Callable[[Callable[[], Any]], Any] = lambda function: function()
         self.refusal: TranspileError | None = None  # in case the model catches it
         self.guards: list[Guard] = []
-        self.reads: list[Shape] = []
+        self.feed_guards: list[Any] = []
+        self.reads = Reads()
+        self.decide: Callable[[Recording, pir.Value, str], Any] = refuse_to_read
+        self.answer: Callable[[pir.Value, str], Any] | None = None  # while a region is traced
+        self.hooked: Mapping[str, str | None] = {}  # the weights that have hooks, and their lines
+        self.lifted: Lift = contextlib.nullcontext  # the patches
+        self.is_recomputing = False
         self.calls = 0
         self.reads_earlier_number = False  # one that an earlier call left in Python's state
         self._at_start: dict[str, pir.Value] = {}
@@ -68,8 +100,9 @@ class Recording:
 
     def start_call(self) -> None:
         self.calls += 1
-        self.guards, self.reads = [], []
-        self.indexed: tuple[Any, ...] = ()  # the latest index into an axis of unknown size
+        self.guards, self.feed_guards, self.reads = [], [], Reads()
+        self.gradients_at: str | None = None  # the line of a call of `paddle.grad`
+        self.indexed: dict[Any, int] = {}  # the latest index into each axis of unknown size
         self.overwrites: list[Overwrite] = []
         self.results: dict[str, Any] = {}  # of each sublayer
         self.recomputed: list[Any] = []  # what went into and came out of fleet's recompute
@@ -82,24 +115,86 @@ class Recording:
         for (_, name), (layer, own) in self.replaced.items():
             vars(layer)["_buffers"][name] = own
 
-    def refuse(self, message: str) -> NoReturn:
-        self.refusal = self.refusal or TranspileError(message, users_line())
+    @property
+    def last_op(self) -> int:
+        return int(self.block.back().id())
+
+    def refuse(
+        self,
+        cause: str,
+        way_out: str = "",
+        source: str | None = None,
+        since: int | None = None,
+        until: int | None = None,
+    ) -> NoReturn:
+        """For what an eager region can do. `Untraceable` has the meanings."""
+        if self.refusal is None:
+            error = self.refusal = Untraceable(cause, source or users_line(), way_out)
+            error.since, error.until = since, self.last_op if until is None else until
+            error.frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         raise self.refusal
+
+    def forbid(self, message: str) -> NoReturn:
+        """For what no eager region can do either."""
+        self.refusal = TranspileError(message, users_line())
+        raise self.refusal
+
+    def refusal_for(self, error: Exception) -> TranspileError:
+        """What an error that has come out of the model means."""
+        if self.refusal or isinstance(error, TranspileError):
+            return self.refusal or error  # type: ignore[return-value]
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        free = ", with its inputs' sizes free" if self.is_free else ""
+        refusal = self.refusal = Untraceable(
+            f"The model fails here when it is traced{free}",
+            users_line(frames) or users_line(),
+            "If it runs in eager mode on this batch, write this line with other ops.\n"
+            f"{type(error).__name__}: {error}",
+        )
+        refusal.frames = [frame for frame, _ in (*frames, *traceback.walk_stack(frames[-1][0]))]
+        refusal.until, refusal.is_fault, refusal.__cause__ = self.last_op, True, error
+        return refusal
+
+    def read(self, value: pir.Value, how: str) -> Any:
+        """Python asks for a value's contents, by one of the `CONVERSIONS`."""
+        return self.answer(value, how) if self.answer else self.decide(self, value, how)
+
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        """Plain eager mode, in the middle of a call."""
+        lifted, self.lifted, tracer = self.lifted, contextlib.nullcontext, sys.gettrace()
+        sys.settrace(None)
+        try:
+            with lifted(), eager.dynamic_mode():
+                yield
+        finally:
+            self.lifted = lifted
+            sys.settrace(tracer)
 
     def value_of(self, tensor: Any) -> Any:
         """The value that stands for an eager tensor. Anything else stands for itself."""
         if not isinstance(tensor, paddle.Tensor):
             return tensor
         name = self.weights.name_of(tensor)
-        if name not in self._handles:
-            if not tensor.stop_gradient and not tensor.is_leaf:
-                self.refuse(
-                    "This uses a tensor that was computed from parameters before the call, so it "
-                    "would stay as it is now. Compute it in forward, or detach it."
-                )
-            self._handles[name] = _Value(self.declared(name))
-        handle = self._handles[name]
+        if name not in self._handles and not tensor.stop_gradient and not tensor.is_leaf:
+            self.forbid(
+                "This uses a tensor that was computed from parameters before the call, so it "
+                "would stay as it is now. Compute it in forward, or detach it."
+            )
+        if name in self.hooked and not tensor.stop_gradient and paddle.is_grad_enabled():
+            self.refuse(
+                f"`{name}` has a gradient hook, which a graph would not call",
+                "Use the optimizer's grad_clip, a rate for that parameter, or a PyLayer.",
+                self.hooked[name],
+            )
+        handle = self.handle_of(name)
         return handle if tensor is self.weights.tensors[name] else handle.detach()
+
+    def handle_of(self, name: str) -> pir.Value:
+        """It follows the changes that this call makes to the weight."""
+        if name not in self._handles:
+            self._handles[name] = _Value(self.declared(name))
+        return self._handles[name]
 
     def declared(self, name: str) -> pir.Value:
         if name not in self.state:
@@ -117,15 +212,15 @@ class Recording:
 
     def shape_of(self, value: pir.Value, shape: Any) -> Any:
         """As eager code sees it, with a Number for each free size."""
-        index = len(self.reads)
-        self.reads.append(tuple(shape))
+        index = len(self.reads.shapes)
+        self.reads.shapes.append(tuple(shape))
         if -1 not in shape:
             return shape
         name, whole = self.inputs.get(pir.identity(value)), paddle.shape(value)
 
         def number(axis: int) -> Number:
             def formula(sizes: Sizes) -> int:
-                size = sizes.inputs[name][axis] if name else sizes.reads[index][axis]
+                size = sizes.inputs[name][axis] if name else sizes.reads.shapes[index][axis]
                 if size < 0:
                     raise UnknownSize
                 return size
@@ -154,7 +249,7 @@ class Recording:
             name, written = self.state_names[pir.identity(state)], self.write_state(state, new)
             handle = self._handles[name]
             handle.value_assign(written.detach() if name in self._frozen else written)
-            self.overwrites.append(Overwrite(state, self.block.back().id(), users_line()))
+            self.overwrites.append(Overwrite(state, self.last_op, users_line()))
             if target is not handle:
                 target.value_assign(handle.detach())
             return target
@@ -163,7 +258,7 @@ class Recording:
             with paddle.enable_grad():
                 new = new.detach() + (target - target.detach()).reshape(paddle.shape(new))
         if maker.name() not in VIEWS:  # `unsqueeze_` and its kin leave the memory as it is
-            self.overwrites.append(Overwrite(_Value(target), self.block.back().id(), users_line()))
+            self.overwrites.append(Overwrite(_Value(target), self.last_op, users_line()))
         target.value_assign(new)
         return target
 
@@ -172,13 +267,16 @@ class Recording:
         if (name := self._name_of_handle(value)) is None:
             if stops and not value.stop_gradient:
                 value.value_assign(value.detach())
+            elif not stops and value.stop_gradient and value.get_defining_op().num_operands():
+                # Autodiff adds up the gradients of a value only if its op has a gradient.
+                value.value_assign(pir.ops.assign(value))
             value.stop_gradient = stops
         elif stops != (tensor := self.weights.tensors[name]).stop_gradient:
             if stops:
                 self._frozen.add(name)
                 value.value_assign(value.detach())
             elif name not in self._frozen:
-                self.refuse("This thaws a weight in the forward pass. Do it before parallelize.")
+                self.forbid("This thaws a weight in the forward pass. Do it before parallelize.")
             else:
                 self._frozen.remove(name)
                 if self.training:
@@ -209,12 +307,13 @@ class Recording:
         """Returns what later ops are to read. Outside training, the change lasts for one call."""
         name, new = self.state_names[pir.identity(state)], self._shaped_like(state, new)
         if pir.type_of(new) != pir.type_of(state):
-            self.refuse(
-                f"This makes `{name}` {pir.type_of(new)}, but it is {pir.type_of(state)}, and "
-                "stays so from step to step. Keep its shape and dtype, or use a local variable."
-            )
+            message = f"This makes `{name}` {pir.type_of(new)}, but it is {pir.type_of(state)}"
+            way_out = "Keep its shape and dtype, or use a local variable."
+            if name in self.weights.keyed:
+                self.forbid(f"{message}, and stays so from step to step. {way_out}")
+            self.refuse(message, way_out)
         if not new.stop_gradient:
-            self.refuse(
+            self.forbid(
                 f"This changes `{name}` in place with a value that has a gradient. Do it under "
                 "paddle.no_grad(), or use a local variable."
             )
@@ -233,11 +332,15 @@ class Recording:
             return new.reshape(wanted)
         return new
 
-    def enter(self, path: str) -> str:
-        """Returns the path of the sublayer that was running."""
-        before = self._entries[-1][1]
-        self._entries.append((self.block.back().id(), path))
-        return before
+    @contextlib.contextmanager
+    def within(self, path: str) -> Iterator[None]:
+        """The ops that are built meanwhile are that sublayer's."""
+        outer = self._entries[-1][1]
+        self._entries.append((self.last_op, path))
+        try:
+            yield
+        finally:
+            self._entries.append((self.last_op, outer))
 
     def name_sublayers(self) -> None:
         starts = [start for start, _ in self._entries]

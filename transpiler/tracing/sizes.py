@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import paddle
@@ -18,27 +17,49 @@ from transpiler.tracing.callers import is_users, users_line
 
 Shape = tuple[int, ...]
 _Value = paddle.pir.Value
-ON_DATA = (
-    "This needs a tensor's value in Python, which a trace does not have. Keep to tensors: choose "
-    "with paddle.where or paddle.static.nn.cond, and compute with Paddle's ops or with .item()."
-)
 
 
 class UnknownSize(Exception):
     """A size that only the data decide, such as that of a masked selection."""
 
 
+class Decision(NamedTuple):
+    """The value of a tensor that Python has read."""
+
+    array: np.ndarray
+    reads_contents: bool  # of the inputs, and not only their sizes
+
+
+@dataclass
+class Reads:
+    """What the code asks for, in order."""
+
+    shapes: list[Shape] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+
+
 @dataclass
 class Sizes:
-    """The shapes that eager code would see for one batch."""
+    """What eager code would see of one batch."""
 
     inputs: Mapping[str, Shape]
-    find_reads: Callable[[], Sequence[Shape]]
+    find_reads: Callable[[], Reads] = Reads
+    earlier: Sequence[Decision] = ()  # those of an earlier run, which a later one keeps to
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)  # with all replicas' rows
+    own: Mapping[str, np.ndarray] = field(default_factory=dict)  # this replica's
 
     @functools.cached_property
-    def reads(self) -> Sequence[Shape]:
-        """Each shape that the code asks for, in order. Finding them takes a trace."""
+    def reads(self) -> Reads:
+        """Finding them takes a trace."""
         return self.find_reads()
+
+    def sample(self, name: str) -> np.ndarray:
+        """An input in that shape. Its rows are repeated if they are too few."""
+        array, shape = self.arrays.get(name, self.own[name]), self.inputs[name]
+        if array.shape == shape or not array.size:
+            return array if array.size else np.zeros(shape, array.dtype)
+        places = [np.minimum(np.arange(n), own - 1) for n, own in zip(shape, array.shape)]
+        return array[np.ix_(np.arange(shape[0]) % len(array), *places[1:])]
 
 
 Formula = Callable[[Sizes], Any]
@@ -66,7 +87,7 @@ class Guarding(Protocol):
     calls: int
     reads_earlier_number: bool
 
-    def refuse(self, message: str) -> NoReturn: ...
+    def read(self, value: pir.Value, how: str) -> Any: ...
 
 
 class Number(_Value):  # type: ignore[misc, valid-type]
@@ -85,7 +106,7 @@ class Number(_Value):  # type: ignore[misc, valid-type]
         return self._formula
 
     def __hash__(self) -> int:
-        if self.formula and is_users(sys._getframe(1)):
+        if self.is_known and is_users(sys._getframe(1)):
             return hash(self.decided(self.formula))
         return super().__hash__()
 
@@ -94,26 +115,32 @@ class Number(_Value):  # type: ignore[misc, valid-type]
         dtype = pir.dtype_name(self.dtype)
         return bool if dtype == "bool" else float if "float" in dtype else int
 
+    @property
+    def is_known(self) -> bool:
+        """Whether the sizes of the inputs decide it."""
+        return _is_known(self.formula, self.run.sizes)
+
     def decided(self, formula: Formula | None, is_count: bool = False) -> Any:
-        try:
-            if formula is None:
-                raise UnknownSize
-            outcome = formula(self.run.sizes)
-        except UnknownSize:
-            self.run.refuse(ON_DATA)
+        assert formula is not None
+        outcome = formula(self.run.sizes)
         self.run.guards.append(Guard(formula, outcome, users_line(), is_count))
         return outcome
 
     def __bool__(self) -> bool:
-        return bool(self.decided(_applied(bool, self)))
+        return bool(self._as(bool, "__bool__"))
 
     def __index__(self) -> int:
-        return int(self.decided(_applied(int, self), is_count=True))
+        return int(self._as(int, "__int__"))
 
     __int__ = __index__
 
     def __float__(self) -> float:
-        return float(self.decided(self.formula))
+        return float(self._as(float, "__float__"))
+
+    def _as(self, kind: type, how: str) -> Any:
+        if self.is_known:
+            return self.decided(_applied(kind, self), is_count=kind is int)
+        return self.run.read(self, how)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -122,16 +149,23 @@ class Number(_Value):  # type: ignore[misc, valid-type]
         return Number(_Value(self).abs(), self.run, _applied(abs, self))
 
     def __round__(self, digits: int | None = None) -> Any:
+        if not self.is_known:
+            return round(self.run.read(self, "item"), digits)
         return self.decided(_applied(round, self, digits), is_count=digits is None)
 
     def __format__(self, spec: str = "") -> str:
-        if self.formula and is_users(sys._getframe(1)):
-            with contextlib.suppress(UnknownSize):
-                self.formula(self.run.sizes)
-                return format(self.decided(self.formula), spec)
+        if self.is_known and is_users(sys._getframe(1)):
+            return format(self.decided(self.formula), spec)
         return "<traced number>"
 
     __repr__ = __str__ = __format__
+
+
+def _is_known(formula: Formula | None, sizes: Sizes) -> bool:
+    try:
+        return formula is not None and formula(sizes) is not None
+    except UnknownSize:
+        return False
 
 
 def _applied(function: Callable[..., Any], *numbers: Any) -> Formula | None:
@@ -163,7 +197,7 @@ def _method(name: str, is_reflected: bool, is_comparison: bool) -> Callable[[Num
             own = _Value(self) if keeps_own else _Value(self).astype(other.dtype)
             return function(*in_order(own, other.astype(own.dtype)))
         formula = _applied(function, *in_order(self, other))
-        if is_comparison and formula and is_users(sys._getframe(1)):
+        if is_comparison and is_users(sys._getframe(1)) and _is_known(formula, self.run.sizes):
             return self.decided(formula)
         operands = in_order(self, other)
         is_negative_power = name == "pow" and isinstance(operands[1], int) and operands[1] < 0

@@ -1,9 +1,10 @@
 """Snapshots of Python values that may change: attributes, items, globals and closures' cells."""
 
+import re
 import types
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -11,7 +12,7 @@ import paddle
 from transpiler.bindings import pir
 from transpiler.tracing.callers import is_users_class
 
-ABSENT = object()
+ABSENT, _ALL = object(), object()
 _DEEPEST = 8  # of the values that are compared by their contents
 _PADDLES = (
     paddle.nn.Layer,
@@ -22,7 +23,7 @@ _PADDLES = (
 _PLAIN = ("Namespace", "UserDict", "UserList", "ChainMap", "_local")  # of Python's own classes
 
 
-@dataclass
+@dataclass(eq=False)
 class Slots:
     """Some values that may change, by key, and what they were."""
 
@@ -30,6 +31,7 @@ class Slots:
     read: Callable[[], Mapping[Any, Any]]
     write: Callable[[Mapping[Any, Any]], object] | None = None
     are_attributes: bool = False
+    are_named: bool = False  # code spells their keys out, although they are no attributes
 
     def __post_init__(self) -> None:
         self.then = dict(self.read())
@@ -41,6 +43,51 @@ class Slots:
 
     def name(self, key: Any) -> str:
         return self.label.replace("{}", str(key))
+
+
+class Variable(NamedTuple):
+    """An attribute, a global, or all the contents of a container or a generator."""
+
+    slots: Slots
+    key: Any
+
+    @classmethod
+    def of(cls, slots: Slots, key: Any) -> "Variable":
+        return cls(slots, key if slots.are_attributes or slots.are_named else _ALL)
+
+    @property
+    def label(self) -> str:
+        """The same on all ranks."""
+        whole = self.slots.label.removesuffix("[{}]").removesuffix(".{}")
+        return whole if self.key is _ALL else self.slots.name(self.key)
+
+    @property
+    def name(self) -> str:
+        """The last one by which code reaches it."""
+        return str(("", *re.findall(r"[^\W\d]\w*", self.label))[-1])
+
+    @property
+    def is_generator(self) -> bool:
+        return self.slots.label.endswith("`")
+
+    @property
+    def first(self) -> Any:
+        return self.slots.then if self.key is _ALL else self.slots.then.get(self.key, ABSENT)
+
+    def get(self) -> Any:
+        items = self.slots.read()
+        return dict(items) if self.key is _ALL else items.get(self.key, ABSENT)
+
+    def set(self, value: Any) -> None:
+        assert self.slots.write
+        items = self.slots.read()
+        if self.key is _ALL:
+            self.slots.write(value)
+        elif value is not ABSENT and isinstance(items, dict) and items is self.slots.read():
+            items[self.key] = value
+        else:
+            pairs = {**items, self.key: value}.items()
+            self.slots.write({key: item for key, item in pairs if item is not ABSENT})
 
 
 def has_watched_attributes(thing: Any) -> bool:
@@ -63,6 +110,14 @@ def refill(container: Any) -> Callable[[Mapping[Any, Any]], None]:
             (container.update if isinstance(container, set) else container.extend)(items.values())
 
     return write
+
+
+def byte_slots(thing: Any, label: str) -> Slots:
+    def write(items: Mapping[Any, Any]) -> None:
+        if (array := np.asarray(thing)).tobytes() != items[0]:
+            array[...] = np.frombuffer(items[0], array.dtype).reshape(array.shape)
+
+    return Slots(label, lambda: {0: np.asarray(thing).tobytes()}, write)
 
 
 def slot_names(kind: type) -> list[str]:
@@ -90,7 +145,9 @@ def cell_slots(name: str, cell: types.CellType) -> Slots:
         except ValueError:  # not assigned yet
             return {name: ABSENT}
 
-    return Slots("{}", read, lambda items: setattr(cell, "cell_contents", items[name]))
+    return Slots(
+        "{}", read, lambda items: setattr(cell, "cell_contents", items[name]), are_named=True
+    )
 
 
 def class_slots(cls: type) -> Slots:

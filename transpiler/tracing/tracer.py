@@ -7,10 +7,9 @@ free sizes, it gives the graph. And a second time with those, it shows what chan
 from __future__ import annotations
 
 import contextlib
-import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import paddle
@@ -19,17 +18,25 @@ from passes.errors import TranspileError
 from passes.ir import Type
 from transpiler.bindings import eager, guards, pir
 from transpiler.bindings.patching import applied
-from transpiler.tracing import comparing, eager_ops, nests, scalars
+from transpiler.tracing import comparing, decisions, eager_ops, nests, scalars
 from transpiler.tracing.batches import ModelBatch
-from transpiler.tracing.callers import users_line
+from transpiler.tracing.decisions import FeedGuard
 from transpiler.tracing.effects import Effects, changes_of, lasting, values_within
-from transpiler.tracing.python_state import PythonState, line_that_changes
-from transpiler.tracing.recording import Recording
-from transpiler.tracing.sizes import Guard, Shape, Sizes
-from transpiler.tracing.slots import Slots
+from transpiler.tracing.python_state import PythonState, line_that_changes, traced_by
+from transpiler.tracing.recording import Recording, refuse_to_read
+from transpiler.tracing.regions.building import BuiltRegion
+from transpiler.tracing.regions.choices import Choices, TooLarge
+from transpiler.tracing.regions.fallback import Again, Fallback
+from transpiler.tracing.regions.hand_over import hides_values
+from transpiler.tracing.regions.lines import WatchedLines
+from transpiler.tracing.regions.plan import RegionPlan
+from transpiler.tracing.sizes import Guard, Reads, Shape, Sizes
+from transpiler.tracing.slots import Slots, Variable
+from transpiler.tracing.untraceable import Untraceable
 from transpiler.tracing.weights import LayerWeights
 
 Shapes = Mapping[str, Shape]
+_MOST_RUNS = 200
 _NOT_IN_PLACE = r"In static graph mode, \w+\(\) is the same as"
 _PASS_IT_IN = (
     "Pass the value in with the batch, or keep it in a buffer and change that with Paddle's ops."
@@ -45,9 +52,13 @@ class Trace:
     sublayers: dict[str, list[pir.Value]]  # the results of each
     recomputed: list[pir.Value]  # the ends of what the model asks to recompute
     declared: Shapes  # of the inputs
+    sides: Collection[str]  # those of them that were found to have no rows
     guards: list[Guard]
+    feed_guards: list[FeedGuard]
+    regions: Sequence[BuiltRegion]
+    choices: Choices
     python: PythonState
-    read_by_python: set[str]
+    read_by_python: Mapping[str, str | None]
     digest: bytes
     recording: Recording  # owns the ops that a PyLayer's context refers to
     effects: Effects = field(default_factory=Effects)
@@ -79,53 +90,117 @@ class Tracer:
     weights: LayerWeights
     trained: Collection[int]  # the ids of the optimizer's parameters
     training: bool
+    plan: RegionPlan
+    hooked: Mapping[str, str | None] = field(default_factory=dict)
 
     def sizes(self, batch: ModelBatch, shapes: Shapes, like: Trace) -> Sizes:
-        def find_reads() -> list[Shape]:
-            python = PythonState(self.roots, like.python)
+        def find_reads() -> Reads:
+            python, earlier = PythonState(self.roots, like.python), like.recording.sizes.earlier
+            run = self._recording(Sizes(shapes, Reads, earlier))
             try:
-                return self._fixed(batch, shapes, python).reads
-            except TranspileError:
-                return []  # no guard holds, and tracing anew tells why
+                self._fixed(run, batch, python, like.choices, may_choose=False)
+            except (TranspileError, Again, decisions.NeedsInputs):
+                return Reads()  # no guard holds, and tracing anew tells why
+            return run.reads
 
         return Sizes(shapes, find_reads)
 
-    def trace(self, batch: ModelBatch, shapes: Shapes, declared: Shapes) -> Trace:
-        """`shapes` are those of the whole batch, and `declared` has -1 for the free sizes."""
+    def trace(
+        self, batch: ModelBatch, sizes: Sizes, few: Shapes | None, declared: Shapes, is_last: bool
+    ) -> Trace:
+        """`sizes` are those of the whole batch, and `declared` has -1 for the free ones.
+
+        `few` are those of a batch with few rows, if there can be one.
+        Unless it `is_last`, it makes no region for what fewer free sizes might mend.
+        """
         python = PythonState(self.roots)
-        with python.discovering():
-            fixed = self._fixed(batch, shapes, python)
-        run = self._recording(Sizes(shapes, lambda: fixed.reads), is_free=True)
-        with self._building(run, python):
+        choices = Choices(self.plan, self.model, self.roots, python)
+        choices.may_shrink, surveys = few is not None, False
+        for _ in range(_MOST_RUNS):
+            fixed, is_free = self._recording(sizes), False
+            try:
+                if few and surveys:
+                    self._survey(batch, replace(sizes, inputs=few), python, choices)
+                self._fixed(fixed, batch, python, choices, may_choose=True)
+                choices.add_idle_weights(fixed)
+                is_free = True
+                trace = self._free(fixed, batch, declared, python, choices)
+                choices.rehearser.free_noise()
+                return trace
+            except TooLarge:
+                choices.may_shrink, surveys = False, True
+            except Again:
+                pass
+            except Untraceable as error:
+                if (is_free and not is_last) or not self.plan.mend(error):
+                    raise
+        raise TranspileError(
+            f"The model has been traced {_MOST_RUNS} times, and each time needs another eager "
+            "region. List the sublayers that hold them in `eager`."
+        )
+
+    def _survey(
+        self, batch: ModelBatch, sizes: Sizes, python: PythonState, choices: Choices
+    ) -> None:
+        """Finds regions with few rows. What is known of them holds for any number."""
+        try:
+            self._fixed(self._recording(sizes), batch, python, choices, may_choose=True)
+        except Untraceable:
+            raise
+        except TranspileError:  # the model may need more rows
+            choices.forget_failures()
+
+    def _fixed(
+        self,
+        run: Recording,
+        batch: ModelBatch,
+        python: PythonState,
+        choices: Choices,
+        may_choose: bool,
+    ) -> None:
+        with self._building(run, python, choices):
+            call = _Caller(self, run, batch, run.sizes.inputs, choices, may_choose)
+            call(python.discovering if may_choose else traced_by)
+            if drawn := python.first_draw():
+                _refuse_draw(*drawn, call)
+
+    def _free(
+        self,
+        fixed: Recording,
+        batch: ModelBatch,
+        declared: Shapes,
+        python: PythonState,
+        choices: Choices,
+    ) -> Trace:
+        sizes = replace(fixed.sizes, find_reads=lambda: fixed.reads, earlier=fixed.reads.decisions)
+        run = self._recording(sizes, is_free=True)
+        with self._building(run, python, choices):
             before = comparing.described(run.block.ops)
-            call = self._caller(run, batch, declared)
+            call = _Caller(self, run, batch, declared, choices, may_choose=False)
             result = call()
-            trace, digests, ops = self._first_call(run, result, declared, python)
+            trace, digests, ops = self._first_call(call, result, declared, python)
             run.put_buffers_back()
-            changes, last_op = changes_of(python) if self.training else [], run.block.back().id()
+            python.ignored = {label for each in trace.regions for label in each.rehearsal.changed}
+            _check_stashes(trace, call)
+            changes, last_op = changes_of(python) if self.training else [], run.last_op
             self._check_second_call(run, call, trace, digests, python, before)
             trace.effects = lasting(changes, python, run, last_op, digests.varies)
-            comparing.check_free_sizes(ops, comparing.described(fixed.block.ops))
+            faults = list(comparing.free_size_faults(ops, comparing.described(fixed.block.ops)))
         run.outside_the_call = lambda function: self._call_later(trace, function)
-        self._check_counts(trace, batch, shapes)
+        if faults := [*faults, *self._count_faults(trace, batch, fixed.sizes.inputs)]:
+            faults[0].others = faults[1:]
+            raise faults[0]
         return trace
 
     def _recording(self, sizes: Sizes, is_free: bool = False) -> Recording:
         paths = {id(layer): path for path, layer in self.model.named_sublayers()}
         with eager.static_mode():
-            return Recording(self.weights, self.trained, paths, sizes, self.training, is_free)
-
-    def _fixed(self, batch: ModelBatch, shapes: Shapes, python: PythonState) -> Recording:
-        run = self._recording(Sizes(shapes, list))
-        with self._building(run, python):
-            call = self._caller(run, batch, shapes)
-            call()
-            if drawn := python.first_draw():
-                _refuse_draw(*drawn, call)
+            run = Recording(self.weights, self.trained, paths, sizes, self.training, is_free)
+        run.decide, run.hooked = decisions.decide, self.hooked
         return run
 
     @contextlib.contextmanager
-    def _building(self, run: Recording, python: PythonState) -> Iterator[None]:
+    def _building(self, run: Recording, python: PythonState, choices: Choices) -> Iterator[None]:
         """Leaves the model as it was."""
         with (
             eager.building(),
@@ -134,40 +209,25 @@ class Tracer:
         ):
             try:
                 if not self.training:
-                    as_eager(run, self.model.eval)  # it may be the user's, and change weights
+                    with python.discovering():
+                        as_eager(run, self.model.eval)  # it may be the user's, and change weights
                     run.keep_changes()
+                    if self.plan.is_needed:
+                        choices.note_modes()
                 yield
             finally:
                 python.restore()
 
-    def _caller(self, run: Recording, batch: ModelBatch, shapes: Shapes) -> Callable[[], Any]:
-        inputs = {}
-        for name, dtype in batch.inputs.values():
-            if name in self.weights.tensors:
-                raise TranspileError(
-                    f"`{name}` names both an input and a weight. Pass the batch as a tuple."
-                )
-            inputs[name] = pir.declare(name, Type(dtype, shapes[name]))
-            run.inputs[pir.identity(inputs[name])] = name
-
-        def call() -> Any:
-            run.put_buffers_back()
-            run.start_call()
-            given = batch.holding({name: paddle.pir.Value(value) for name, value in inputs.items()})
-            result = as_eager(run, lambda: self.compute(given))
-            return nests.map_leaves(lambda _, leaf: run.value_of(leaf), result)
-
-        return call
-
     def _first_call(
-        self, run: Recording, result: Any, declared: Shapes, python: PythonState
+        self, call: _Caller, result: Any, declared: Shapes, python: PythonState
     ) -> tuple[Trace, comparing.Digests, comparing.Described]:
+        run = call.run
         for name in self.weights.keyed:  # the unused ones too
             run.declared(name)
         run.name_sublayers()
         ops, results = comparing.described(run.block.ops), nests.leaves(result).values()
         comparing.check_overwrites(run, ops, results)
-        if hiding := [each for each in results if not pir.is_value(each) and values_within(each)]:
+        if hiding := [each for each in results if hides_values(each)]:
             raise TranspileError(
                 f"The model returns a {type(hiding[0]).__name__} with tensors that cannot be taken "
                 "out of it. Return them in tuples, lists, dicts or the attributes of objects."
@@ -189,7 +249,11 @@ class Tracer:
             {path: cloned(each) for path, each in run.results.items()},
             cloned(run.recomputed),
             declared,
+            call.batch.sides,
             run.guards,
+            run.feed_guards,
+            call.regions,
+            call.choices,
             python,
             run.read_by_python,
             digests.of_call(ops, results),
@@ -207,22 +271,26 @@ class Tracer:
         before: comparing.Described,
     ) -> None:
         after_first = PythonState(self.roots, python)
-        last_op, known = run.block.back().id(), digests.sources
+        last_op, known = run.last_op, digests.sources
         results = nests.leaves(call()).values()
         run.put_buffers_back()
-        if change := next(after_first.changes(), None):
-            _refuse_change(*change, call)
+        for change in after_first.lasting_changes():
+            if Variable.of(*change).label not in python.ignored:
+                _refuse_change(*change, call)
         ops = comparing.described(op for op in run.block.ops if op.id() > last_op)
         if digests.of_call([*before, *ops], results) != trace.digest:
             lines = (line for digest, line in digests.sources.items() if digest not in known)
-            raise TranspileError(
+            raise Untraceable(
                 "A second call of the model computes something else here, so it depends on a "
                 "clock, on random numbers that are not Paddle's, or on what the first call left "
-                f"behind. A trace would freeze that. {_PASS_IT_IN}",
+                "behind",
                 next(filter(None, lines), None),
+                _PASS_IT_IN,
             )
 
-    def _check_counts(self, trace: Trace, batch: ModelBatch, shapes: Shapes) -> None:
+    def _count_faults(
+        self, trace: Trace, batch: ModelBatch, shapes: Shapes
+    ) -> Iterator[Untraceable]:
         """Python may count with a size that Paddle cannot infer, if the free ones leave it be."""
         if not (counts := [guard for guard in trace.guards if guard.is_count]):
             return
@@ -233,12 +301,12 @@ class Tracer:
             for name, declared in trace.declared.items()
         }
         sizes = self.sizes(batch, larger, trace)
-        if broken := next((guard for guard in counts if not guard.holds(sizes)), None):
-            raise TranspileError(
+        for broken in (guard for guard in counts if not guard.holds(sizes)):
+            yield Untraceable(
                 "This needs the number of rows as a Python int, but micro-batches have other rows "
-                "than the batch. Give x.shape[0] to Paddle's ops as it is, without int(), range() "
-                "or NumPy.",
+                "than the batch",
                 broken.source,
+                "Give x.shape[0] to Paddle's ops as it is, without int(), range() or NumPy.",
             )
 
     def _call_later(self, trace: Trace, function: Callable[[], Any]) -> Any:
@@ -247,14 +315,19 @@ class Tracer:
             trace.recording,
             PythonState(self.roots, [trace.python, *trace.later_state][-1]),
         )
-        run.is_free = False
+        run.is_free, run.decide = False, refuse_to_read
+
+        def again(watching: Callable[[Any], Any]) -> None:
+            with watching(None):
+                as_eager(run, function)
+
         try:
             with before.discovering():
                 result = as_eager(run, function)
             if drawn := before.first_draw():
-                _refuse_draw(*drawn, lambda: as_eager(run, function))
+                _refuse_draw(*drawn, again)
             if change := next(before.changes(), None):
-                _refuse_change(*change, lambda: as_eager(run, function))
+                _refuse_change(*change, again)
         except TranspileError as error:
             run.refusal = error
             raise
@@ -264,37 +337,90 @@ class Tracer:
         return result
 
 
+class _Caller:
+    """Calls the model on one recording's inputs, any number of times."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        run: Recording,
+        batch: ModelBatch,
+        shapes: Shapes,
+        choices: Choices,
+        may_choose: bool,
+    ) -> None:
+        self.run, self.batch, self.choices, self._may_choose = run, batch, choices, may_choose
+        self._compute, self._inputs = tracer.compute, {}
+        self.regions: Sequence[BuiltRegion] = ()  # of the latest call
+        for name, dtype in batch.inputs.values():
+            if name in run.weights.tensors:
+                raise TranspileError(
+                    f"`{name}` names both an input and a weight. Pass the batch as a tuple."
+                )
+            self._inputs[name] = pir.declare(name, Type(dtype, shapes[name]))
+            run.inputs[pir.identity(self._inputs[name])] = name
+
+    def __call__(self, watching: Callable[[Any], Any] | None = None) -> Any:
+        """`watching` sets a function for `sys.settrace`, for the length of a block."""
+        run, plan = self.run, self.choices.plan
+        run.put_buffers_back()
+        run.start_call()
+        given = self.batch.holding({n: paddle.pir.Value(x) for n, x in self._inputs.items()})
+        if not plan.is_needed:
+            with watching(None) if watching else contextlib.nullcontext():
+                result = as_eager(run, lambda: self._compute(given))
+        else:
+            fallback = Fallback(run, self.choices, self._may_choose and plan.is_allowed)
+            try:
+                with (watching or traced_by)(WatchedLines(fallback)):
+                    result = as_eager(run, lambda: fallback.call_model(self._compute, given))
+            finally:
+                if fallback.is_spoilt:
+                    raise Again
+            self.regions = fallback.regions
+        return nests.map_leaves(lambda _, leaf: run.value_of(leaf), result)
+
+
 def as_eager(run: Recording, function: Callable[[], Any]) -> Any:
     try:
         with warnings.catch_warnings(), eager.tracing_mode(run.value_of):
             warnings.filterwarnings("error", _NOT_IN_PLACE)
-            with applied(eager_ops.PATCHES, run):
+            with applied(eager_ops.PATCHES, run) as run.lifted:
                 result = function()
     except Exception as error:
-        if isinstance(error, TranspileError) or run.refusal:
-            raise run.refusal or error from None
-        free = ", with its inputs' sizes free" if run.is_free else ""
-        raise TranspileError(
-            f"The model fails here when it is traced{free}. If it runs in eager mode on this "
-            f"batch, write this line with other ops.\n{type(error).__name__}: {error}",
-            users_line(reversed(list(traceback.walk_tb(error.__traceback__)))),
-        ) from error
+        refusal = run.refusal_for(error)
+        raise refusal from refusal.__cause__
+    finally:
+        run.lifted = contextlib.nullcontext
     if run.refusal:
         raise run.refusal
     return result
 
 
-def _refuse_change(slots: Slots, key: Any, call: Callable[[], Any]) -> NoReturn:
-    raise TranspileError(
-        f"`{slots.name(key)}` changes with each call of the model, but the model's Python runs "
-        f"only while it is traced. {_PASS_IT_IN}",
-        line_that_changes(slots, key, call),
+def _check_stashes(trace: Trace, call: _Caller) -> None:
+    """A region would not find what traced code has kept for it from the step before."""
+    for label, variable in trace.python.changed_variables().items() if trace.regions else ():
+        readers = (each for each in trace.regions if variable.name in each.rehearsal.names.loaded)
+        is_missed = any(label not in each.region.labels for each in readers)
+        if is_missed and label not in trace.python.ignored and values_within(variable.get()):
+            _refuse_change(variable.slots, variable.key, call)
+
+
+def _refuse_change(slots: Slots, key: Any, call: Callable[..., Any]) -> NoReturn:
+    variable = Variable.of(slots, key)
+    error = Untraceable(
+        f"`{variable.label}` changes with each call of the model",
+        line_that_changes(slots, call),
+        f"The model's Python runs only while it is traced. {_PASS_IT_IN}",
     )
+    error.variable = variable
+    raise error if slots.write else TranspileError(str(error))
 
 
-def _refuse_draw(slots: Slots, key: Any, call: Callable[[], Any]) -> NoReturn:
-    raise TranspileError(
-        f"The model draws from {slots.label}, and a trace would repeat one draw at every step. "
+def _refuse_draw(slots: Slots, key: Any, call: Callable[..., Any]) -> NoReturn:
+    error = Untraceable(
+        f"The model draws from {slots.label}, and a trace would repeat one draw at every step",
+        line_that_changes(slots, call),
         "Use Paddle's random ops, such as paddle.rand, or pass the draw in with the batch.",
-        line_that_changes(slots, key, call),
     )
+    raise error if slots.write else TranspileError(str(error))  # tracing has used some of it up

@@ -9,7 +9,7 @@ import paddle
 
 from passes.errors import TranspileError
 from transpiler.tracing import own_updates
-from transpiler.tracing.optimizers import BY_PARAMETER, Rate, groups_of
+from transpiler.tracing.optimizers import BY_PARAMETER, Rate, groups_of, parameters_of
 from transpiler.tracing.tracer import Trace
 from transpiler.tracing.weights import LayerWeights
 
@@ -24,6 +24,17 @@ def for_graph(optimizers: Sequence[Any], weights: LayerWeights, trace: Trace) ->
     if found := [each for each in copies if each._parameter_list]:
         return found
     raise TranspileError("All of the optimizer's parameters are frozen: check stop_gradient.")
+
+
+class OnlyGradients(paddle.optimizer.Optimizer):
+    """Stands for an optimizer whose own `step` follows the graph's. It has that one's rate."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(0.0, list({id(p): p for p in parameters_of(optimizer)}.values()))
+        self.stands_for = optimizer
+
+    def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
+        """There is none."""
 
 
 class _InGroups:
@@ -75,7 +86,7 @@ def _copy_of(optimizer: Any, weights: LayerWeights, trace: Trace) -> Any:
         _parameter_list=values,
         _param_groups=values,
         _grad_clip=_static_clip(optimizer._grad_clip),
-        _learning_rate=Rate(optimizer),
+        _learning_rate=Rate(getattr(optimizer, "stands_for", optimizer)),
         _learning_rate_map={},
         _accumulators=defaultdict(dict),
         _accumulators_holder={},
@@ -93,7 +104,7 @@ def _copy_of(optimizer: Any, weights: LayerWeights, trace: Trace) -> Any:
     paddles = next(each for each in kind.__mro__ if str(each.__module__).startswith("paddle."))
     methods = {name: getattr(paddles, name) for name in _STATIC_ONLY}
     static.__class__ = type(kind.__name__, (_InGroups, kind), methods)
-    own_updates.trace_if_needed(static, weights, trace)
+    own_updates.trace_if_needed(static, optimizer, weights, trace)
     return static
 
 

@@ -1,5 +1,6 @@
 """A Layer's tensors, under the names that they have in the pipeline."""
 
+import contextlib
 import gc
 import sys
 import weakref
@@ -35,6 +36,7 @@ class LayerWeights:
         self._names: dict[int, str] = {}
         self._types: dict[str, Type] = {}
         self._captured = 0
+        self.of_regions: set[tuple[int, Any]] = set()  # variables, by their dict's id and their key
         self._views: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []  # that share memory
         self.refresh()
         self.note_views()
@@ -48,7 +50,7 @@ class LayerWeights:
         names: dict[int, str] = {}
         tensors = {}
         captured = [pair for pair in self.tensors.items() if pair[0].startswith(_CAPTURED)]
-        listed = [*own.items(), *self._model.named_buffers(), *captured]
+        listed = [*own.items(), *self._buffers(), *captured]
         bases = _bases(tensor for _, tensor in listed)
         for key, tensor in listed:
             if bases[id(tensor)] is tensor:
@@ -63,6 +65,15 @@ class LayerWeights:
         self.keys.clear()  # in place, since pipelines share it
         self.keys.update({key: names[id(bases[id(tensor)])] for key, tensor in own.items()})
         self.keyed = dict.fromkeys(self.keys.values())
+
+    def _buffers(self) -> list[tuple[str, Any]]:
+        """An eager region may leave a tensor on a Layer, and then only its own rank has that."""
+        layers = self._model.sublayers(include_self=True) if self.of_regions else ()
+        tables = (vars(layer)["_buffers"] for layer in layers)
+        left = {
+            id(x) for each in tables for n, x in each.items() if (id(each), n) in self.of_regions
+        }
+        return [pair for pair in self._model.named_buffers() if id(pair[1]) not in left]
 
     def name_of(self, tensor: Any) -> str:
         if (name := self.known_name(tensor)) is None:
@@ -131,10 +142,11 @@ class LayerWeights:
         if on_cpu and (narrow := first_narrow((name, self.type_of(name)) for name in parameters)):
             raise TranspileError(f"{narrow}, for which Paddle lacks CPU kernels. {WAY_OUT}")
 
-    def check_hooks(self) -> None:
-        for tensor in self._trained():
-            if not tensor.stop_gradient and eager.hooks_so_far(tensor):
-                _refuse_hook(self.name_of(tensor), tensor)
+    def hooked(self) -> dict[str, str | None]:
+        """The weights that have gradient hooks, each with the line of one."""
+        learning = (each for each in self._trained() if not each.stop_gradient)
+        found = ((each, _hooks_of(each)) for each in learning if eager.hooks_so_far(each))
+        return {self.name_of(tensor): lines[0] for tensor, lines in found if lines}
 
 
 def _bases(tensors: Iterable[Any]) -> dict[int, Any]:
@@ -154,29 +166,24 @@ def _has_value(tensor: Any) -> bool:
     return eager_memory.has_data(tensor) or eager_memory.absence_of(tensor) is not None
 
 
-def _refuse_hook(name: str, parameter: Any) -> None:
-    """Paddle cannot list a tensor's hooks, so this sees whether a gradient runs any Python."""
+def _hooks_of(parameter: Any) -> list[str | None]:
+    """Paddle cannot list a tensor's hooks, so this sees whether a gradient would run any Python."""
     lines: list[str | None] = []
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call":
-            lines.extend(filter(None, [users_line([(frame, frame.f_code.co_firstlineno)])]))
+        if event == "call" and (line := users_line([(frame, frame.f_code.co_firstlineno)])):
+            lines.append(line)
+            raise InterruptedError  # before it has any effect
 
     profile, pending = sys.getprofile(), parameter.grad is not None and parameter.grad.clone()
-    parameter.grad = None
-    with eager_memory.with_any_data(parameter), paddle.enable_grad():
+    parameter.grad, zeros = None, paddle.zeros(parameter.shape, parameter.dtype)
+    with eager_memory.lent(parameter, eager_memory.dense_of(zeros)), paddle.enable_grad():
         total = parameter.sum()
-        sys.setprofile(on_call)
-        try:
+        with contextlib.suppress(Exception):
+            sys.setprofile(on_call)
             total.backward()
-        finally:
-            sys.setprofile(profile)
-    if not bool((parameter.grad == 1).all()):  # one of Paddle's functions, used as a hook
+        sys.setprofile(profile)
+    if not lines and not bool((parameter.grad == 1).all()):  # one of Paddle's functions
         lines.append(None)
     parameter.grad = None if pending is False else pending
-    if lines:
-        raise TranspileError(
-            f"`{name}` has a gradient hook, which a pipeline would not call. Remove it: use the "
-            "optimizer's grad_clip, a rate for that parameter, or a PyLayer in the forward pass.",
-            lines[0],
-        )
+    return lines

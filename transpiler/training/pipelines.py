@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from passes.analysis.dataflow import needed_for
+from passes.analysis.dataflow import forward_ops, needed_for
 from passes.analysis.sharding.search import find_splits
 from passes.compile import compile_job, compile_training
-from passes.errors import TranspileError
+from passes.errors import FeedError, TranspileError
 from passes.ir import BACKWARD, Program
 from passes.layout import resolve_mesh
+from passes.ops.eager import REGION
+from passes.ops.registry import dims_of, rule_of
 from passes.planner.sublayers import cut_at, cut_like
 from passes.rewrites.placement.place_stages import PlaceStages
 from passes.settings import Settings
@@ -37,7 +39,7 @@ def refusing_together(call: str) -> Iterator[None]:
 @without_cycle_collection()
 def first(programs: LayerPrograms, trace: Trace, cuts: Sequence[str] | None) -> Pipeline:
     job, weights = session.current(), programs.weights
-    imported = import_trace(trace, programs.optimizers, weights, programs.settings, ())
+    imported = import_trace(trace, programs.for_graph(), weights, programs.settings, ())
     if cuts is not None:
         _check_count(cuts, programs.settings)
         imported.graph = cut_at(imported.graph, cuts)
@@ -56,7 +58,7 @@ def further(programs: LayerPrograms, call: TrainerCall, trace: Trace, first: Pip
     trains, plan = call is TrainerCall.STEP, first.compiled.plan
     imported = import_trace(
         trace,
-        programs.optimizers if trains else (),
+        programs.for_graph() if trains else (),
         programs.weights,
         programs.settings,
         programs.with_gradients(),
@@ -71,6 +73,37 @@ def further(programs: LayerPrograms, call: TrainerCall, trace: Trace, first: Pip
     pipeline = Pipeline(trace.main, imported, compiled)
     unpipelined.note(first, compiled)
     return pipeline
+
+
+def check_joined(pipeline: Pipeline, joined: Collection[str]) -> None:
+    """Each replica numbers its rows from 0, so indices of them cannot be put end to end."""
+    graph = pipeline.compiled.plan.placed
+    numbers = {name: name for name in joined if "int" in graph.types[name].dtype}
+    of_rows = set(graph.feeds)
+    for op in forward_ops(graph) if numbers else ():
+        dims, read = dims_of(op, graph.types), [name for name in op.inputs if name in numbers]
+        if read and not rule_of(op.type).reads_sizes:
+            indexes = (
+                [each for each in dims.indexes if op.inputs[each.operand] in read] if dims else []
+            )
+            first = (
+                {own[0] for name, own in zip(op.inputs, dims.inputs) if own and name in of_rows}
+                if dims
+                else set()
+            )
+            is_unknown = dims is None or op.type == REGION
+            if is_unknown or any(each.label in first for each in indexes):
+                raise FeedError(
+                    f"`{numbers[read[0]]}` may hold the numbers of rows, which start at 0 on each "
+                    "replica, so the replicas cannot put theirs end to end. Give it an entry for "
+                    "each row, as a list or a padded array.",
+                    op.source,
+                )
+            numbers |= {
+                n: numbers[read[0]] for n in op.outputs if n and not graph.types[n].is_float
+            }
+        if not of_rows.isdisjoint(op.inputs):
+            of_rows.update(op.outputs)
 
 
 def _with_idle_at_home(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence, Set
@@ -12,13 +13,16 @@ from passes.analysis.dataflow import forward_ops
 from passes.errors import FeedError, TranspileError
 from passes.sections import StrEnum
 from passes.settings import Settings
-from transpiler.bindings import eager, pir
+from transpiler.bindings import eager
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing import nests, optimizers
 from transpiler.tracing.batches import ModelBatch
-from transpiler.tracing.importing import is_loss, loss_in
+from transpiler.tracing.importing import is_loss, loss_in, type_of
+from transpiler.tracing.regions.plan import RegionPlan
+from transpiler.tracing.sizes import Sizes
 from transpiler.tracing.slots import same
 from transpiler.tracing.tracer import Trace, Tracer
+from transpiler.tracing.updates import OnlyGradients
 from transpiler.tracing.weights import LayerWeights
 from transpiler.training.shapes import Free, GlobalBatch
 from transpiler.training.shares import Share
@@ -66,12 +70,21 @@ class LayerPrograms:
     ) -> None:
         self.model, self.optimizers, self.loss = model, eager_optimizers, loss
         self.settings = settings
+        self.own_steps: list[Any] = []  # the optimizers whose updates are not in the graph
+        for each in filter(optimizers.has_own_step, eager_optimizers):
+            self.leave_to_itself(each)
         self.weights = LayerWeights(model, self._trained)
         self.weights.check(on_cpu=settings.cpu_speedups)
         self._traced: dict[TrainerCall, list[Traced]] = defaultdict(list)
         self.stages: dict[str, int] = {}  # the first on which each weight was last read in training
         self._free: Free = set()
+        self._by_size = 0  # how many traces have had to fix a size that varies
         self._counts: Counter[TrainerCall] = Counter()
+        forced = _checked_paths(model, settings.eager)
+        self.plans = {
+            call: RegionPlan(forced, settings.eager is not False, bool(forced))
+            for call in TrainerCall
+        }
 
     def for_batch(self, call: TrainerCall, batch: GlobalBatch) -> Traced:
         """Its pipeline is None unless an equal trace has been compiled."""
@@ -90,8 +103,10 @@ class LayerPrograms:
                 return traced
         self.weights.refresh()
         if call is TrainerCall.STEP:
-            self.weights.check_hooks()
+            tracer.hooked = self.weights.hooked()
         trace = self._trace(tracer, batch, [each.shapes[0] for each in known])
+        while tracer.plan.note_decisions((each.line, each.outcome) for each in trace.feed_guards):
+            trace = self._trace(tracer, batch, [each.shapes[0] for each in known])
         new = Traced(trace, batch.own.form, self._constants(call, trace), list(batch.shapes))
         # The digest does not cover the user's code that runs later, such as a PyLayer's backward.
         comparable = (each for each in suitable if not each.trace.later_state)
@@ -104,6 +119,27 @@ class LayerPrograms:
                 f"{cause}. That is right, but slow. Pass what changes in with the batch."
             )
         return new
+
+    def leave_to_itself(self, optimizer: Any) -> None:
+        """Its own `step` is to be called, after the graph has made the gradients."""
+        kind, settings = type(optimizer).__name__, self.settings
+        if settings.eager is False or settings.localsgd:
+            option = "localsgd" if settings.localsgd else "eager=False"
+            raise TranspileError(
+                f"Only {kind}'s own `step` can update as it does, and that runs eagerly, after the "
+                f"graph. Leave out {option}, or use another optimizer."
+            )
+        if settings.sharding:
+            _LOG.warning(f"{kind} keeps its state in Python, so each replica has all of it.")
+            self.settings = settings.without_sharding()
+        self.own_steps.append(optimizer)
+
+    def for_graph(self) -> list[Any]:
+        return [OnlyGradients(each) if each in self.own_steps else each for each in self.optimizers]
+
+    def forget_regions(self, call: TrainerCall) -> None:
+        """For when their plan has learnt something."""
+        self._traced[call] = [each for each in self._traced[call] if not each.trace.regions]
 
     def keep(self, call: TrainerCall, traced: Traced) -> None:
         others = [each for each in self._traced[call] if each is not traced]
@@ -133,16 +169,30 @@ class LayerPrograms:
         """A size is fixed until it is seen to vary, and also if the model's code needs it fixed."""
         needed = batch.differing()
         free = self._free | batch.differing(earlier)
+        sizes = Sizes(batch.shapes[0], arrays=batch.arrays, own=batch.own.arrays)
+        # A trace for each size beats a region, until there are more sizes than are kept.
+        is_thrashing = self._by_size >= _MOST_KEPT and tracer.plan.is_allowed
+        is_last = batch.declared(free) == batch.declared(needed)
         try:
-            trace = tracer.trace(batch.own, batch.shapes[0], batch.declared(free))
-            if trace.effects.follow_sizes and batch.declared(free) != batch.declared(needed):
+            trace = tracer.trace(
+                batch.own, sizes, batch.few_rows(), batch.declared(free), is_last or is_thrashing
+            )
+            if trace.effects.follow_sizes and not is_last:
                 raise TranspileError("what it keeps from one call for the next")
             self._free = free
         except TranspileError as error:
-            if batch.declared(free) == batch.declared(needed):
+            if is_last:
                 raise
+            self._by_size += 1
             _LOG.info(f"The model is traced for each size of its inputs, because of {error}")
-            trace = tracer.trace(batch.own, batch.shapes[0], batch.declared(needed))
+            trace = tracer.trace(batch.own, sizes, batch.few_rows(), batch.declared(needed), True)
+        numbers = [each for each in trace.feed_guards if each.how != "__bool__"]
+        if numbers and len(batch.shapes) > 1:
+            raise FeedError(
+                "This takes a number from the whole batch, but the replicas' batches differ in "
+                "length. Pad them to the same size.",
+                numbers[0].line,
+            )
         for shapes in batch.shapes[1:]:
             if broken := trace.first_broken(tracer.sizes(batch.own, shapes, trace)):
                 raise FeedError(
@@ -162,7 +212,7 @@ class LayerPrograms:
         def loss(batch: Any) -> Any:
             found = self.loss(self.model, batch) if self.loss else loss_in(result(batch))
             if not is_loss(found):
-                shown = pir.type_of(found) if pir.is_value(found) else f"a {type(found).__name__}"
+                shown = type_of(found) or f"a {type(found).__name__}"
                 raise TranspileError(
                     f"The loss is {shown}, but must be one float. Give the model its labels, or "
                     "give parallelize a function loss(model, batch)."
@@ -172,12 +222,17 @@ class LayerPrograms:
         compute = result if call is TrainerCall.PREDICT else loss
         roots = {"model": self.model, "loss": self.loss, "batch": given.nest}
         trained = set(map(id, self._trained()))
-        return Tracer(self.model, compute, roots, self.weights, trained, call is TrainerCall.STEP)
+        trains, plan = call is TrainerCall.STEP, self.plans[call]
+        if not trains and not self._counts[call]:
+            plan.start_from(self.plans[TrainerCall.STEP])
+        return Tracer(self.model, compute, roots, self.weights, trained, trains, plan)
 
     def _constants(self, call: TrainerCall, trace: Trace) -> Any:
         read = (self.weights.tensors[name] for name in sorted(trace.read_by_python))
         settings = [
-            optimizers.settings_of(each) for each in self.optimizers if call is TrainerCall.STEP
+            optimizers.learning_of(each) if each in self.own_steps else optimizers.settings_of(each)
+            for each in self.optimizers
+            if call is TrainerCall.STEP
         ]
         return self.weights.renamings, settings, [eager.fingerprint(tensor) for tensor in read]
 
@@ -188,8 +243,24 @@ def _holds(traced: Traced, tracer: Tracer, batch: GlobalBatch) -> bool:
             if not traced.trace.takes(tracer.sizes(batch.own, shapes, traced.trace)):
                 return False
             traced.shapes.append(shapes)
+    for guard in traced.trace.feed_guards:
+        is_known = all(name in batch.arrays for name in guard.inputs)
+        is_valid = guard.how == "__bool__" or len(batch.shapes) == 1
+        if not (is_known and is_valid and guard.holds(batch.arrays, batch.shapes[0])):
+            return False
     return True
 
 
+def _checked_paths(model: Any, given: Sequence[str] | bool) -> Sequence[str]:
+    paths = dict(model.named_sublayers())
+    for path in () if isinstance(given, bool) else given:
+        if path not in paths:
+            near = ", ".join(difflib.get_close_matches(path, paths, cutoff=0) or ["none"])
+            raise TranspileError(
+                f"eager has {path!r}, which is not the path of a sublayer. The nearest are: {near}."
+            )
+    return () if isinstance(given, bool) else given
+
+
 def _key(traced: Traced) -> Any:
-    return traced.trace.digest, traced.trace.declared, traced.form[0], traced.constants[1:]
+    return traced.trace.digest, traced.trace.declared, traced.form[:2], traced.constants[1:]

@@ -3,9 +3,10 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
 import paddle
 
 from passes.errors import TranspileError, TranspileWarning
@@ -24,6 +25,7 @@ from transpiler.training import draws, transfers
 from transpiler.training.binding import Binding
 from transpiler.training.home import Home, Kept, names_by_key, state_only
 from transpiler.training.optimizer_state import OptimizerState, stem_of
+from transpiler.training.own_steps import OwnStep
 from transpiler.training.shares import WHOLE, Change, Share
 
 
@@ -50,7 +52,15 @@ class LayerScope:
     Other tensors of the script, such as a table that the model only reads, stay whole on all ranks.
     """
 
-    def __init__(self, first: Pipeline, weights: LayerWeights, optimizers: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        first: Pipeline,
+        weights: LayerWeights,
+        optimizers: Sequence[Any],
+        own: Sequence[OwnStep],
+    ) -> None:
+        """`optimizers` update in the graph, and the others have their `own` steps."""
+        self._own_steps = own
         self._first, self._weights, self._here = first, weights, first.here
         self._optimizer_state = OptimizerState(optimizers, weights)
         self._scope = lifetimes.scope_for(self)
@@ -85,18 +95,24 @@ class LayerScope:
             if not self._here.was_fed:
                 self._warn_of_random_weights(pipeline)
             yield scope
+
+    def note_gradients(self, pipeline: Pipeline, unused: Set[str]) -> None:
+        """After a step of training. `unused` are parameters that its regions have not used."""
         Share.notice_freed_gradients()
-        for name in pipeline.program.gradients.keys() - pipeline.imported.idle:
+        for name in pipeline.program.gradients.keys() - pipeline.imported.idle - unused:
             self._shares[name].has_gradient = True
         is_merging = bool(self._here.steps % pipeline.settings.gradient_merge_configs.k_steps)
-        for name in pipeline.program.gradients:
+        for name in pipeline.program.gradients.keys() - unused:
             self._shares[name].awaits_update = is_merging
 
     @contextlib.contextmanager
     def at_home(
-        self, call: str, ranks: Sequence[int], expected: Mapping[str, Type]
+        self, call: str, ranks: Sequence[int], expected: Mapping[str, Type], saves: bool = False
     ) -> Iterator[Home]:
-        """`expected` is the optimizer's state that the block is to load, some of it new."""
+        """`expected` is the optimizer's state that the block is to load, some of it new.
+
+        Only if it `saves` or loads a checkpoint does it get the state of optimizers' own steps.
+        """
         self._weights.refresh()
         self._settle(call, ranks)
         first = self._first.program
@@ -111,11 +127,16 @@ class LayerScope:
         if len(ranks) < len(self._here.world):  # sharded state could not be moved
             kept = {key: each for key, each in kept.items() if each[0] != "optimizer"}
         constants = {key for key, share in self._shares.items() if self._is_constant(key, share)}
+        own = [(each, *each.saved(expected)) for each in self._own_steps if saves]
+        for step, types, _ in own:
+            kept |= {key: ("optimizer", type) for key, type in types.items()}
+            constants.update(filter(step.is_everywhere, types))
         home = Home(self._first, self._programs, kept, constants, self._weights, self._shares)
         use = Use(home, needs_all=True)
         with self._lent(home, use, initialise=False):
             home.write_rates()
-            yield home
+            with _lending_own_state(own, home):
+                yield home
             self._adopt({key: use.state[key] for key in new})
 
     @contextlib.contextmanager
@@ -127,7 +148,10 @@ class LayerScope:
         with self.at_home(call, world, {}):  # which draws the lazy weights that are still empty
             self._is_gathered, self._gathers_optimizer = True, optimizer
         try:
-            yield
+            with contextlib.ExitStack() as stack:
+                for each in self._own_steps if optimizer else ():
+                    stack.enter_context(each.gathered())
+                yield
         except Exception:
             with contextlib.suppress(TranspileError):  # the script's own error says more
                 self._scatter()
@@ -382,3 +406,21 @@ class LayerScope:
                 TranspileWarning,
                 stacklevel=5,
             )
+
+
+@contextlib.contextmanager
+def _lending_own_state(
+    own: Sequence[tuple[OwnStep, Mapping[str, Type], Mapping[str, np.ndarray]]], home: Home
+) -> Iterator[None]:
+    """Puts copies of it in the scope, and takes back what is loaded there."""
+    here, scope = home.here, home.here.started_scope("saving")
+    for _, _, arrays in own:
+        for key in filter(here.holds, arrays):
+            tensors.store(scope, key, tensors.from_array(arrays[key], paddle.CPUPlace()))
+    try:
+        yield
+        for step, types, _ in own:
+            step.load({key: here.read(key) for key in here.loaded.intersection(types)})
+    finally:
+        for key in (key for _, types, _ in own for key in types):
+            tensors.release(scope, key)

@@ -6,7 +6,7 @@ import contextlib
 import enum
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -77,6 +77,14 @@ class Share:
             ):
                 share._on_write()
         eager_access.written.clear()
+
+    @classmethod
+    def overlook_changes(cls, tensors: Iterable[Any]) -> None:
+        """They were not the script's."""
+        for share in filter(None, (cls._by_id.get(id(each)) for each in tensors)):
+            before, share._stamp = share._stamp, eager_memory.stamp(share.tensor)
+            if before and share._stamp and before[0] != share._stamp[0]:  # it has other memory
+                cls.epoch += 1
 
     @classmethod
     def notice_freed_gradients(cls) -> None:

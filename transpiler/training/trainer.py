@@ -1,6 +1,7 @@
 """What `parallelize` returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,9 +15,19 @@ from transpiler.runtime import step
 from transpiler.runtime.evaluation import for_test
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing import nests
-from transpiler.training import pipelines, shapes
+from transpiler.tracing.decisions import NeedsInputs
+from transpiler.tracing.own_updates import UntraceableUpdate
+from transpiler.tracing.tracer import Trace
+from transpiler.tracing.untraceable import Untraceable
+from transpiler.training import pipelines
+from transpiler.training.own_steps import OwnStep
 from transpiler.training.programs import LayerPrograms, Traced, TrainerCall
+from transpiler.training.region_runner import RegionRunner
+from transpiler.training.region_steps import RegionStep, agree_on_signatures
 from transpiler.training.scope import LayerScope
+from transpiler.training.shapes import Batches, GlobalBatch
+
+_MOST_ATTEMPTS = 32
 
 
 class Trainer:
@@ -26,16 +37,29 @@ class Trainer:
     """
 
     def __init__(self, programs: LayerPrograms, example: Any, cuts: Sequence[str] | None) -> None:
-        self._programs, self._axes = programs, dict(programs.settings.batch_axes or {})
+        self._programs, self._batches = programs, Batches(programs.settings.batch_axes or {})
         call = TrainerCall.STEP if programs.optimizers else TrainerCall.PREDICT
-        batch = shapes.agree_on_example(example, self._axes)
-        with pipelines.refusing_together("parallelize"):
-            traced = programs.for_batch(call, batch)
-            self._first = pipelines.first(programs, traced.trace, cuts)
-        traced.compiled_as(self._first)
+        job = session.current()
+        traced, _ = self._traced(
+            call,
+            "parallelize",
+            [job.membership.rank] if job.offline else range(job.membership.size),
+            lambda: self._batches.agree_on_example(example),
+            lambda trace: pipelines.first(programs, trace, cuts),
+            lambda _: pipelines.refusing_together("parallelize"),
+        )
+        assert traced.pipeline is not None
+        self._first = traced.pipeline
         programs.keep(call, traced)
         self._first.attach(self)
-        self._scope = LayerScope(self._first, programs.weights, programs.optimizers)
+        self._own_steps = [
+            OwnStep(each, f"optimizer{programs.optimizers.index(each)}", programs.weights)
+            for each in programs.own_steps
+        ]
+        in_graph = [each for each in programs.optimizers if each not in programs.own_steps]
+        self._scope = LayerScope(self._first, programs.weights, in_graph, self._own_steps)
+        for each in self._own_steps:
+            each.lay_out_for(self._first)
 
     def step(self, batch: Any) -> float:
         """Trains on this replica's batch, and returns its loss. Every rank calls it."""
@@ -64,44 +88,133 @@ class Trainer:
         """For `checkpoint.borrowing`."""
         here = self._first.here
         self._programs.weights.take_in(layer)
-        return self._scope.at_home(call, here.own_replica if by_replica else here.world, expected)
+        ranks = here.own_replica if by_replica else here.world
+        return self._scope.at_home(call, ranks, expected, saves=call.endswith("_checkpoint"))
 
     def _train(
         self, batch: Any, fetches: Callable[[Traced], Sequence[str]]
     ) -> list[np.ndarray | None]:
         if not self._programs.optimizers:
             raise TranspileError("This trainer has no optimizer. Give parallelize one to train.")
-        traced, pipeline, feed = self._prepare(TrainerCall.STEP, batch, self._first.here.replicas)
-        with interrupts.held_back(session.current().channels):
-            with self._scope.training(pipeline) as scope, eager.static_mode():
-                fetched = step.train(pipeline, feed, fetches(traced), scope, pipeline.main)
-            traced.trace.effects.apply()
+        call, here = TrainerCall.STEP, self._first.here
+        for traced, pipeline, feed, regions in self._attempts(call, batch, here.replicas):
+            with interrupts.held_back(session.current().channels):
+                with (
+                    self._scope.training(pipeline) as scope,
+                    _attempt(regions),
+                    eager.static_mode(),
+                ):
+                    fetched = step.train(
+                        pipeline, feed, fetches(traced), scope, pipeline.main, regions
+                    )
+                if not (regions and regions.is_void):
+                    unused = regions.unused if regions else set()
+                    self._scope.note_gradients(pipeline, unused)
+                    for each in (
+                        self._own_steps if self._own_steps and step.has_updated(pipeline) else ()
+                    ):
+                        each.step(pipeline, unused, lambda: self.gathered(optimizer=False))
+                    traced.trace.effects.apply()
         return fetched
 
     def _forward(self, call: TrainerCall, batch: Any) -> Any:
         ranks = self._first.here.own_replica
-        traced, pipeline, feed = self._prepare(call, batch, [ranks])
-        with self._scope.lent_to(pipeline, f"trainer.{call}", ranks), eager.static_mode():
-            arrays = for_test(pipeline.main)._run(feed, traced.fetches)
-        return nests.with_values(traced.trace.result, arrays)
+        for traced, pipeline, feed, regions in self._attempts(call, batch, [ranks]):
+            lent = self._scope.lent_to(pipeline, f"trainer.{call}", ranks)
+            with lent, _attempt(regions), eager.static_mode():
+                arrays = for_test(pipeline.main)._run(feed, traced.fetches, regions)
+                result = nests.with_values(traced.trace.result, arrays)
+        return result
 
-    def _prepare(
+    def _attempts(
         self, call: TrainerCall, given: Any, replicas: Sequence[Sequence[int]]
-    ) -> tuple[Traced, Pipeline, dict[str, np.ndarray]]:
-        batch = shapes.agree(f"trainer.{call}", given, replicas, self._axes)
-        try:
-            traced = self._programs.for_batch(call, batch)
-            if traced.pipeline is None:
-                traced.compiled_as(
-                    pipelines.further(self._programs, call, traced.trace, self._first)
+    ) -> Iterator[tuple[Traced, Pipeline, dict[str, np.ndarray], RegionStep | None]]:
+        """One, unless a region shows that the graph has assumed too much of it."""
+        programs, name = self._programs, f"trainer.{call}"
+        ranks, trains = [rank for each in replicas for rank in each], call is TrainerCall.STEP
+        for _ in range(_MOST_ATTEMPTS):
+            traced, batch = self._traced(
+                call,
+                name,
+                ranks,
+                lambda: self._batches.agree(name, given, replicas),
+                lambda trace: pipelines.further(programs, call, trace, self._first),
+                lambda batch: _refusing_the_batch(call, batch),
+            )
+            pipeline = traced.pipeline
+            assert pipeline is not None
+            pipelines.check_joined(pipeline, batch.joined)
+            programs.keep(call, traced)
+            regions = None
+            if traced.trace.regions:
+                runner = RegionRunner(
+                    traced.trace.regions, programs.weights, programs.model, trains
                 )
-        except (FeedError, PeerError, VerificationError):
-            raise
-        except TranspileError as error:
-            inputs = ", ".join(f"{n}: {a.dtype}{[*a.shape]}" for n, a in batch.own.arrays.items())
-            refusal = FeedError(f"{error}\nThat is for trainer.{call} with {inputs}.")
-            refusal.source = error.source
-            raise refusal from error.__cause__
-        self._programs.keep(call, traced)
-        assert traced.pipeline is not None
-        return traced, traced.pipeline, batch.own.arrays
+                new = (
+                    pipeline.program.gradients.keys() - programs.with_gradients() if trains else ()
+                )
+                regions = RegionStep(name, ranks, runner, pipeline, programs.plans[call], new)
+            yield traced, pipeline, batch.own.arrays, regions
+            if not (regions and regions.is_void):
+                return
+            programs.forget_regions(call)
+        raise FeedError(
+            f"{name} has run the model {_MOST_ATTEMPTS} times, and its result keeps changing its "
+            "form. Return the same nest of tensors for every batch."
+        )
+
+    def _traced(
+        self,
+        call: TrainerCall,
+        name: str,
+        ranks: Sequence[int],
+        agree: Callable[[], GlobalBatch],
+        compile: Callable[[Trace], Pipeline],
+        refusing: Callable[[GlobalBatch], AbstractContextManager[None]],
+    ) -> tuple[Traced, GlobalBatch]:
+        """A compiled trace that holds for the batch. All the ranks go round alike."""
+        programs, plan, batch = self._programs, self._programs.plans[call], agree()
+        while True:
+            with refusing(batch):
+                try:
+                    traced = programs.for_batch(call, batch)
+                except NeedsInputs as needed:
+                    self._batches.decisive.update(needed.names)
+                    traced = None
+            if traced is None:
+                batch = agree()
+                continue
+            regions = traced.trace.regions
+            if regions and len(ranks) > 1 and agree_on_signatures(name, ranks, regions, plan):
+                programs.forget_regions(call)
+                continue
+            if traced.pipeline is None:
+                with refusing(batch):
+                    try:
+                        traced.compiled_as(compile(traced.trace))
+                    except Untraceable as error:
+                        if not plan.mend(error):
+                            raise
+                    except UntraceableUpdate as error:
+                        if name != "parallelize" or not plan.is_allowed:  # its state has a place
+                            raise
+                        programs.leave_to_itself(error.optimizer)
+            if traced.pipeline:
+                return traced, batch
+
+
+def _attempt(regions: RegionStep | None) -> AbstractContextManager[None]:
+    return regions.attempt() if regions else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _refusing_the_batch(call: TrainerCall, batch: GlobalBatch) -> Iterator[None]:
+    try:
+        yield
+    except (FeedError, PeerError, VerificationError):
+        raise
+    except TranspileError as error:
+        inputs = ", ".join(f"{n}: {a.dtype}{[*a.shape]}" for n, a in batch.own.arrays.items())
+        refusal = FeedError(f"{error}\nThat is for trainer.{call} with {inputs}.")
+        refusal.source = error.source
+        raise refusal from error.__cause__

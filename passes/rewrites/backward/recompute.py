@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from passes.ir import BACKWARD, FORWARD, OPAQUE, Op, Program, Trait
+from passes.ops.eager import EAGER
 from passes.ops.inserted import ON_HOST
 from passes.ops.registry import rule_of
 from passes.rewrites.builder import Builder
@@ -54,7 +55,7 @@ class Recompute:
         if not any(name.endswith(SUFFIX) for name in stacks):
             return user
         between = list(takewhile(lambda op: stacks.isdisjoint(op.outputs), reversed(out.ops)))
-        if not any(self.is_split or op.random or op.type in ON_HOST for op in between):
+        if not any(self.is_split or op.random or op.type in (*ON_HOST, *EAGER) for op in between):
             return user
         maker, names = out.ops[-1 - len(between)], dict[str, str]()
         if maker.key == user.forward:
@@ -69,7 +70,7 @@ class Recompute:
         ) or Trait.SNAPSHOT in op.traits
         is_the_models = op.key is not None or Trait.CAST in op.traits
         kept = name in self.checkpoints or not is_the_models or op.section == Section.WHOLE
-        return self.everything and not stateful and not kept
+        return self.everything and not stateful and not kept and op.type not in EAGER
 
     @staticmethod
     def _repeat(

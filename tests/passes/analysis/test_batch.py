@@ -84,7 +84,7 @@ def test_a_given_reduction_leaves_the_model_exact():
 
 
 def test_a_given_sum_of_means_is_said_to_have_no_effect_then():
-    with pytest.warns(UserWarning, match=r"no effect: because of `subtract` at test_batch.py"):
+    with pytest.warns(UserWarning, match=r"no effect: because of `subtract` at \S*test_batch.py"):
         loss, h = first_loss(centred, loss_reduction="sum")
     assert loss == pytest.approx(centred(h))
 
@@ -111,7 +111,7 @@ MIXING = {
 def test_the_cost_of_an_op_that_mixes_rows_is_logged_with_its_line(op, caplog):
     assert minimize(lambda h: MIXING[op](h) * paddle.create_parameter([], "float32"))
     (message,) = caplog.messages
-    assert re.match(rf"`{op}` at test_batch.py:\d+.*not pipelined.*whole_batch=False", message)
+    assert re.match(rf"`{op}` at \S*test_batch.py:\d+.*not pipelined.*whole_batch=False", message)
 
 
 def test_gradient_accumulation_is_given_without_a_word(caplog):

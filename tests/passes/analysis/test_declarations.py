@@ -47,7 +47,9 @@ def with_erf():
 def test_an_op_without_a_rule_is_exact_and_logged_with_the_ways_out(no_rule, main, caplog):
     assert_exact(main, with_erf, batch(rows=7))
     (message,) = caplog.messages
-    pattern = r"`erf` at test_declarations.py:\d+ has no rule.*passes.ops.rule.*whole_batch=False"
+    pattern = (
+        r"`erf` at \S*test_declarations.py:\d+ has no rule.*passes.ops.rule.*whole_batch=False"
+    )
     assert re.match(pattern, message)
 
 

@@ -49,7 +49,7 @@ def test_a_changed_attribute_that_would_be_ignored_is_refused():
     flipped = each("mean", lambda op: [replace(op, attrs={**op.attrs, "keepdim": True})])
     refusal = minimize(flipped)
     assert "replace it with one that has no key" in str(refusal)
-    assert refusal.source.startswith("models.py:")
+    assert refusal.source.startswith("tests/support/models.py:")
 
 
 MALFORMED = {

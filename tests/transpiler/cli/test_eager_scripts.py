@@ -91,3 +91,30 @@ def test_replicas_for_inference_have_a_ring_to_start_from_the_same_weights(cli, 
     used = {op["attrs"]["ring_id"] for op in startup if op["type"] == "broadcast"}
     assert 2 in used and used <= {ring["id"] for ring in dump["rings"]}
     assert startup[-1]["type"] == "c_sync_comm_stream"
+
+
+def test_a_plan_and_a_dump_show_each_region_with_its_cause(cli, job):
+    given = "options['eager'] = ['blocks.2']; "
+    given += "options['loss'] = lambda model, batch: (x := model(**batch)[0]) * float(x)"
+    listed, tail = cli.json("plan", *job, given=given)["eager"]
+    assert (listed["sublayer"], listed["pipelined"]) == ("blocks.2", True)
+    assert "blocks.2.qkv.weight" in listed["weights"] and "layers.py:" in listed["source"]
+    assert (tail["weights"], tail["pipelined"]) == ([], False)
+    text = cli("plan", *job, "--", given).stdout
+    assert re.search(r"Eager region at \S+:\d+, with 0 weights, once .*: This needs a tensor", text)
+    assert "Verified 2 ranks" in cli("check", *job, "--run", "--", given).stdout
+    for form in ("text", "json", "dot", "ir", "pir"):
+        assert "eager_region" in cli("dump", *job, "--format", form, "--", given).stdout
+    assert "`eager` lists blocks.2" in " ".join(cli("dump", *job, "--", given).stdout.split())
+    assert "eager region" in cli.refusal("plan", *job, "--profile", "--", given)
+
+
+def test_a_region_is_priced(cli, job):
+    def totals(given):
+        stages = cli.json("plan", *job, given=given)["stages"]
+        return sum(each["bytes"] for each in stages), sum(each["seconds"] for each in stages)
+
+    wide = "model = LanguageModel(2, width=512); optimizer = sgd(model);"
+    wide += "options['micro_batch_size'] = 64;"
+    traced, eager = totals(wide), totals(wide + "options['eager'] = ['blocks.0', 'blocks.1']")
+    assert 0.5 < eager[0] / traced[0] < 2 and eager[1] > traced[1]

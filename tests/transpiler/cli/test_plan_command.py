@@ -60,7 +60,7 @@ def test_json_describes_stages_and_tasks(plan):
 
 def test_the_other_formats(plan):
     text = plan().stdout
-    assert "Predicted step" in text and "models.py:" in text and "noise" not in text
+    assert "Predicted step" in text and "tests/support/" in text and "noise" not in text
     assert "taken to have 1 row" in text
     assert ElementTree.fromstring(plan("--format", "svg").stdout).tag.endswith("svg")
     events = json.loads(plan("--format", "trace").stdout)["traceEvents"]

@@ -1,4 +1,4 @@
-"""Code that a trace could get wrong either trains as in eager mode, or is refused at its line."""
+"""Code that a trace could get wrong either trains as in eager mode, by itself or as a region."""
 
 import functools
 import gc
@@ -21,6 +21,8 @@ from tests.support.layers import Net, assert_trains_as_eager, built, vectors, we
 
 pytestmark = pytest.mark.filterwarnings("error::transpiler.TranspileWarning")
 WORKS, REFUSED, SCALE, COUNT = [], [], None, 0
+# What the first do cannot be undone after a trial. The others have no result to compare with.
+ALWAYS_REFUSED, RANDOM = ("iterator", "iterator_of_a_list", "replaced_data"), ("clock", "seeding")
 
 
 def works(function):
@@ -326,7 +328,7 @@ def change_through_a_view(net, h):
 
 @refused("does not perform inplace")
 def in_place_under_another_name(net, h):
-    imported_add_(h, h)  # here
+    imported_add_(h := h * 2, h)  # here
     return h
 
 
@@ -342,7 +344,7 @@ def iteration_over_rows(net, h):
 
 @refused("depends on the data")
 def iteration_over_a_selection(net, h):
-    return h + sum(each for each in paddle.nonzero(h > 0)).sum()  # here
+    return h + sum(each for each in paddle.nonzero(h[:, 0] < 2)[:, 0])  # here
 
 
 @refused("passes through `out=`")
@@ -378,25 +380,40 @@ def test_it_trains_as_in_eager_mode(middle):
 
 
 @pytest.mark.parametrize(("middle", "words"), REFUSED)
-def test_it_is_refused_at_its_line(middle, words):
+def test_without_regions_it_is_refused_at_its_line(middle, words):
     model, optimizer = built(lambda: net_for(middle))
     lines, first = inspect.getsourcelines(middle)
     line = first + next(index for index, text in enumerate(lines) if text.endswith("# here\n"))
     before = weights_of(model)
+    options = {} if middle.__name__ in ALWAYS_REFUSED else {"eager": False}
     with pytest.raises(transpiler.TranspileError, match=words) as refusal:
-        transpiler.parallelize(model, optimizer, vectors(0), accumulate_steps=2)
+        transpiler.parallelize(model, optimizer, vectors(0), accumulate_steps=2, **options)
     assert f"test_eager_code.py:{line}: " in str(refusal.value)
     assert (model.calls, model.cache, model.history, COUNT) == (0, None, [], 0)
     assert paddle.in_dynamic_mode() and weights_of(model).keys() == before.keys()
 
 
-def test_a_hook_on_a_parameter_is_refused_until_it_is_removed():
+@pytest.mark.parametrize("middle", [m for m, _ in REFUSED if m.__name__ not in ALWAYS_REFUSED])
+def test_as_a_region_it_trains_as_in_eager_mode(middle, monkeypatch):
+    def make():
+        np.random.seed(0)
+        return net_for(middle)
+
+    monkeypatch.setitem(globals(), "COUNT", 0)
+    if middle.__name__ in RANDOM:
+        trainer = transpiler.parallelize(*built(make), vectors(0), accumulate_steps=2)
+        assert np.isfinite(trainer.step(vectors(0)))
+    else:
+        assert_trains_as_eager(make)
+
+
+def test_a_hook_on_a_parameter_needs_a_region_until_it_is_removed():
     model, optimizer = built(Net)
     hook = model.b.weight.register_hook(lambda gradient: gradient.clip(-5, 5))
     with pytest.raises(transpiler.TranspileError, match=r"test_eager_code.py:\d+: `b.weight` has"):
-        transpiler.parallelize(model, optimizer, vectors(0))
+        transpiler.parallelize(model, optimizer, vectors(0), eager=False)
     hook.remove()
-    transpiler.parallelize(model, optimizer, vectors(0))
+    transpiler.parallelize(model, optimizer, vectors(0), eager=False)
     assert model.b.weight.grad is None
 
 
@@ -412,9 +429,15 @@ class Counting(Cube):
 def test_a_py_layers_backward_is_checked_too():
     model, optimizer = built(lambda: Net(lambda net, h: Counting.apply(h, 1.0)))
     with pytest.raises(
-        transpiler.TranspileError, match=r"^test_eager_code.py:\d+: `Counting.calls`"
+        transpiler.TranspileError, match=r"test_eager_code.py:\d+: `Counting.calls`"
     ):
-        transpiler.parallelize(model, optimizer, vectors(0))
+        transpiler.parallelize(model, optimizer, vectors(0), eager=False)
+
+    def make():
+        Counting.calls = 0
+        return Net(lambda net, h: Counting.apply(h, 1.0))
+
+    assert_trains_as_eager(make)
 
 
 COLLECTIONS = []

@@ -96,14 +96,18 @@ class OwnPass(SGD):
         (Counting, r"test_own_updates.py:\d+: `Counting.steps` changes"),
         (Remembering, r"test_own_updates.py:\d+: .*accumulators"),
         (Branching, r"test_own_updates.py:\d+: .*tensor's value"),
-        (OwnPass, "`_create_optimization_pass` of its own"),
+        (OwnPass, "own `step`"),
     ],
 )
-def test_it_is_refused(kind, words):
-    model, optimizer = built(Net, lambda model: kind(0.1, model.parameters()))
-    optimizer.table = paddle.zeros([])
+def test_what_a_graph_cannot_do_is_left_to_the_optimizers_step(kind, words):
+    def make(model):
+        optimizer = kind(0.1, model.parameters())
+        optimizer.table = paddle.zeros([])
+        return optimizer
+
     with pytest.raises(transpiler.TranspileError, match=words):
-        transpiler.parallelize(model, optimizer, vectors(0))
+        transpiler.parallelize(*built(Net, make), vectors(0), eager=False)
+    layers.assert_trains_as_eager(Net, optimizer=make)
 
 
 def test_heads_that_take_turns_within_a_merged_update():

@@ -150,10 +150,11 @@ def test_what_a_step_changes_once_stays_changed(keeps_a_table):
     assert trainer._programs.model.longest == 9
 
 
-def test_the_rows_of_an_earlier_batch_are_refused():
+def test_the_rows_of_an_earlier_batch_need_a_region():
     def middle(net, h):
         net.most = max(net.most, h.shape[0])
         return net.b(h) / net.most
 
-    with pytest.raises(transpiler.TranspileError, match=r"`model.most` keeps a size"):
-        transpiler.parallelize(*built(lambda: Net(middle, most=0)), vectors(0))
+    with pytest.raises(transpiler.TranspileError, match=r"`model.most` keeps one batch's size"):
+        transpiler.parallelize(*built(lambda: Net(middle, most=0)), vectors(0), eager=False)
+    assert_trains_as_eager(lambda: Net(middle, most=0), lambda step: vectors(step, (4, 8, 6)[step]))

@@ -102,14 +102,12 @@ def test_settings_of_a_parameter_may_change_between_steps():
     assert_trains_as_eager(Net, optimizer=layers.adamw, between=between)
 
 
-def test_a_hook_that_comes_after_parallelize_is_refused():
-    model, optimizer = built(Net)
-    trainer = transpiler.parallelize(model, optimizer, vectors(0))
-    hook = model.b.weight.register_hook(lambda gradient: gradient * 2)
-    with pytest.raises(FeedError, match=r"`b.weight` has"):
-        trainer.step(vectors(0))
-    hook.remove()
-    trainer.step(vectors(0))
+def test_a_hook_that_comes_after_parallelize_is_called():
+    def between(model, optimizer, step):
+        if step == 0:
+            model.b.weight.register_hook(lambda gradient: gradient / gradient.norm())
+
+    assert_trains_as_eager(Net, between=between)
 
 
 def test_a_list_of_optimizers():
@@ -262,28 +260,26 @@ def test_a_lazy_parameter_depends_on_the_seed_and_its_key_alone():
     assert not np.array_equal(first["b.weight"], start(2)["b.weight"])
 
 
-class OwnStep(paddle.optimizer.SGD):
-    def step(self):
-        super().step()
-
-
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"example": vectors(0)[0]}, "Give a tuple"),
         ({"example": vectors(0)[:1]}, r"loss is float32\[8,1\]"),
-        ({"example": (vectors(0)[0], vectors(2)[1])}, "`input_0` has 8 rows and `input_1` has 5"),
+        (
+            {"example": (vectors(0)[0], vectors(2)[1])},
+            r"(?s)layers.py:\d+: .*eager mode too.*mismatch",
+        ),
         ({"cuts": ["bb"]}, "not the path.*nearest are: b"),
         ({"cuts": ["c", "b"]}, "does not begin after 'c'"),
         ({"cuts": "b"}, "list of paths"),
         ({"cuts": ["b"], "pipeline_degree": 3}, "makes 2 stages"),
         ({"recompute": True, "checkpoints": ["z"]}, "checkpoints has 'z'"),
-        ({"optimizer": lambda model: OwnStep(0.1, model.parameters())}, "`step` of its own"),
-        ({"optimizer": lambda model: paddle.optimizer.ASGD(0.1, 2, model.parameters())}, "ASGD"),
         (
-            {"optimizer": lambda model: paddle.optimizer.SGD(0.1, model.parameters() * 2)},
-            "lists .* twice",
+            {"optimizer": lambda model: paddle.optimizer.LBFGS(parameters=model.parameters())},
+            "closure",
         ),
+        ({"eager": ["bb"]}, "eager has 'bb'.*nearest are: b"),
+        ({"eager": "b"}, "list of sublayers"),
         ({"accumulate_steps": 10**9}, "past the limit"),
         ({"model": lambda: Net().to(dtype="bfloat16")}, "`a.weight` is bfloat16.*float32"),
         ({"colour": 1}, "Unknown option"),
