@@ -52,10 +52,18 @@ C_Status Copy(C_Device, void* target, const void* source, size_t size) {
   return C_SUCCESS;
 }
 
+// Eager mode calls a kernel directly, so here it runs at once, ahead of the copies on its stream.
+// SIM_EAGER=1 keeps them in order, as a real device does.
+void EnqueueCopy(C_Stream stream, Work copy) {
+  static const bool is_eager = Setting("SIM_EAGER", 0);
+  const auto done = stream->Enqueue(std::move(copy));
+  if (is_eager) Await(done);
+}
+
 C_Status CopyOnStream(C_Device, C_Stream stream, void* target, const void* source, size_t size) {
   FinishKernelsThatTouch(source, size);
   FinishKernelsThatTouch(target, size);
-  stream->Enqueue([=] { std::memmove(target, source, size); });
+  EnqueueCopy(stream, [=] { std::memmove(target, source, size); });
   return C_SUCCESS;
 }
 
@@ -116,7 +124,7 @@ void FillMemory(C_DeviceInterface* api) {
                                   size_t size) {
     FinishKernelsThatTouch(target, size);
     std::string staged(static_cast<const char*>(source), size);
-    stream->Enqueue([=] { std::memcpy(target, staged.data(), size); });
+    EnqueueCopy(stream, [=] { std::memcpy(target, staged.data(), size); });
     return C_SUCCESS;
   };
   api->async_memory_copy_d2h = [](C_Device device, C_Stream stream, void* target,
