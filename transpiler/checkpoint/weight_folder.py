@@ -83,5 +83,5 @@ def _tidy(folder: Path) -> None:
     with contextlib.suppress(CheckpointError, OSError, ValueError):
         for name in set(json.loads((folder / _JOURNAL).read_bytes())) - _indexed(folder):
             if _is_own(folder, name):
-                (folder / name).unlink()
+                (folder / name).unlink(missing_ok=True)  # its writer may be deleting it too
         (folder / _JOURNAL).unlink()
