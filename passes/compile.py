@@ -10,7 +10,7 @@ from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for, random_streams
 from passes.analysis.phases import Phases
 from passes.analysis.sharding.own_rows import RowPlan, plan_rows
-from passes.analysis.steady_shapes import Edge, steady_edges
+from passes.analysis.steady_shapes import Edge, steady_edges, steady_sizes
 from passes.errors import TranspileError
 from passes.ir import Op, Pass, Program
 from passes.mesh import Mesh
@@ -44,6 +44,7 @@ from passes.rewrites.placement.place_startup import PlaceStartup
 from passes.rewrites.placement.seed_random import SeedRandom
 from passes.rewrites.precision.choose_precision import ChoosePrecision
 from passes.rewrites.precision.insert_casts import InsertCasts
+from passes.rewrites.precision.keep_masters import KeepMasters
 from passes.rewrites.sharding.optimizer import ShardUpdates
 from passes.rewrites.sharding.split_rows import SplitRows
 from passes.rewrites.sharding.split_tensors import SplitTensors
@@ -78,6 +79,10 @@ class Compiled:
         return steady_edges(self.program, self.plan.placed)
 
     @functools.cached_property
+    def steady_sizes(self) -> frozenset[str]:
+        return steady_sizes(self.program, self.plan.placed)
+
+    @functools.cached_property
     def feeds_by_rank(self) -> list[set[str]]:
         """The inputs that each pipeline rank reads."""
         program = self.program
@@ -88,14 +93,23 @@ class Compiled:
 
 
 def prepare(
-    graph: Program, settings: Settings, attention: FuseAttention, observe: Observer | None = None
+    graph: Program,
+    settings: Settings,
+    attention: FuseAttention,
+    narrow: Collection[str] = (),
+    observe: Observer | None = None,
 ) -> Program:
-    """The graph that is planned, and that the verifier holds each rank's program to."""
+    """The graph that is planned, and that the verifier holds each rank's program to.
+
+    `narrow` is the state that is stored in 16 bits, even if the graph has it as float32.
+    """
     passes: list[Pass] = [mark_empty, snapshot_state]
     if not has_timings_for_each_op(settings.plan, graph):
         passes.append(attention)
+    if narrow:
+        passes.append(KeepMasters(narrow))
     if settings.amp:
-        passes.append(ChoosePrecision(settings.amp_configs))
+        passes.append(ChoosePrecision(settings.amp_configs, narrow, settings.amp_is_implied))
     return _apply(passes, graph, observe)
 
 
@@ -189,7 +203,7 @@ def _training_passes(plan: Plan, analysis: BatchAnalysis, rows: RowPlan) -> Iter
 def _strategy_passes(settings: Settings, mesh: Mesh, analysis: BatchAnalysis) -> Iterator[Pass]:
     """Each wraps the update section as the ones before it left it."""
     merge, local = settings.gradient_merge_configs, settings.localsgd_configs
-    if settings.amp:
+    if settings.scales_loss:
         yield DynamicLossScale(settings.amp_configs, analysis.nonlinear)
     if merge.k_steps > 1:
         yield MergeGradients(merge.k_steps, merge.avg)

@@ -38,9 +38,12 @@ ROW_SCALARS = (REPLICA_SHARE, GLOBAL_SHARE, ROW_FACTOR)
 ROW_COUNTS = (ROWS, REPLICA_ROWS, GLOBAL_ROWS)
 
 OPAQUE = "opaque"  # the dtype of a control-flow stack or tensor array, which cannot leave a section
+_MOST_DIMS = 9  # of a tensor of Paddle's
+NARROW = ("bfloat16", "float16")
+
 _ITEM_BYTES = {
     **dict.fromkeys(("bool", "int8", "uint8"), 1),
-    **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
+    **dict.fromkeys((*NARROW, "int16"), 2),
     **dict.fromkeys(("float64", "int64", "complex64"), 8),
     "complex128": 16,
 }
@@ -60,6 +63,21 @@ class Type:
     @property
     def is_float(self) -> bool:
         return "float" in self.dtype or "complex" in self.dtype
+
+    @property
+    def holds_sizes(self) -> bool:
+        """Whether it could be a size, a shape, or a fact about one."""
+        is_short = self.is_static and self.size <= _MOST_DIMS
+        return is_short and self.dtype in ("int32", "int64", "bool")
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.dtype in NARROW
+
+    @property
+    def widened(self) -> Type:
+        """float32 in the place of a 16-bit float."""
+        return Type("float32", self.shape) if self.is_narrow else self
 
     @property
     def is_scalar(self) -> bool:

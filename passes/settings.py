@@ -173,6 +173,10 @@ class Settings:
     blocking_transfers: bool = False  # as BKCL's do, on the compute stream
     on_accelerator: bool = False
     cpu_speedups: bool = False  # swap Paddle's slow CPU kernels for faster ones
+    # The model does. Its 16-bit weights have turned `amp` on, so its float32 parts stay so.
+    amp_is_implied: bool = False
+    # The way in does. A trainer's metrics are of all replicas' rows, and a fetch is one replica's.
+    fetches_all_rows: bool = False
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Settings:
@@ -195,6 +199,22 @@ class Settings:
     def rates(self) -> Hardware:
         """What the planner prices."""
         return self.hardware or nearest(self.on_accelerator)
+
+    @property
+    def scales_loss(self) -> bool:
+        """bfloat16 has float32's range, so a model that is built in it trains without."""
+        return self.amp and not (self.amp_is_implied and self.amp_configs.use_pure_bf16)
+
+    def for_weights_in(self, dtype: str) -> Settings:
+        """A model with 16-bit weights trains at level O2, in their type."""
+        if self.amp_configs.use_pure_bf16 and dtype != "bfloat16":
+            raise TranspileError(
+                f"amp is set to bfloat16, but the model has weights in {dtype}. Build it in "
+                "bfloat16 or in float32, or leave use_pure_bf16 out."
+            )
+        configs = replace(self.amp_configs, use_pure_fp16=True, use_pure_bf16=dtype == "bfloat16")
+        is_implied = self.amp_is_implied or not self.amp
+        return replace(self, amp=True, amp_configs=configs, amp_is_implied=is_implied)
 
     def on_device(self, is_cpu: bool, transfers_block: bool) -> Settings:
         return replace(

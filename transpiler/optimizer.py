@@ -18,8 +18,8 @@ from transpiler.compat import patches
 from transpiler.compat.idioms import MissingAttribute
 from transpiler.compat.lost_marks import check_marks_were_seen
 from transpiler.devices import accelerator
-from transpiler.frontend import amp, narrow_weights, optimizers
-from transpiler.frontend.program import import_program, without_cycle_collection
+from transpiler.frontend import amp, optimizers
+from transpiler.frontend.program import ImportedProgram, import_program, without_cycle_collection
 from transpiler.runtime import unpipelined
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.startup import Startup
@@ -76,8 +76,7 @@ class PipelineOptimizer:
                 self._optimizers, loss, startup, settings, parameter_list or parameters, no_grad_set
             )
             job.on_minimize(imported)
-            if settings.cpu_speedups:
-                narrow_weights.check_cpu_kernels(imported.graph)
+            check_precision(imported)
             mesh = resolve_mesh(imported.graph.marks, settings, job.membership.size)
             compiled = compile_job(imported.graph, imported.settings, mesh)
         warn_of_doubts(compiled)
@@ -116,10 +115,13 @@ class PipelineOptimizer:
 def on_this_device(settings: Settings) -> Settings:
     if session.current().offline:
         return settings.on_device(True, False)  # the CPU
-    if settings.amp:
-        amp.check_device(settings.amp_configs)
     device = accelerator()
     return settings.on_device(device.name == "cpu", device.backend == "bkcl")
+
+
+def check_precision(imported: ImportedProgram) -> None:
+    if not session.current().offline:
+        amp.check_device(imported.settings, imported.graph)
 
 
 def warn_of_doubts(compiled: Compiled) -> None:

@@ -8,11 +8,13 @@ from paddle.distributed.fleet import DistributedStrategy
 
 from passes.errors import TranspileError
 from passes.settings import Settings
+from transpiler.bindings.precision import without_auto_cast
 from transpiler.cluster import session
 from transpiler.config.strategy import options_of
 from transpiler.frontend.optimizers import listed
 from transpiler.optimizer import on_this_device
 from transpiler.tracing import optimizers
+from transpiler.training import auto_cast
 from transpiler.training.programs import LayerPrograms
 from transpiler.training.trainer import Trainer
 
@@ -30,7 +32,8 @@ class LayerJob(NamedTuple):
     def trainer(self) -> Trainer:
         settings = on_this_device(self.settings)
         programs = LayerPrograms(self.model, self.optimizers, self.loss, settings)
-        return Trainer(programs, self.example, self.cuts)
+        with without_auto_cast():
+            return Trainer(programs, self.example, self.cuts)
 
 
 def parallelize(
@@ -46,8 +49,8 @@ def parallelize(
     """Traces a Layer on an example batch, and starts it as a pipeline. Every rank calls it.
 
     `optimizer` is one of Paddle's, a list of them, or None for inference. `loss(model, batch)`
-    returns the loss. `cuts` has the paths of the sublayers at which stages 1, 2, ... begin. The
-    options are those of `fleet.distributed_optimizer`.
+    returns the loss, or that and a dict of metrics. `cuts` has the paths of the sublayers at
+    which stages 1, 2, ... begin. The options are those of `fleet.distributed_optimizer`.
     """
     if not paddle.in_dynamic_mode():
         raise TranspileError(
@@ -65,7 +68,7 @@ def parallelize(
     given = [] if optimizer is None else listed(optimizer)
     for each in given:
         optimizers.check(each)
-    settings = _settings(strategy, options)
+    settings = auto_cast.taken_in(_settings(strategy, options))
     arguments = LayerJob(model, given, example, loss, cuts, settings)
     session.start().on_parallelize(arguments)
     return arguments.trainer()

@@ -84,7 +84,7 @@ class Phases:
         )
         self.state, self.metrics = (
             OncePhase(Section.REDUCE, replicas[1] > 1),
-            OncePhase(Section.METRICS, False),
+            OncePhase(Section.METRICS, settings.fetches_all_rows and replicas[0] > 1),
         )
         self.late: set[int] = set()  # no micro-batch's result for these would be right
         self.dropped: set[int] = set()
@@ -132,6 +132,8 @@ class Phases:
         adds_up = (
             kind in (Kind.BATCH_CONSTANT, Kind.PARTIAL_COUNT, Kind.LINEAR) and not self.is_given
         )
+        if self.settings.fetches_all_rows and (statistic := self.analysis.statistics.get(name)):
+            adds_up &= not (self.tail.across_replicas and statistic.mean and statistic.counter)
         joins = kind is Kind.INVARIANT or adds_up or self.analysis.blocks(name) is not None
         return index in self.late or not joins
 
@@ -140,15 +142,17 @@ class Phases:
         read = {name for phase in self if phase.across_replicas for name in phase.wanted}
         return [name for name in self.program.feeds if name in read and name not in self.inputs]
 
-    def has_all_rows(self, name: str) -> bool:
-        """Whether a fetch of it is computed with a part for each row of every replica."""
+    def is_of_all_replicas(self, name: str) -> bool:
+        """Whether a fetch of it is computed from the rows of every replica."""
         by_metrics = name in self.fetched and self.metrics.across_replicas
-        by_tail = self.made_at.get(name) in self.tail.moved and self.tail.across_replicas
-        return (
-            (by_metrics or by_tail)
-            and name in self.analysis.facts
-            and self.analysis.has_batch_rows(name)
-        )
+        once = (each for each in (self.early, self.tail) if each.across_replicas)
+        return by_metrics or any(self.made_at.get(name) in each.moved for each in once)
+
+    def has_all_rows(self, name: str) -> bool:
+        """Whether a fetch of it has a part for each row of every replica."""
+        is_early = self.made_at.get(name) in self.early.moved  # its rows go back to micro-batches
+        has_rows = name in self.analysis.facts and self.analysis.has_batch_rows(name)
+        return has_rows and not is_early and self.is_of_all_replicas(name)
 
     def _find_objective(self) -> None:
         """What has the declared number of rows built in can only run for each micro-batch."""
@@ -304,7 +308,7 @@ class Phases:
         self._demand(self.metrics, roots)
         # Values of all replicas' rows go only with others of all replicas' rows.
         whole = {name for index in self.tail.moved for name in ops[index].outputs}
-        self.metrics.across_replicas = self.tail.across_replicas and bool(
+        self.metrics.across_replicas |= self.tail.across_replicas and bool(
             whole & self.metrics.wanted.keys()
         )
         # Paddle's autodiff takes the shape of a metric that has overwritten another value.

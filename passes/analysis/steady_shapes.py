@@ -4,6 +4,7 @@ A receiver that has seen one such message knows the shapes of the next, and need
 """
 
 from collections import Counter
+from collections.abc import Collection
 
 from passes.analysis.dataflow import forward_ops
 from passes.ir import Op, Program
@@ -32,6 +33,18 @@ def steady_edges(program: Program, graph: Program) -> frozenset[Edge]:
     return frozenset(edge for edge in edges if counts[edge] == 1)
 
 
+def steady_sizes(program: Program, graph: Program) -> frozenset[str]:
+    """The sizes whose values follow from the inputs' shapes too."""
+    known, sizes = steady_values(graph), set[str]()
+    traced = [op for op in program.ops if op.key is not None]
+    for op in traced:
+        if op.random or not dims_of(op, program.types):
+            continue
+        if (known if rule_of(op.type).reads_sizes else sizes).issuperset(op.inputs):
+            sizes.update(name for name in op.outputs if name and program.types[name].holds_sizes)
+    return frozenset(sizes.difference(*(op.overwrites for op in traced)))
+
+
 def steady_values(graph: Program) -> set[str]:
     """Of the forward pass."""
     steady = {*graph.feeds, *graph.state}
@@ -40,8 +53,8 @@ def steady_values(graph: Program) -> set[str]:
         results = [name for name in op.outputs if name and name not in op.inputs]
         shaping = op.inputs[:1] if rule_of(op.type).puts_back else op.inputs
         if steady.issuperset(shaping):
-            is_known = rule_of(op.type).puts_back or _is_sized_by_shapes(op, graph, varying)
-            steady.update(n for n in results if is_known or graph.types[n].is_static)
+            known = _sized_by_shapes(op, graph, varying)
+            steady.update(n for n in results if n in known or graph.types[n].is_static)
         else:  # even a type that Paddle calls static can be wrong then
             steady.update(name for name in results if not graph.types[name].shape)
         dims = dims_of(op, graph.types)
@@ -54,19 +67,19 @@ def steady_values(graph: Program) -> set[str]:
     return steady
 
 
-def _is_sized_by_shapes(op: Op, graph: Program, varying: set[str]) -> bool:
+def _sized_by_shapes(op: Op, graph: Program, varying: set[str]) -> Collection[str]:
+    """The results whose shapes the contents of the `varying` operands do not decide."""
     dims, rule = dims_of(op, graph.types), rule_of(op.type)
+    if rule.puts_back or (dims and (varying.isdisjoint(op.inputs) or rule.flops)):
+        return op.outputs
     if dims is None:
-        return False
-    if varying.isdisjoint(op.inputs) or rule.flops:
-        return True
+        return ()
     slots = {slot for name, slot in zip(op.inputs, op.slots) if name in varying}
     if isinstance(dims.structure, _BY_SIZES) or rule.slides:
-        return slots.issubset(_DATA_SLOTS)
+        return op.outputs if slots.issubset(_DATA_SLOTS) else ()
     given = {label for labels in dims.inputs for label in labels} - {None}
-    return all(
-        size >= 0 or label in given
+    return [
+        name
         for name, labels in zip(op.outputs, dims.outputs)
-        if name
-        for size, label in zip(graph.types[name].shape, labels)
-    )
+        if name and all(size >= 0 or x in given for size, x in zip(graph.types[name].shape, labels))
+    ]

@@ -8,13 +8,13 @@ _MASKS = dict.fromkeys(
     ("attn_mask", "bias", "mask", "startend_row_indices", "block_mask"), "~ b h _ _"
 )
 _BY_HEADS = "b _ h _, b _ h _, b _ h _ -> b _ h _"
-_SCALES = dict.fromkeys(("q_v_", "q_descale_", "k_descale_", "v_descale_"), "b *")
+_SCALES = dict.fromkeys(("q_descale_", "k_descale_", "v_descale_"), "b h") | {"q_v_": "b _ h _"}
 
-fixed("flash_attn", _BY_HEADS, _MASKS, grouped=True)
 fixed(
-    "flash_attn_v3 flashmask_attention flashmask_attention_v2",
-    "b *, b *, b * -> b *",
+    "flash_attn flash_attn_v3 flashmask_attention flashmask_attention_v2",
+    _BY_HEADS,
     _MASKS | _SCALES,
+    grouped=True,
 )
 fixed("flash_attn_qkvpacked", "b * -> b *", _MASKS)
 fixed("calc_reduced_attn_scores", "b *, b *, b * -> b *")
@@ -32,7 +32,8 @@ def _attention(op: Op, types: Types) -> Dims:
     is_flash = "flash" in op.attrs
     queries = "q!" if op.attrs["causal"] or is_flash else "q"
     saved = "b h q, _" if is_flash else "b h q k, b h q k"
-    return Dims.parse(f"b {queries} h _, b k! h _, b k h d! -> b q h d, {saved}", mask="~ b h q k")
+    operands = f"b {queries} h _, b k! h _, b k h d!"
+    return Dims.parse(f"{operands} -> b q h d, {saved}", mask="~ b h q k", bounds="b h k _")
 
 
 @rule("memory_efficient_attention")
@@ -43,6 +44,6 @@ def _memory_efficient(op: Op, types: Types) -> Dims:
 
 @rule("fused_rotary_position_embedding", grouped=True)
 def _rotary(op: Op, types: Types) -> Dims:
-    each = "_ b h _" if op.attrs["time_major"] else "b _ h _"
+    each = "s! b h d!" if op.attrs["time_major"] else "b s! h d!"
     operands = dict.fromkeys("qkv", each) | {"position_ids": "b _"}
     return Dims.parse(f"-> {', '.join([each] * len(op.outputs))}", **operands)

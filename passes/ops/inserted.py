@@ -135,7 +135,8 @@ def assign(result: Type, x: Type) -> Type:
 
 @_declare
 def overwrite(result: Type, target: Type, x: Type) -> Type:
-    return x
+    """It converts between a 16-bit weight and its master."""
+    return Type(target.dtype, x.shape) if target.widened.dtype == x.widened.dtype else x
 
 
 @_declare

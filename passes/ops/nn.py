@@ -45,7 +45,7 @@ def _rms_norm(op: Op, types: Types) -> Dims:
     return Dims(tuple(operands), tuple(results)).whole(*range(start % len(x), len(x)))
 
 
-@rule("swiglu")
+@rule("swiglu", halves=True)
 def _swiglu(op: Op, types: Types) -> Dims:
     return Dims.elementwise(op, types) if len(op.inputs) == 2 else Dims.parse("... _ -> ... _")
 

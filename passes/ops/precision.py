@@ -22,4 +22,9 @@ note(
     level_2="follows",
 )
 # Their kernels, or those of their gradients, add up many numbers in the operands' type.
-note("softmax embedding group_norm rms_norm", level_2="stores")
+note("softmax embedding group_norm", level_2="stores")
+note(
+    "rms_norm fused_rms_norm_ext fast_rms_norm fused_rotary_position_embedding",
+    level_2="follows",
+    uniform=True,
+)

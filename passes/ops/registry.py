@@ -52,6 +52,7 @@ class ShardingTraits:
     elementwise_update: bool = False  # so replicas may each update some rows
     addend: int | None = None  # the operand that it adds to a sum over the label that it loses
     vocabulary: int | None = None  # the operand whose table rows, or classes, ranks can share out
+    halves: bool = False  # a lone operand has its two operands side by side, on the last dim
     grouped: bool = False  # several entries of one operand may share each entry of another
 
 
@@ -61,6 +62,7 @@ class PrecisionTraits:
     amp: str | None = None
     # At level O2 it "follows" a 16-bit operand, or it computes in float32 and "stores" 16 bits.
     level_2: str | None = None
+    uniform: bool = False  # its kernel takes all float operands in one type, gains and angles too
     unweighted: bool = False  # no weight's value or gradient passes through it
 
 

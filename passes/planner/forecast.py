@@ -1,9 +1,13 @@
 """What a plan is expected to do, for people to read."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
 from passes.analysis.dataflow import forward_ops
+from passes.analysis.flops import model_flops, utilization
+from passes.analysis.likely_shapes import likely_shapes
+from passes.analysis.shapes import likely_batch_inputs
 from passes.ir import Op, Trait
 from passes.planner.choose import Choice, Planner
 from passes.planner.sublayers import by_stage, names_of
@@ -35,6 +39,9 @@ class Forecast:
     peak_bytes: list[int]  # by rank
     cuts: list[str] | None  # the sublayers at which stages 1, 2, ... begin
     sublayers: dict[int | None, str]  # the first and the last of each stage
+    rows_per_second: float  # of all replicas
+    tokens_per_second: float | None  # if an input has whole numbers for each row
+    utilization: float
 
 
 def forecast(planner: Planner, choice: Choice) -> Forecast:
@@ -47,8 +54,21 @@ def forecast(planner: Planner, choice: Choice) -> Forecast:
     spans = _with_whole([*timeline.spans(), *priced.ending(timeline)], choice)
     peak_bytes = [round(peak) for peak in timeline.peak_memory]
     stages, cuts = _stages(planner, choice), names_of(planner.graph, planner.segments, choice.cuts)
-    names = cuts, by_stage(planner.placed(choice.cuts))
-    return Forecast(schedule, stages, spans, step_seconds, idle_share, peak_bytes, *names)
+    rest = cuts, by_stage(planner.placed(choice.cuts)), *_speed(planner, step_seconds)
+    return Forecast(schedule, stages, spans, step_seconds, idle_share, peak_bytes, *rest)
+
+
+def _speed(planner: Planner, seconds: float) -> tuple[float, float | None, float]:
+    graph, settings, mesh = planner.graph, planner.settings, planner.layout.mesh
+    size, seconds = settings.micro_batch_size or 1, seconds or math.inf
+    shapes, count = likely_shapes(graph, size), settings.accumulate_steps * mesh.data
+    inputs = [name for name in graph.feeds if name in likely_batch_inputs(graph)]
+    rows = count * (shapes[inputs[0]][graph.batch_axis(inputs[0]) or 0] if inputs else 1)
+    words = (n for n in inputs if "int" in graph.types[n].dtype and len(shapes[n]) == 2)
+    tokens = count * max((math.prod(shapes[name]) for name in words), default=0)
+    flops = model_flops(graph, size, settings.amp_configs.dtype)
+    share = utilization(flops, seconds * mesh.size / count, settings.rates)
+    return rows / seconds, tokens / seconds if tokens > rows else None, share
 
 
 def _with_whole(spans: list[Span], choice: Choice) -> list[Span]:

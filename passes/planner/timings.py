@@ -1,11 +1,10 @@
 """How long each op takes: estimated from shapes, unless it was measured."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from passes.analysis.dataflow import fed_ops
-from passes.analysis.likely_shapes import Shape
+from passes.analysis.flops import flops_of, products_in
 from passes.hardware import Hardware
 from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program
 from passes.ops.registry import RULES, forward_rule_of, is_gradient, rule_of, sums_gradients
@@ -54,14 +53,13 @@ def estimate_timings(kernels: Kernels, hardware: Hardware) -> Timings:
     now, later = [], []
     for op, read in zip(program.ops, kernels.read):
         if op.role == FORWARD:
-            arithmetic = flops[op.key] = _flops(op, kernels.shapes)
+            arithmetic = flops[op.key] = flops_of(op, kernels.shapes)
         elif op.forward is not None and is_gradient(op.type):
-            products = min(2, sum(map(bool, op.outputs)))
             is_attention = forward_rule_of(op.type).attention
             arithmetic = flops.get(op.forward, 0.0)
-            arithmetic *= _ATTENTION_GRADIENT if is_attention else products
+            arithmetic *= _ATTENTION_GRADIENT if is_attention else products_in(op)
         else:
-            arithmetic = _flops(op, kernels.shapes)
+            arithmetic = flops_of(op, kernels.shapes)
         seconds = _seconds(op, read, arithmetic, kernels, hardware)
         share = adding = 0.0
         if joins_gradients(op, late):
@@ -119,12 +117,6 @@ def _accumulation(gradients: list[str], kernels: Kernels, hardware: Hardware) ->
         on_device = size + 2 * size * max(4 / item, 1)
         moved += on_device if hardware.is_accelerator else _ACCUMULATION_SLOWNESS * size
     return launches * hardware.launch_seconds + moved / hardware.memory_bytes_per_second
-
-
-def _flops(op: Op, shapes: Mapping[str, Shape]) -> float:
-    """The arithmetic of the ops in which it outweighs the memory traffic."""
-    flops, is_complete = rule_of(op.type).flops, len(op.inputs) > 1 and op.outputs and op.outputs[0]
-    return flops(op, shapes) if flops and is_complete else 0.0
 
 
 def is_arithmetic(op: Op) -> bool:

@@ -157,9 +157,11 @@ class Workload:
         self.held: dict[str, Held] = {}
         for name, state in graph.state.items():
             if state.kind != "optimizer":
-                gradient = sizes[name] if name in graph.gradients else 0
+                is_narrow = graph.types[name].is_narrow
+                summed = 2 * sizes[name] if is_narrow else sizes[name]
+                gradient = summed if name in graph.gradients else 0
                 size = sizes[name] + gradient + optimizer_state[name] / self.shards
-                if self.settings.amp and state.kind == "parameter":
+                if self.settings.amp and state.kind == "parameter" and not is_narrow:
                     size += sizes[name] / 2  # its 16-bit copy
                 self.held[name] = Held(size, gradient, seconds[name] / self.shards)
         self.state_uses = uses = {name: self._state_uses.get(name, {0}) for name in self.held}

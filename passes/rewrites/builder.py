@@ -41,7 +41,7 @@ class Builder:
 
     def total(self, where: Op, value: str, name: str, factor: str | None = None) -> str:
         """Adds up a value over the step's micro-batches, each times its factor."""
-        result = self.types[value]
+        result = self.types[value].widened
         if factor:
             result = result if result.dtype == "float64" else Type(self.real.dtype, result.shape)
             value = self.add(where, "weigh", (value, factor), f"{name}.part", result)

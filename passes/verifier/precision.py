@@ -30,6 +30,8 @@ def check_precision(op: Op, program: Program, usual: Collection[str]) -> None:
             raise TypeError(f"its factor has been rounded to {factor.dtype}")
     if op.type == "accumulate":
         total, x = operands[:2]
+        if total.is_narrow:
+            raise TypeError(f"it would sum in {total.dtype}")
         if x.is_static and total.shape != x.shape and not (total.is_scalar and x.is_scalar):
             raise TypeError(f"it adds {x} to {total}")
     if op.type == "check_finite_and_unscale":

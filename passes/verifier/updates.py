@@ -1,11 +1,13 @@
 """What the end of a step must do to the state, under the settings' strategies."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import NamedTuple
 
 from passes.analysis.parameters import parameters_of
 from passes.ir import OPTIMIZE, Op, Program
 from passes.ops.registry import rule_of
+from passes.rewrites.precision.keep_masters import with_master
 from passes.rewrites.update.dynamic_loss_scale import BAD_STEPS, GOOD_STEPS, LOSS_SCALE
 from passes.rewrites.update.merge_gradients import window_of
 from passes.settings import Settings
@@ -25,7 +27,7 @@ def added_state(graph: Program, settings: Settings) -> dict[str, float]:
     """The state that strategies keep, with its first values."""
     merges = settings.gradient_merge_configs.k_steps > 1
     added = {window_of(name): 0.0 for name in graph.gradients if merges}
-    if settings.amp and graph.gradients:
+    if settings.scales_loss and graph.gradients:
         added |= {LOSS_SCALE: settings.amp_configs.init_loss_scaling, GOOD_STEPS: 0, BAD_STEPS: 0}
     return added
 
@@ -34,7 +36,7 @@ def endings(reference: Reference, replicas: int) -> Iterator[Ending]:
     graph, terms, settings = reference.graph, reference.terms, reference.settings
     values, gradients = dict(reference.fetched), dict(reference.gradients)
     values.update((name, reference.initial_value(name)) for name in added_state(graph, settings))
-    scaling, steps = settings.amp, settings.gradient_merge_configs.k_steps
+    scaling, steps = settings.scales_loss, settings.gradient_merge_configs.k_steps
     if gradients and scaling:
         gradients = {name: terms.times(g, values[LOSS_SCALE]) for name, g in gradients.items()}
     if gradients and steps > 1:
@@ -59,8 +61,8 @@ def endings(reference: Reference, replicas: int) -> Iterator[Ending]:
         local = settings.localsgd_configs
         condition = not_due(terms, local.k_steps * steps, local.begin_step * steps)
         yield Ending(condition, dict(values))
-        for name in gradients:
-            if not graph.is_distributed(name):
+        for parameter in filterfalse(graph.is_distributed, gradients):
+            for name in with_master(parameter, graph):
                 total = terms.total(values[name], REPLICA)
                 values[name] = terms.ratio(total, terms.constant(replicas))
     yield Ending(None, values)

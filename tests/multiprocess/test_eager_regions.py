@@ -33,5 +33,5 @@ def test_all_cases(layout, ranks, tmp_path):
 @pytest.mark.slow
 def test_on_the_simulated_device(tmp_path, plug_in):  # noqa: F811
     cases = ["branch_on_the_mean", "listed_sublayer_stays_pipelined", "loss_on_the_host", "lion"]
-    variables = environment(plug_in, SIM_EAGER="1")
+    variables = environment(plug_in)
     run_ok([WORKER, tmp_path, "stages", *cases], 2, tmp_path, timeout=600, env=variables)

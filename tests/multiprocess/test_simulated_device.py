@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.jobs import run_job, run_ok
-from tests.support.simulated_device import KERNELS, environment
+from tests.support.simulated_device import H100_KERNELS, KERNELS, environment
 from tests.support.simulated_device.fixtures import plug_in  # noqa: F401
 
 SCRIPT = Path(__file__).parent / "workers/device_training.py"
@@ -15,7 +15,6 @@ TOLERANCE = 1e-5
 # With these too, no op of a step falls back to the host.
 STEP_KERNELS = {"cast", "concat", "equal", "fill", "masked_fill", "maximum", "reshape", "sqrt"}
 STEP_KERNELS |= {"squared_l2_norm", "stack"}
-MOVING_KERNELS = {"reshape_grad", "split_with_num"}
 
 
 @pytest.fixture
@@ -34,7 +33,7 @@ def failures(plug_in, tmp_path):  # noqa: F811
 
 def test_two_stages(failures):
     cases = ["mlp", "mixed", "recompute", "zero_bubble", "batch_norm", "loaded_on_host"]
-    assert not failures(*cases, "host_output", "early_executor", "float16", "selecting", ranks=2)
+    assert not failures(*cases, "early_executor", "float16", "selecting", ranks=2)
 
 
 def test_a_step_with_known_shapes_never_waits_for_the_device(failures, tmp_path):
@@ -42,8 +41,8 @@ def test_a_step_with_known_shapes_never_waits_for_the_device(failures, tmp_path)
     assert not failures(*cases, ranks=4, kernels=kernels, SCRATCH=str(tmp_path))
 
 
-def test_level_o2_on_a_device_with_flash_attention(failures):
-    assert not failures("pure_float16", ranks=2, kernels=KERNELS | STEP_KERNELS | MOVING_KERNELS)
+def test_fused_kernels_of_a_plug_in(failures):
+    assert not failures("pure_float16", "host_output", ranks=2, kernels=H100_KERNELS, SIM_H100="1")
 
 
 def test_replicas_share_a_batch_norms_sums(failures):

@@ -153,6 +153,15 @@ def two_ways():
     return {"loss": m.classify(h), "sum": first.weight + second.weight}
 
 
+def narrow():
+    """A weight that is stored in 16 bits."""
+    with m.on(0):
+        weight = nn.Layer().create_parameter([m.WIDTH], dtype="bfloat16", is_bias=True)
+        h = m.dense(m.features()) + weight.astype("float32")
+    with m.on(1):
+        return m.classify(h)
+
+
 def _case(name, build, ranks=2, replicas=2, **settings):
     return Case(name, build, m.vectors, ranks, replicas, micro_batches=3, **settings)
 
@@ -192,6 +201,7 @@ CASES = {
         _case("sharded-lamb", m.chain, optimizer=lambda: paddle.optimizer.Lamb(), strategy=SHARDED),
         _case("faster-kernels", wide, optimizer=m.adamw_recipe, strategy=SHARDED),
         _case("pure", m.chain, strategy=PURE),
+        _case("masters", narrow, optimizer=m.adamw_recipe),
         _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
         _case("split-words", split_words, 2, 1, tensor=2, optimizer=m.clipped_sgd),
         _case("split-two-ways", two_ways, 1, 1, tensor=2),

@@ -11,7 +11,7 @@ import paddle
 from paddle.base import core
 
 from passes.errors import TranspileError
-from transpiler.bindings import pir
+from transpiler.bindings import pir, precision
 from transpiler.bindings.patching import Patch, Plain, applied
 
 
@@ -32,6 +32,7 @@ class AutodiffTrace:
     zeroed: Collection[str] = ()  # the parameters that get zeros if the loss gives no gradient
     idle: set[str] = field(default_factory=set)  # those that have got them
     latest: pir.Operation | None = None  # whose gradient was asked for last
+    restoring: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # at the end
 
 
 class Undifferentiable(Exception):
@@ -95,8 +96,19 @@ def _watch_grad(
                 taken.add(pir.identity(gradient))
                 seen.gradients.append((parameter, gradient))
         seen.last_backward = seen.block.back().id()
+        _widen_for_updates(seen)
     built = {pir.identity(parameter): gradient for parameter, gradient in seen.gradients}
     return [built.get(pir.identity(parameter)) for parameter in inputs]
+
+
+def _widen_for_updates(seen: AutodiffTrace) -> None:
+    """Optimizers are to build their float32 ops, which `keep-masters` gives float32 operands."""
+    seen.restoring.enter_context(precision.wide_by_default())
+    for pair in seen.gradients:
+        for value in pair:
+            if (type := pir.type_of(value)).is_narrow:
+                precision.set_dtype(value, "float32")
+                seen.restoring.callback(precision.set_dtype, value, type.dtype)
 
 
 PATCHES = (
@@ -119,7 +131,7 @@ def minimize(
     # Autodiff may replace a loop, so an op that it leaves alone marks the end of the forward ops.
     marker = pir.ops.full_int_array([0], pir.data_type("int64"), core.CPUPlace())
     seen.last_forward = marker.get_defining_op().id()
-    with applied(PATCHES, seen):
+    with applied(PATCHES, seen), seen.restoring:
         for optimizer, own in optimizers:
             fresh, frozen = fresh_optimizer(optimizer), list(no_grad_set) or None
             seen.optimize_ops += fresh.minimize(loss, startup, own or None, frozen)[0]

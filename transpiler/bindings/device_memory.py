@@ -26,6 +26,10 @@ def signature(tensor: Tensor) -> Signature:
     return int(tensor._dtype()), tuple(tensor.shape())
 
 
+def dtype_of(of: Signature) -> np.dtype:
+    return array_dtype(DTYPE_NAMES[_VarType(of[0])])
+
+
 def byte_count(of: Signature) -> int:
     dtype, shape = of
     return core.size_of_dtype(_VarType(dtype)) * math.prod(shape)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,7 +62,11 @@ def first_op_id() -> int:
 
 
 def switch_device(plain: Plain, device: str | None) -> Any:
-    pir.set_chunk_id(chunk_id_of(device))
+    """Paddle's own guards, such as that of `to_tensor`, name a real device and no stage."""
+    frame = sys._getframe(3)  # the `__enter__` or `__exit__` of the guard
+    user = frame.f_back.f_globals.get("__name__", "") if frame.f_back else ""
+    if user.partition(".")[0] != "paddle":
+        pir.set_chunk_id(chunk_id_of(device))
     return plain(device)
 
 

@@ -11,6 +11,7 @@ from paddle.base.libpaddle import pir
 from passes.ir import OPAQUE, Type
 
 Operation = Any
+Operand = Any
 Value = Any
 Program = Any
 Mapping = Any

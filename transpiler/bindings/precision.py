@@ -1,12 +1,18 @@
 """Changes the floating-point type that an op of a PIR program works in."""
 
+import contextlib
 import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import paddle
 from paddle.base import core
 
+from passes.ir import NARROW
 from transpiler.bindings import pir
 
-NARROW = ("bfloat16", "float16")
+_amp_attrs = core._get_amp_attrs  # type: ignore[attr-defined]
 
 
 def cast(value: pir.Value, dtype: str) -> pir.Value:
@@ -17,7 +23,7 @@ def cast(value: pir.Value, dtype: str) -> pir.Value:
 
 def widen(value: pir.Value) -> pir.Value:
     """A 16-bit float as float32, and any other as it is."""
-    return cast(value, "float32") if pir.type_of(value).dtype in NARROW else value
+    return cast(value, "float32") if pir.type_of(value).is_narrow else value
 
 
 def set_dtype(value: pir.Value, dtype: str) -> None:
@@ -47,5 +53,43 @@ def _old_names() -> frozenset[str]:
     return frozenset(core.get_all_op_names())
 
 
-def cpu_has_bfloat16() -> bool:
-    return bool(core.supports_bfloat16())
+class AutoCast(NamedTuple):
+    level: str
+    dtype: str
+    white: frozenset[str]
+    black: frozenset[str]
+
+
+def auto_cast_in_force() -> AutoCast | None:
+    """Paddle turns it off by itself on a device where it would not act."""
+    attrs, given = _amp_attrs(), _amp_module()._g_amp_state_
+    if attrs._amp_level == core.AmpLevel.O0:
+        return None
+    white, black = (frozenset(given[f"custom_{kind}_list"] or ()) for kind in ("white", "black"))
+    return AutoCast(attrs._amp_level.name, attrs._amp_dtype, white, black)
+
+
+@contextlib.contextmanager
+def without_auto_cast() -> Iterator[None]:
+    """It would cast the operands of every op that is built, ours too."""
+    attrs = _amp_attrs()
+    level, attrs._amp_level = attrs._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        attrs._amp_level = level
+
+
+@contextlib.contextmanager
+def wide_by_default() -> Iterator[None]:
+    """For a script that has made a 16-bit type the default."""
+    default = paddle.get_default_dtype()
+    paddle.set_default_dtype("float32" if default in NARROW else default)
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype(default)
+
+
+def _amp_module() -> Any:
+    return importlib.import_module("paddle.amp.auto_cast")  # a function hides it in its package

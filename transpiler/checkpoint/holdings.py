@@ -12,8 +12,6 @@ from passes.sharding import Sharding
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.regions import Region
 
-MASTER = "_fp32_master_0"  # ends the key of the optimizer's float32 copy of a 16-bit weight
-
 
 @dataclass(frozen=True)
 class LocalTensor:

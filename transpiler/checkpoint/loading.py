@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from passes.errors import CheckpointError, TranspileWarning
+from passes.rewrites.precision.keep_masters import MASTER
 from passes.rewrites.update.dynamic_loss_scale import LOSS_SCALE
 from passes.rewrites.update.merge_gradients import window_of
-from transpiler.bindings.arrays import array_dtype
+from transpiler.bindings.arrays import array_dtype, converted
 from transpiler.checkpoint import rank_state
 from transpiler.checkpoint.borrowing import borrowed
 from transpiler.checkpoint.folder import as_path, pinned
@@ -58,9 +59,8 @@ def load_checkpoint(
     with between_steps(_CALL), contextlib.ExitStack() as held:
         path, manifest = _find(directory, main, held)
         if manifest is not None:
-            saved = {
-                k: each.type for k, each in manifest.tensors.items() if each.kind == "optimizer"
-            }
+            entries = manifest.tensors.items()
+            saved = {key: each.type.widened for key, each in entries if each.kind == "optimizer"}
             with borrowed(main, _CALL, expected=saved) as target:
                 return _load(path, manifest, Pipeline.of(target, _CALL), layer)
     if missing_ok:
@@ -130,6 +130,13 @@ def _is_strategy_state(key: str) -> bool:
     return key.startswith("@") or key.endswith(_WINDOW)
 
 
+def _source(key: str, manifest: Manifest) -> str:
+    """The saved tensor to load it from. A master that was not saved starts as its 16-bit weight."""
+    weight = manifest.tensors.get(key.removesuffix(MASTER))
+    is_new = key not in manifest.tensors and weight is not None and weight.type.is_narrow
+    return key.removesuffix(MASTER) if is_new else key
+
+
 def _check_fit(path: Path, manifest: Manifest, state: Holdings, pipeline: Pipeline) -> None:
     for what, is_optimizer, way_out in [
         ("model", False, _SAME_MODEL),
@@ -143,6 +150,10 @@ def _check_fit(path: Path, manifest: Manifest, state: Holdings, pipeline: Pipeli
             }
             for tensors in (manifest.tensors, state)
         )
+        if is_optimizer:  # that of 16-bit weights is float32 now, however it was saved
+            theirs = {key: type.widened for key, type in theirs.items()}
+            theirs |= {key: ours[key] for key in ours if _source(key, manifest) != key}
+            ours = {key: type.widened for key, type in ours.items()}
         problems = [
             f"its `{key}` is {theirs[key]}, not {type}"
             for key, type in ours.items()
@@ -184,8 +195,9 @@ def _share(
     for key, holding in state.items():
         keeps_own = holding.by_replica and manifest.replicas == pipeline.mesh.data
         for part in holding.parts_on(pipeline.here.rank):
-            if key in saved and holding.type.size:
-                array = reader.tensor(key, pipeline.here.at.data if keeps_own else 0, part.region)
+            if (source := _source(key, manifest)) in saved and holding.type.size:
+                replica = pipeline.here.at.data if keeps_own else 0
+                array = converted(reader.tensor(source, replica, part.region), holding.type.dtype)
                 is_stale = key.endswith(_WINDOW) and new != old
                 yield part.name, np.asarray(array * (new / old), array.dtype) if is_stale else array
             elif key.endswith(_WINDOW):

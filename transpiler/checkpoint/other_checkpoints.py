@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from passes.errors import CheckpointError
-from transpiler.checkpoint.holdings import MASTER, Holdings, StatePlacement
+from passes.rewrites.precision.keep_masters import MASTER
+from transpiler.checkpoint.holdings import Holdings, StatePlacement
 from transpiler.checkpoint.manifest import Entry, Manifest
 from transpiler.checkpoint.overwriting import (
     ELSEWHERE,

@@ -3,32 +3,49 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from passes.errors import CheckpointError
 from transpiler import files
 from transpiler.checkpoint import overwriting, weight_folder
+from transpiler.checkpoint.folder_keys import FolderKeys
+from transpiler.checkpoint.layouts import linear_keys
+from transpiler.checkpoint.refusals import some
 from transpiler.checkpoint.weight_files import INDEX, StoredTensor, differ, tensors_in
 from transpiler.runtime.pipeline import Pipeline
 
 
 def replaced_weights(
-    folder: Path, pipeline: Pipeline, names: Mapping[str, str], linear: Collection[str]
+    folder: Path, pipeline: Pipeline, names: Mapping[str, str], model: Any, saved: Collection[str]
 ) -> tuple[list[Path], dict[str, list[StoredTensor]]]:
-    """The old files, and their tensors by name. `names` and `linear` go by the model's keys."""
-    program, old = pipeline.program, defaultdict(list)
+    """The old files, and their tensors by name. `names` goes by the model's keys.
+
+    `saved` has the names that the save is to write.
+    """
+    program, old, linear = pipeline.program, defaultdict(list), linear_keys(model)
+    shapes = {key: program.types[name].shape for key, name in names.items()}
     with overwriting.examining(folder):
         paths = filter(Path.exists, weight_folder.replaced_files(folder))
         found = {path: tensors_in(path) for path in paths}
-    shapes = {key: program.types[name].shape for key, name in names.items()}
-    for path, tensors in found.items():
-        stored = {key: tensor.shape for key, tensor in tensors.items()}
-        overwriting.refuse_lost_tensors(path, stored, shapes, linear)
-        for key in filter(names.__contains__, tensors):
-            old[names[key]].append(tensors[key])
+        by_file = list(found.values())
+        if model is not None and any(each.keys() - names.keys() for each in by_file):
+            merged = {key: tensor for each in by_file for key, tensor in each.items()}
+            joined, turned = FolderKeys(model, shapes, "torch").joined(merged)
+            by_file, linear = [joined], linear | turned
+    for key, tensor in (pair for each in by_file for pair in each.items()):
+        overwriting.refuse_lost_tensors(tensor.file, {key: tensor.shape}, shapes, linear)
+        if key in names:
+            old[names[key]].append(tensor)
+    if frozen := [key for key, name in names.items() if name in old and name not in saved]:
+        raise CheckpointError(
+            f"{folder} has {some(frozen)}, which an adapter leaves out, and a save would delete. "
+            "Save the adapter to a folder of its own."
+        )
     # Files with only a part of a model's weights are its own if it has loaded them.
     if old and pipeline.loaded_files.isdisjoint(path.resolve() for path in found):
         parameters = (key for key in names if program.state[names[key]].kind == "parameter")
-        overwriting.refuse_other_model(folder, [k for k in parameters if names[k] not in old])
+        lacking = [key for key in parameters if names[key] in saved and names[key] not in old]
+        overwriting.refuse_other_model(folder, lacking)
     for name in filter(pipeline.here.holds, old):
         tied, dtype = {tensor.key: tensor for tensor in old[name]}, program.types[name].dtype
         if differ(tied, (), dtype) and differ(tied, linear, dtype):

@@ -32,6 +32,7 @@ DTYPES: dict[str, np.dtype] = {
     "U8": np.dtype("uint8"),
     "U16": np.dtype(ml_dtypes.bfloat16),  # as Paddle has it
 }
+_ADAPTER = {"weights": "trainable"}
 _PIECE = 1 << 20  # elements
 _LONGEST_HEADER = 100_000_000  # by the format
 _AGAIN = "Download or save the weights again."
@@ -45,9 +46,13 @@ class StoredTensor:
     shape: tuple[int, ...]
     start: int
     mark: str | None  # the `format` in its file's metadata
+    is_adapter: bool = False  # its file has only the weights that train
 
     def __str__(self) -> str:
         return f"`{self.key}` in {self.file}"
+
+    def in_files(self) -> list["StoredTensor"]:
+        return [self]
 
     def mapped(self) -> np.ndarray:
         """Only what is looked at is read, and it stays in memory no longer than the array."""
@@ -143,10 +148,12 @@ def write_tensors(
     layout: Mapping[str, tuple[np.dtype, tuple[int, ...]]],
     read: Callable[[str], np.ndarray],
     format: str,
+    is_adapter: bool = False,
 ) -> int:
     """`read` gives one array at a time, in any float type. Returns the bytes of data."""
     keys = in_file_order(layout)
     header: dict[str, Any] = {"__metadata__": {"format": MARKS[format]}}
+    header["__metadata__"] |= _ADAPTER if is_adapter else {}
     end = 0
     for key in keys:
         dtype, shape = layout[key]
@@ -191,10 +198,10 @@ def tensors_in(file: Path, expected: str | None = None) -> dict[str, StoredTenso
         raise CheckpointError(
             f"{file}{holding} is damaged, or is no safetensors file ({error}). {_AGAIN}"
         ) from None
-    mark = metadata.get("format")
+    marks = metadata.get("format"), _ADAPTER.items() <= metadata.items()
     return {
         key: StoredTensor(
-            file, key, it["dtype"], tuple(it["shape"]), start + it["data_offsets"][0], mark
+            file, key, it["dtype"], tuple(it["shape"]), start + it["data_offsets"][0], *marks
         )
         for key, it in header.items()
     }

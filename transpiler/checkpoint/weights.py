@@ -11,10 +11,11 @@ import numpy as np
 from passes.errors import CheckpointError, TranspileWarning
 from passes.ir import Type
 from passes.mesh import Mesh
+from passes.rewrites.precision.keep_masters import MASTER
 from transpiler.bindings import pir
 from transpiler.bindings.arrays import converted, widened
 from transpiler.checkpoint.borrowing import borrowed
-from transpiler.checkpoint.holdings import MASTER, Holdings, holdings, statistics
+from transpiler.checkpoint.holdings import Holdings, holdings, statistics
 from transpiler.checkpoint.keys import names_by_key
 from transpiler.checkpoint.refusals import collective, some
 from transpiler.cluster import session

@@ -134,6 +134,7 @@ def _show(planner: Planner, expected: Forecast, output: str) -> None:
     else:
         console = Console(highlight=False, markup=False, emoji=False)
         console.print(title, style="bold", soft_wrap=True)
+        console.print(_speed(expected), soft_wrap=True)
         console.print(_table(expected))
         console.print(draw_terminal(expected.spans, console.width))
         if expected.cuts:
@@ -142,6 +143,14 @@ def _show(planner: Planner, expected: Forecast, output: str) -> None:
             )
         for note in notes_on(planner, expected):
             console.print(note, soft_wrap=True)
+
+
+def _speed(expected: Forecast) -> str:
+    tokens = f" and {expected.tokens_per_second:,.0f} tokens" if expected.tokens_per_second else ""
+    return (
+        f"That is {expected.rows_per_second:,.1f} rows{tokens} a second, at a utilization of "
+        f"{expected.utilization:.1%}."
+    )
 
 
 def _cuts(expected: Forecast) -> str:
@@ -159,6 +168,9 @@ def _as_json(planner: Planner, expected: Forecast) -> dict[str, object]:
         "step_seconds": expected.step_seconds,
         "peak_bytes": expected.peak_bytes,
         "idle_share": expected.idle_share,
+        "rows_per_second": expected.rows_per_second,
+        "tokens_per_second": expected.tokens_per_second,
+        "utilization": expected.utilization,
         "measured": planner.timings.measured,
         "eager": regions_of(planner),
         **(

@@ -10,9 +10,10 @@ import numpy as np
 import paddle
 
 from passes.errors import TranspileError
+from passes.ir import NARROW
 from passes.ops.eager import REGION
 from passes.settings import AmpConfigs, GradientMergeConfigs
-from transpiler.bindings import eager, eager_memory, steady_draws, tensors
+from transpiler.bindings import eager, eager_memory, pir, steady_draws, tensors
 from transpiler.bindings.arrays import widened
 from transpiler.bindings.patching import applied
 from transpiler.cluster import session
@@ -70,6 +71,8 @@ def _seeded(run_script: Callable[[], LayerJob]) -> LayerJob:
     for parameter in job.model.parameters():
         if eager.is_lazy(parameter) and not eager_memory.has_data(parameter):
             parameter.initialize()
+    if any(pir.dtype_name(each.dtype) in NARROW for each in job.model.parameters()):
+        job.model.float()  # rounding would hide what is looked for
     return job
 
 

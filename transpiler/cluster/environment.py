@@ -14,6 +14,7 @@ Environment = Mapping[str, str]
 LOOPBACK = "127.0.0.1"
 # Holds "rank/size" when a session, not a launcher, set Paddle's variables.
 EXPORTED = "TRANSPILER_EXPORTED"
+NARROWED = "TRANSPILER_NARROWED"  # FLAGS_selected_* names only this rank's device by now
 JOB = "TRANSPILER_JOB"
 
 

@@ -16,7 +16,15 @@ from typing import IO
 
 from passes.errors import TranspileError
 from passes.words import plural
-from transpiler.cluster.environment import EXPORTED, JOB, LOOPBACK, RANK_VARIABLES
+from transpiler.cluster.environment import (
+    EXPORTED,
+    JOB,
+    LOOPBACK,
+    NARROWED,
+    RANK_VARIABLES,
+    Membership,
+    detect,
+)
 from transpiler.cluster.exits import EXIT_REPORT_FILE
 from transpiler.cluster.local_rank import LocalRank
 from transpiler.cluster.resources import processor_sets, thread_settings
@@ -28,25 +36,43 @@ _MOMENT = 3.0  # seconds for them to end by themselves after a failure
 _POLL_SECONDS = 0.02
 _STOP_SIGNALS = (*STOP_REQUESTS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _ENDPOINT_VARIABLES = {"PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_CURRENT_ENDPOINT"}
-_INHERITED = RANK_VARIABLES | _ENDPOINT_VARIABLES | {EXPORTED, EXIT_REPORT_FILE, "TRANSPILER_PORT"}
+_LAUNCHER = "TRANSPILER_LAUNCHER"
+_INHERITED = RANK_VARIABLES | _ENDPOINT_VARIABLES
+_INHERITED |= {EXPORTED, NARROWED, EXIT_REPORT_FILE, "TRANSPILER_PORT"}
 # Collects process groups until its input closes, as it does however the launcher dies.
 _GUARDIAN = 'while read -r id; do groups="$groups -$id"; done; kill -s KILL -- $groups'
 
 
 def rank_environments(count: int, base: Mapping[str, str]) -> list[dict[str, str]]:
-    """The whole environment of each rank of a new job on loopback."""
-    # A session in this process has narrowed FLAGS_selected_* to its own device.
-    stale = _INHERITED | {n for n in base if EXPORTED in base and n.startswith("FLAGS_selected_")}
-    shared = {name: value for name, value in base.items() if name not in stale} | {
-        "TRANSPILER_LAUNCHER": "transpiler",
-        JOB: secrets.token_hex(8),
-        "PADDLE_TRAINERS_NUM": str(count),
+    """The whole environment of each rank.
+
+    They are a new job on loopback, unless this process is one of several tasks of another launcher,
+    as under `srun -N2`. Then the ranks of all those tasks are one job.
+    """
+    # A rank, unlike a task, has narrowed FLAGS_selected_* to its own device.
+    is_rank = EXPORTED in base or NARROWED in base
+    stale = _INHERITED | {n for n in base if is_rank and n.startswith("FLAGS_selected_")}
+    shared = {name: value for name, value in base.items() if name not in stale}
+    task = Membership() if is_rank or _LAUNCHER in base else detect(base)
+    if task.size == 1:
+        shared |= {JOB: secrets.token_hex(8), "PADDLE_MASTER": f"{LOOPBACK}:{_reserved_port()}"}
+    elif task.local_is_guess or task.local_size > 1:
+        raise TranspileError(
+            f"{task.launcher} has started {task.size} copies of `transpiler run`, and does not say "
+            "that each has a host to itself. Start one on each host, as with `srun "
+            "--ntasks-per-node=1`, or have it start `python SCRIPT` once for each rank."
+        )
+    else:
+        shared |= {"MASTER_ADDR": task.master_address, "TRANSPILER_PORT": str(task.master_port)}
+        shared |= {JOB: task.job} if task.job else {}
+    shared |= {
+        _LAUNCHER: "transpiler",
+        "PADDLE_TRAINERS_NUM": str(task.size * count),
         "PADDLE_LOCAL_SIZE": str(count),
-        "PADDLE_MASTER": f"{LOOPBACK}:{_reserved_port()}",
     }
     return [
-        shared | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_RANK_IN_NODE": str(rank)}
-        for rank in range(count)
+        shared | {"PADDLE_TRAINER_ID": str(task.rank * count + n), "PADDLE_RANK_IN_NODE": str(n)}
+        for n in range(count)
     ]
 
 
@@ -86,7 +112,7 @@ def launch(
         try:
             for index, environment in enumerate(environments):
                 with _pinned(processors[index] if processors else None):
-                    ranks.append(LocalRank(index, command, environment, Path(folder)))
+                    ranks.append(LocalRank(command, environment, Path(folder)))
                 print(ranks[-1].process.pid, file=guard, flush=True)
             culprit = _first_failure(ranks, caught)
             if culprit is None and caught:
@@ -129,7 +155,9 @@ def _obituary(first: LocalRank, ranks: list[LocalRank]) -> str:
     report = first.report
     if not first.is_victim or report is None or report.culprit is None:
         return first.obituary()
-    culprit = ranks[report.culprit]
+    culprit = next((rank for rank in ranks if rank.index == report.culprit), None)
+    if culprit is None:
+        return f"Rank {report.culprit}, on another host, failed first: {report.cause}"
     if culprit.process.returncode and not culprit.was_killed:
         return culprit.obituary()
     return f"Rank {culprit.index} failed first: {(culprit.report or report).cause}"

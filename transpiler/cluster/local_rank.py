@@ -21,10 +21,8 @@ _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: |$)")
 class LocalRank:
     """A process, in a process group of its own so that its children can be stopped with it."""
 
-    def __init__(
-        self, index: int, command: Sequence[str], environment: dict[str, str], folder: Path
-    ) -> None:
-        self.index = index
+    def __init__(self, command: Sequence[str], environment: dict[str, str], folder: Path) -> None:
+        self.index = index = int(environment["PADDLE_TRAINER_ID"])
         self.was_killed = False
         self._report_file = folder / str(index)
         self._last_exception = ""  # the line that ended its latest traceback

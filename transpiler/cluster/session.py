@@ -15,7 +15,9 @@ from transpiler.cluster.environment import EXPORTED, LOOPBACK, Membership, detec
 from transpiler.cluster.rendezvous import interface_of, join
 from transpiler.comm.channels import Channels
 from transpiler.comm.peers import DEFAULT_TIMEOUT, Peers
+from transpiler.device_numbers import selection_variable
 from transpiler.devices import accelerator
+from transpiler.devices.builds import check_one_build
 from transpiler.devices.sharing import check_not_shared, identity
 
 
@@ -82,9 +84,10 @@ class Session:
         if size > 1:
             self._join()
         device = accelerator()
+        check_one_build(device.name)
         device.select(self.membership.local_rank)
         if device.name != "cpu":
-            self._set(f"FLAGS_selected_{device.name}s", str(device.index))
+            self._set(selection_variable(device.name), str(device.index))
         self._export_rank()
         channels = Channels(rank, size, self._peers, device)
         if device.backend != "gloo":

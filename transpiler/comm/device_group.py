@@ -105,14 +105,15 @@ class DeviceGroup(Group):
         for group in self._siblings:
             group._await_all_but(0, task)
 
-    def send(self, tensors: Sequence[Tensor], task: str, kind: Hashable = None) -> None:
-        self._before_copying(tensors, task)
-        signatures = [memory.signature(tensor) for tensor in tensors]
-        layout, is_met = self._layout_of(kind, signatures, task)
-        if signatures != layout.signatures:
-            shapes = [[shape for _, shape in each] for each in (layout.signatures, signatures)]
+    def send(
+        self, tensors: Sequence[Tensor], task: str, kind: Hashable = None, sizes: Sequence[int] = ()
+    ) -> None:
+        own = MessageLayout.of(tensors, sizes, self._place)
+        self._before_copying(own.carried(tensors), task)
+        layout, is_met = self._layout_of(kind, own, task)
+        if own.description != layout.description:
             raise TranspileError(
-                f"A message had the shapes {shapes[0]}, and now has {shapes[1]} for inputs of the "
+                f"A message had the shapes {layout}, and now has {own} for inputs of the "
                 f"same shapes, at {task}. Some op's rule hides that the data decides a size. Cut "
                 "the model elsewhere, or set TRANSPILER_BACKEND=gloo."
             )
@@ -122,7 +123,7 @@ class DeviceGroup(Group):
         """Memory that was set aside one message earlier lets it overtake the queued kernels."""
         layout, is_met = self._layout_of(kind, None, task)
         room, self._spare = self._spare, None
-        if room is None or room.layout.signatures != layout.signatures:
+        if room is None or room.layout.description != layout.description:
             room = self._room_for(layout)
         with self._end.only_after(self._room_is_free):
             self._issue(self._end.recv, room.buffers, _SENDER, task, is_met)
@@ -236,13 +237,14 @@ class DeviceGroup(Group):
         return buffer, [count * buffer._numel() // sum(parts.counts) for count in parts.counts]
 
     def _layout_of(
-        self, kind: Hashable, own: Sequence[memory.Signature] | None, task: str
+        self, kind: Hashable, own: MessageLayout | None, task: str
     ) -> tuple[MessageLayout, bool]:
         """The next message's, and whether the two ends have met to learn it."""
         self._await_all_but(_RUN_AHEAD - 1, task)
         if kind in self._layouts and self._is_connected and self._end.has_own_stream:
             return self._layouts[kind], False
-        layout = MessageLayout(self._meet(task, own)[_SENDER], self._place)
+        signatures, known = self._meet(task, own and own.description)[_SENDER]
+        layout = MessageLayout(signatures, known, self._place)
         if kind is not None:
             self._layouts[kind] = layout
             if len(self._layouts) > _MOST_LAYOUTS:  # both ends forget the same one

@@ -78,7 +78,9 @@ class Sender(PairEnd):
         self._queued = self._carried = 0  # messages; each count has one writing thread
         self.thread.start()
 
-    def send(self, tensors: Sequence[Tensor], task: str, kind: Hashable = None) -> None:
+    def send(
+        self, tensors: Sequence[Tensor], task: str, kind: Hashable = None, sizes: Sequence[int] = ()
+    ) -> None:
         self._peers.check(task)
         self._wait_until_taken(self._bytes - WINDOW_BYTES, task)
         if self._ended:

@@ -21,10 +21,13 @@ class Group:
     reference to a tensor as soon as it has handed it over.
     """
 
-    def send(self, tensors: Sequence[Tensor], task: str, kind: Hashable = None) -> None:
+    def send(
+        self, tensors: Sequence[Tensor], task: str, kind: Hashable = None, sizes: Sequence[int] = ()
+    ) -> None:
         """Sends one message from a pair ring's first rank. Any dtypes and shapes may be mixed.
 
         Both ends may name a `kind`, if all messages of that kind have the same dtypes and shapes.
+        They also have the same values at the positions `sizes`.
         """
         raise TypeError("only a pair ring's first rank sends")
 

@@ -7,7 +7,7 @@ from transpiler.bindings.patching import Patch
 from transpiler.compat import clones, executor_run, idioms, plain_training
 from transpiler.compat import paddle_calls as calls
 from transpiler.config.graph_values import assign_configs
-from transpiler.tracing import eager_ops, python_state
+from transpiler.tracing import eager_ops, narrow_ops, python_state
 from transpiler.tracing.regions import calls as region_calls
 from transpiler.tracing.regions import watching
 
@@ -53,7 +53,11 @@ UNDER_THE_CLI = (
 PATCHES = {
     "From the import on": AT_IMPORT,
     "During `minimize`": autodiff.PATCHES,
-    "While `parallelize` traces a Layer": (*eager_ops.PATCHES, *python_state.PATCHES),
+    "While `parallelize` traces a Layer": (
+        *eager_ops.PATCHES,
+        *narrow_ops.PATCHES,
+        *python_state.PATCHES,
+    ),
     "While it looks for eager regions, and while the rest of a function runs": region_calls.PATCHES,
     "While it rehearses an eager region": watching.PATCHES,
     "From the first `parallelize` on": eager_access.FOR_GRADIENTS,

@@ -1,13 +1,12 @@
 """What the runtime, and a training script, may ask of any device."""
 
-import os
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import paddle
 
-from passes.errors import TranspileError
 from transpiler.bindings import devices
+from transpiler.device_numbers import device_index
 
 
 class Memory(NamedTuple):
@@ -103,27 +102,7 @@ class Accelerator(ABC):
             generator.set_state(saved)
 
     def _index_of(self, local_rank: int) -> int:
-        variable = f"FLAGS_selected_{self.name}s"
-        selected = os.environ.get(variable, "").strip()
-        indices = list(range(self.count))
-        if selected and len(indices) > 1:
-            known = {str(index): index for index in indices}
-            try:
-                indices = [known[word.strip()] for word in selected.split(",")]
-            except KeyError:
-                raise TranspileError(
-                    f"{variable} is {selected!r}, but this process sees {self.count} {self.name} "
-                    "devices, numbered from 0. List some of them, or unset it."
-                ) from None
-        if len(indices) == 1:  # A launcher that binds devices shows each rank only its own.
-            return indices[0]
-        if not 0 <= local_rank < len(indices):
-            settings = " and ".join([variable, *self.visible_devices_variables])
-            raise TranspileError(
-                f"Local rank {local_rank} has no {self.name} device: there are {len(indices)}. "
-                f"Start at most that many ranks on this machine, or check {settings}."
-            )
-        return indices[local_rank]
+        return device_index(self.name, self.count, local_rank, self.visible_devices_variables)
 
     def _use(self, index: int) -> None:
         self.index = index

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from passes.errors import TranspileError
+from transpiler.device_numbers import selection_variable
 from transpiler.devices.base import Accelerator
 
 
@@ -34,7 +35,7 @@ def check_not_shared(device: Accelerator, identities: Sequence[str]) -> None:
     first: dict[str, int] = {}
     for rank, each in enumerate(identities):
         if first.setdefault(each, rank) != rank:
-            settings = [f"FLAGS_selected_{device.name}s", *device.visible_devices_variables]
+            settings = [selection_variable(device.name), *device.visible_devices_variables]
             raise TranspileError(
                 f"Ranks {first[each]} and {rank} would share one {device.name} device, but "
                 f"{device.backend} needs one for each rank. Start at most as many ranks on a host "

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from paddle.nn.functional.sdpa import check_flash_attention_hardware_support
-
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.rewrites.graph.fuse_attention import FuseAttention
@@ -12,13 +10,26 @@ from passes.settings import AmpConfigs, Settings
 from transpiler.bindings import precision
 from transpiler.bindings.device_executor import has_kernel
 from transpiler.devices import accelerator
+from transpiler.devices.cuda import flash_version
 
 # Listing one of these ops lists attention, which stands for them.
 _FOR_ATTENTION = frozenset(("matmul", "flash_attn"))
 
 
-def check_device(amp: AmpConfigs) -> None:
-    if amp.dtype == "float16" and not _has_kernels(amp.dtype):
+def for_model(settings: Settings, weights: Mapping[str, str]) -> Settings:
+    """`weights` has the dtype of each parameter that is stored in 16 bits."""
+    by_dtype = {dtype: name for name, dtype in sorted(weights.items(), reverse=True)}
+    if len(by_dtype) > 1:
+        found = " and ".join(f"`{name}` is {dtype}" for dtype, name in sorted(by_dtype.items()))
+        raise TranspileError(f"{found}. Build the model in one 16-bit type.")
+    return settings.for_weights_in(*by_dtype) if by_dtype else settings
+
+
+def check_device(settings: Settings, graph: Program) -> None:
+    """A model that is built in float16 has no other choice."""
+    weights = (graph.types[n] for n, state in graph.state.items() if state.kind == "parameter")
+    is_chosen = settings.amp and not any(type.is_narrow for type in weights)
+    if is_chosen and settings.amp_configs.dtype == "float16" and not has_kernels("float16"):
         raise TranspileError(
             f"amp computes in float16, for which Paddle has no {accelerator().name} kernels. "
             'Set amp_configs = {"use_pure_bf16": True} for bfloat16, which runs anywhere.'
@@ -27,26 +38,21 @@ def check_device(amp: AmpConfigs) -> None:
 
 def lacks_kernel(type: str, dtype: str) -> bool:
     """Whether the op's float32 kernel must compute on its 16-bit values."""
-    if not _has_kernels(dtype):
-        return dtype == "bfloat16"  # float16 gets here only to be dumped
-    return not has_kernel(type, accelerator().name, dtype)
+    return not (has_kernels(dtype) and has_kernel(type, accelerator().name, dtype))
 
 
-def _has_kernels(dtype: str) -> bool:
+def has_kernels(dtype: str) -> bool:
     """On the CPU, Paddle has 16-bit kernels for few ops, and only on some processors."""
     return accelerator().name != "cpu" and dtype in accelerator().dtypes
 
 
 def attention_for(settings: Settings) -> FuseAttention:
     """`settings` have the IR's names."""
-    amp, device = settings.amp_configs, accelerator()
+    amp, on_cpu = settings.amp_configs, accelerator().name == "cpu"
     if not settings.amp or "attention" in amp.custom_black_list:
-        return FuseAttention(on_cpu=device.name == "cpu")
-    kernels = (has_kernel(op, device.name, amp.dtype) for op in ("flash_attn", "flash_attn_grad"))
-    has_flash = _has_kernels(amp.dtype) and all(kernels)
-    if has_flash and device.name == "gpu":
-        has_flash = bool(check_flash_attention_hardware_support(device.index))
-    return FuseAttention(amp.dtype, has_flash, device.name == "cpu")
+        return FuseAttention(on_cpu=on_cpu)
+    version = flash_version(accelerator(), amp.dtype) if has_kernels(amp.dtype) else None
+    return FuseAttention(amp.dtype, version, on_cpu)
 
 
 def with_ir_names(amp: AmpConfigs, graph: Program, labels: Mapping[str, str]) -> AmpConfigs:

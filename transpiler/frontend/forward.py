@@ -1,6 +1,6 @@
 """Imports a program that only computes: it has no optimizer, and changes no state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import paddle
@@ -15,7 +15,11 @@ from transpiler.frontend.refusals import refuse_collectives
 
 
 def import_forward(
-    results: Sequence[pir.Value], loss: pir.Value | None, startup: pir.Program, settings: Settings
+    results: Sequence[pir.Value],
+    loss: pir.Value | None,
+    startup: pir.Program,
+    settings: Settings,
+    stored: Mapping[str, str] | None = None,
 ) -> ImportedProgram:
     """`loss` is the one of the results, if any, whose micro-batches are to add up exactly."""
     user_main, importer = results[0].block.program, Importer()
@@ -55,7 +59,7 @@ def import_forward(
         [],
         [],
     )
-    return prepared(imported)
+    return prepared(imported, stored or {})
 
 
 def _in_own_mode(op: Op) -> Op:

@@ -24,12 +24,12 @@ from passes.ir import (
 from passes.ops.registry import rule_of
 from passes.settings import Settings
 from transpiler.bindings import autodiff, guards, in_place, pir
+from transpiler.bindings.precision import without_auto_cast
 from transpiler.frontend import amp, optimizers
 from transpiler.frontend.attributes import source_line
 from transpiler.frontend.branches import isolate_branches
 from transpiler.frontend.corrections import correct_shapes
 from transpiler.frontend.importer import Importer
-from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
 from transpiler.frontend.originals import Original
 from transpiler.frontend.refusals import refuse_collectives, refuse_lost_writes
 from transpiler.frontend.side_losses import read_copies, with_side_losses
@@ -101,10 +101,12 @@ def import_program(
     parameters: Iterable[Any] | None = None,
     no_grad_set: Iterable[Any] | None = None,
     zeroed: Collection[str] = (),
+    stored: Mapping[str, str] | None = None,
 ) -> ImportedProgram:
     """The user's programs and optimizer, or list of optimizers, stay as they are.
 
     The parameters that are `zeroed` get a gradient of zeros if the loss gives them none.
+    `stored` has the 16-bit dtype of state that the program declares as float32.
     """
     user_main = loss.block.program
     main, mapping = pir.clone_program(user_main)
@@ -131,7 +133,7 @@ def import_program(
     )
     refuse_collectives([*startup.global_block().ops, *main.global_block().ops])
     refuse_lost_writes(main.global_block())
-    with guards.unmarked(), paddle.static.program_guard(main, startup):
+    with guards.unmarked(), without_auto_cast(), paddle.static.program_guard(main, startup):
         frozen = copies(no_grad_set, "no_grad_set")
         _adapt_forward(main, given)
         latest = in_place.follow_writes(main.global_block(), {})
@@ -143,10 +145,6 @@ def import_program(
             trace = autodiff.minimize(shares, objective, startup, frozen, zeroed)
         except Exception as error:
             kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in given))
-            narrow = first_narrow((name, pir.type_of(value)) for name, value in by_name.items())
-            if narrow and "Check data type error" in str(error):
-                message = f"{narrow}, and Paddle has no kernel to train it with {kinds} here."
-                raise TranspileError(f"{message} {WAY_OUT}") from error
             if isinstance(error, TranspileError):
                 raise
             is_autodiffs = isinstance(error, autodiff.Undifferentiable)
@@ -189,12 +187,16 @@ def import_program(
         idle=frozenset(trace.idle),
     )
     graph = replace(imported.graph, batch_axes=checked_axes(settings.batch_axes or {}, graph))
-    return prepared(replace(imported, graph=graph, settings=_with_ir_names(settings, imported)))
+    settings = _with_ir_names(settings, imported)
+    return prepared(replace(imported, graph=graph, settings=settings), stored or {})
 
 
-def prepared(imported: ImportedProgram) -> ImportedProgram:
+def prepared(imported: ImportedProgram, stored: Mapping[str, str]) -> ImportedProgram:
     """After the passes that come before planning."""
-    graph, settings = imported.graph, imported.settings
+    graph = imported.graph
+    narrow = {n: graph.types[n].dtype for n in graph.state if graph.types[n].is_narrow} | {**stored}
+    weights = {n: dtype for n, dtype in narrow.items() if graph.state[n].kind == "parameter"}
+    settings = amp.for_model(imported.settings, weights)
     if settings.amp:
         configs = amp.with_ir_names(settings.amp_configs, graph, imported.labels)
         settings = replace(settings, amp_configs=configs)
@@ -204,7 +206,7 @@ def prepared(imported: ImportedProgram) -> ImportedProgram:
         history[name] = lambda: program
 
     note(AS_READ, graph)
-    graph = prepare(graph, settings, amp.attention_for(settings), note)
+    graph = prepare(graph, settings, amp.attention_for(settings), narrow, note)
     return replace(imported, graph=graph, settings=settings, history=history)
 
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 import paddle
 
-from passes.ir import Op, Trait, Type
+from passes.ir import Op, Type
 from transpiler.bindings import pir
-from transpiler.bindings.precision import cast, widen
+from transpiler.bindings.precision import cast, set_dtype, widen
 from transpiler.devices import accelerator
+from transpiler.devices.cuda import FLASH_3_DEFAULTS
 from transpiler.frontend.amp import lacks_kernel
 
 FORMS = ("attention", "attention_grad")
@@ -36,49 +37,74 @@ def _scaled(x: pir.Value, factor: float) -> pir.Value:
     return x if abs(factor - 1) < 1e-6 else _ops.scale(x, factor, 0.0, True)
 
 
+def _scale(op: Op, q: pir.Value) -> float:
+    return float(op.attrs.get("scale", q.shape[-1] ** -0.5))
+
+
 def _excess_scale(op: Op, q: pir.Value) -> float:
-    """The flash kernel has no scale but the usual one."""
-    usual = q.shape[-1] ** -0.5
-    return float(op.attrs.get("scale", usual) / usual)
+    """Version 2 of the flash kernel has no scale but the usual one."""
+    return float(_scale(op, q) * q.shape[-1] ** 0.5)
 
 
 def _flash_operands(
     op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None
 ) -> tuple[list[pir.Value], pir.Value | None]:
     dtype = op.attrs["flash"]
-    if mask is not None:
+    if mask is not None and not op.attrs.get("sparse"):
         mask = mask.unsqueeze(list(range(4 - mask.ndim))) if mask.ndim < 4 else mask
         rows, queries = paddle.shape(q)[0], paddle.shape(q)[1]
         if 1 in (mask.shape[0], mask.shape[2]):
             mask = mask.expand([rows, -1, queries, -1])
         # A row that is masked throughout must not turn to -inf, and so to NaN.
         mask = cast(mask.clip(min=paddle.finfo(dtype).min), dtype)
-    return [cast(each, dtype) for each in (_scaled(q, _excess_scale(op, q)), k, v)], mask
+    if op.attrs["version"] == 2:
+        q = _scaled(q, _excess_scale(op, q))
+    return [cast(each, dtype) for each in (q, k, v)], mask
 
 
 def _flash(
     op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
 ) -> list[pir.Value]:
     operands, mask = _flash_operands(op, q, k, v, mask)
-    settings = op.attrs["dropout"], op.attrs["causal"], False, op.attrs.get("is_test", False), ""
-    result, _, sums, seed = _ops.flash_attn(*operands, None, mask, *settings)
+    causal, is_sparse = op.attrs["causal"], op.attrs.get("sparse")
+    if op.attrs["version"] == 3 and is_sparse:
+        return list(_ops.flashmask_attention_v2(*operands, mask, None, _scale(op, q), causal))
+    if op.attrs["version"] == 3:
+        settings = _scale(op, q), causal, *FLASH_3_DEFAULTS
+        return list(_ops.flash_attn_v3(*operands, None, None, None, None, *settings))
+    rest = op.attrs["dropout"], causal, False, op.attrs.get("is_test", False), ""
+    if is_sparse:
+        result, _, sums, seed = _ops.flashmask_attention(*operands, mask, None, *rest)
+    else:
+        result, _, sums, seed = _ops.flash_attn(*operands, None, mask, *rest)
+    set_dtype(sums, "float32")  # as the kernel gives it, though Paddle declares 16 bits
     return [result, sums, seed]
 
 
 def _flash_grad(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
-    q, k, v, result, sums, seed, gradient = given
+    q, k, v, result, sums, *seed, gradient = given
     operands, mask = _flash_operands(op, q, k, v, mask)
     result, gradient = (cast(each, op.attrs["flash"]) for each in (result, gradient))
-    rate = 0.0 if op.attrs.get("is_test") else op.attrs["dropout"]
-    of_q, of_k, of_v = _ops.flash_attn_grad(
-        *operands, result, sums, seed, mask, gradient, rate, op.attrs["causal"]
-    )
+    causal, is_sparse = op.attrs["causal"], op.attrs.get("sparse")
+    if op.attrs["version"] == 3:
+        last = gradient, _scale(op, q), causal
+        if is_sparse:
+            return list(
+                _ops.flashmask_attention_v2_grad(*operands, result, sums, mask, None, *last)
+            )
+        return list(_ops.flash_attn_v3_grad(*operands, result, sums, *last, -1, -1, 0.0, 0))
+    last = gradient, 0.0 if op.attrs.get("is_test") else op.attrs["dropout"], causal
+    if is_sparse:
+        of_q, of_k, of_v = _ops.flashmask_attention_grad(
+            *operands, mask, result, sums, *seed, *last
+        )
+    else:
+        of_q, of_k, of_v = _ops.flash_attn_grad(*operands, result, sums, *seed, mask, *last)
     return [_scaled(of_q, _excess_scale(op, q)), of_k, of_v]
 
 
-def _for_products(op: Op, x: pir.Value) -> pir.Value:
-    is_lacking = Trait.AMP in op.traits and lacks_kernel("matmul", pir.type_of(x).dtype)
-    return widen(x) if is_lacking else x
+def _for_products(x: pir.Value) -> pir.Value:
+    return widen(x) if lacks_kernel("matmul", pir.type_of(x).dtype) else x
 
 
 def _swapped(x: pir.Value) -> pir.Value:
@@ -108,7 +134,7 @@ def _plain(
     op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
 ) -> list[pir.Value]:
     heads, groups = _heads(q), _heads(k)
-    q, k, v = (_swapped(_for_products(op, each)) for each in (q, k, v))
+    q, k, v = (_swapped(_for_products(each)) for each in (q, k, v))
     q = _regrouped(op, _scaled(q, op.attrs["scale"]), groups)
     scores = widen(_regrouped(op, _ops.matmul(q, k, False, True), heads))
     if op.attrs["causal"]:
@@ -133,7 +159,7 @@ def _plain(
 def _plain_grad(op: Op, *given: pir.Value) -> list[pir.Value]:
     q, k, v, weights, *kept, gradient = given
     heads, groups, scale = _heads(q), _heads(k), op.attrs["scale"]
-    q, k, v, gradient = (_swapped(_for_products(op, each)) for each in (q, k, v, gradient))
+    q, k, v, gradient = (_swapped(_for_products(each)) for each in (q, k, v, gradient))
     q, gradient = _regrouped(op, q, groups), _regrouped(op, gradient, groups)
     weights = cast(weights, pir.type_of(v).dtype)
 

@@ -10,6 +10,8 @@ from passes.ir import Op, Type
 from passes.ops.inserted import Implementations
 from transpiler.bindings import pir
 from transpiler.bindings.precision import cast, widen
+from transpiler.devices import accelerator
+from transpiler.devices.cuda import adds_across_types
 
 BUILDERS = Implementations()  # each takes the first output's type as its context
 builder, _ops = BUILDERS.add, pir.ops
@@ -66,7 +68,7 @@ def assign(result: Type, x: pir.Value) -> pir.Value:
 
 @builder
 def overwrite(result: Type, target: pir.Value, x: pir.Value) -> pir.Value:
-    return _ops.assign_out_(x, target)
+    return _ops.assign_out_(cast(x, result.dtype), target)
 
 
 @builder
@@ -100,8 +102,14 @@ def ratio(result: Type, x: pir.Value, divisor: pir.Value) -> pir.Value:
 def accumulate(
     result: Type, total: pir.Value, x: pir.Value, gate: pir.Value | None = None
 ) -> pir.Value:
-    x = cast(x, result.dtype)
-    return _ops.add_(total, x if gate is None else _unless_zero(x, gate))
+    if not (pir.type_of(x).is_narrow and adds_across_types(accelerator())):
+        x = cast(x, result.dtype)
+    x = x if gate is None else _unless_zero(x, gate)
+    if pir.type_of(x).dtype == result.dtype:
+        return _ops.add_(total, x)
+    added = _ops.add_(total, total)  # Paddle's builder would put a cast in
+    added.get_defining_op().operand(1).set_source(x)
+    return added
 
 
 @builder

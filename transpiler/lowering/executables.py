@@ -8,6 +8,7 @@ from transpiler.bindings.cpu_executor import CpuExecutable
 from transpiler.bindings.device_executor import DeviceExecutable, lost_inside
 from transpiler.bindings.device_memory import is_on_host
 from transpiler.bindings.executor import Executable, Scope
+from transpiler.bindings.host_sizes import keep_sizes_on_host
 from transpiler.bindings.tensors import Tensor
 from transpiler.devices import Accelerator
 from transpiler.lowering.lowering import Block, Lowering, published
@@ -38,6 +39,7 @@ class _OnDevice:
         overwritten = [name for name in (*inputs, *state) if name in written]
         outputs, place = (*outputs, *overwritten), self._device.place
         program = self._lowering.lower(self._block._replace(outputs=outputs), on_host)
+        keep_sizes_on_host(program)
         names = [published(name) for name in outputs]
         return DeviceExecutable(program, inputs, names, state, self._scope, place, overwritten)
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import paddle
 
-from passes.ir import OPAQUE, Op, Program, Trait, Type
+from passes.ir import NARROW, OPAQUE, Op, Program, Trait, Type
 from passes.mesh import FIRST, Axes
 from passes.ops.eager import EAGER
 from passes.ops.nn import batch_sum_attrs
-from passes.ops.registry import is_gradient
+from passes.ops.registry import forward_rule_of, is_gradient, rule_of
 from passes.sharding import UNSHARDED, Shard, Sharding
 from transpiler.bindings import guards, pir, precision
-from transpiler.frontend.amp import lacks_kernel
+from transpiler.frontend.amp import has_kernels, lacks_kernel
 from transpiler.frontend.originals import Original
 from transpiler.frontend.program import ImportedProgram
 from transpiler.lowering import (
@@ -58,7 +58,10 @@ class Lowering:
         part = TensorRank(program, shards, at.tensor) if shards else None
         sharded = {name: each for name, each in program.shardings.items() if each.is_sharded}
         empty = {
-            n for n, each in sharded.items() if 0 in each.local_shape(at, program.types[n].shape)
+            name
+            for name, each in sharded.items()
+            for _, shard in each.shards()
+            if not each.local_shape(at, program.types[name].shape)[shard.dim]
         }
         # A program with no optimizer was built in the mode that it is to run in.
         test_mode = test_mode and bool(imported.params_grads)
@@ -69,7 +72,12 @@ class Lowering:
         """The inputs `on_host` stay there. Paddle moves all others to the executor's device."""
         ops, inputs, outputs, state = block
         program = paddle.static.Program()
-        with guards.unmarked(), paddle.static.program_guard(program, paddle.static.Program()):
+        with (
+            guards.unmarked(),
+            precision.without_auto_cast(),
+            precision.wide_by_default(),
+            paddle.static.program_guard(program, paddle.static.Program()),
+        ):
             values = {
                 name: pir.declare(name, self.types[name], on_host=name in on_host)
                 for name in inputs
@@ -113,9 +121,10 @@ class Lowering:
 
     def _widens(self, op: Op) -> bool:
         """Whether a float32 kernel must compute on the op's 16-bit values."""
-        if Trait.AMP not in op.traits:
-            return False
-        dtypes = {self.types[name].dtype for name in op.inputs}.intersection(precision.NARROW)
+        dtypes = {self.types[name].dtype for name in op.inputs}.intersection(NARROW)
+        if Trait.AMP not in op.traits:  # the graph was built so
+            is_product = rule_of(op.type).flops or forward_rule_of(op.type).flops
+            return bool(is_product) and not all(map(has_kernels, dtypes))
         return any(lacks_kernel(op.type, dtype) for dtype in dtypes)
 
     def _is_sharded(self, name: str) -> bool:
@@ -203,8 +212,8 @@ class Lowering:
             results = empty_tensors.lower(op, original.op, operands, self.types, copy)
         else:
             results = copy(operands)
-        for index, name in enumerate(op.outputs if Trait.AMP in op.traits else ()):
-            if name and (dtype := self.types[name].dtype) in precision.NARROW:
+        for index, name in enumerate(op.outputs if widens or Trait.AMP in op.traits else ()):
+            if name and (dtype := self.types[name].dtype) in NARROW:
                 precision.set_dtype(results[index], "float32" if widens else dtype)
                 results[index] = precision.cast(results[index], dtype)
         return results

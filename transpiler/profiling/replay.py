@@ -49,7 +49,7 @@ class _Recording:
         self._place = place
         self._message: list[np.ndarray] | None = None
 
-    def send(self, values: list[tensors.Tensor], task: str, kind: Hashable) -> None:
+    def send(self, values: list[tensors.Tensor], task: str, *what: object) -> None:
         if self._message is None:
             self._message = [tensors.to_array(value) for value in values]
 

@@ -39,6 +39,7 @@ class StepContext:
     # Micro-batches with equal `shapes` send the same shapes along the `steady` edges.
     shapes: Hashable = None
     steady: frozenset[Edge] = frozenset()
+    sizes: frozenset[str] = frozenset()  # and the same values for these
 
 
 @dataclass
@@ -87,7 +88,8 @@ HOST_OPS = Implementations()
 @HOST_OPS.add
 def send_v2(host: Host, *values: Tensor, ring_id: int, peer: int) -> None:
     kind = host.kind_of((host.op.stage, host.op.peer_stage))
-    host.groups[ring_id].send(list(values), host.context.task, kind)
+    sizes = [place for place, name in enumerate(host.op.inputs) if name in host.context.sizes]
+    host.groups[ring_id].send(list(values), host.context.task, kind, sizes)
 
 
 @HOST_OPS.add

@@ -53,6 +53,7 @@ class Pipeline:
         self.layer: Any = None  # a trainer's, and the name of the weight under each of its keys
         self.keys: dict[str, str] = {}
         self.loaded_files: set[Path] = set()  # by `load_weights`
+        self.companions: dict[Any, dict[Path, bytes]] = {}  # of the folder that a Layer loaded
         self.attach(main)
         self._variants: dict[Variant, Compiled] = {}
         self._variants[Variant(compiled.batch_inputs)] = compiled

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from passes.compile import Compiled
 from transpiler.cluster import session
 from transpiler.comm.group import Group
+from transpiler.devices import accelerator
+from transpiler.devices.cuda import spare_multiprocessors
 from transpiler.runtime.eager_code import StepStopped
 
 
@@ -19,6 +21,8 @@ def open_rings(compiled: Compiled, ranks: Sequence[int]) -> dict[int, Group]:
         if ring.id in used
         for group in mesh.groups(ring)
     ]
+    if any(is_pair for *_, is_pair in rings):
+        spare_multiprocessors(accelerator())
     return session.current().channels.open_among(ranks, rings)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from passes.schedules.timeline import Span
 from passes.sections import AFTER_TASKS, Section, SectionKey
 from passes.sharding import Sharding
 from transpiler.bindings import tensors
+from transpiler.bindings.arrays import widened
 from transpiler.bindings.executor import ops_in_order
 from transpiler.runtime.eager_code import EagerCode
 from transpiler.runtime.fetches import join
@@ -40,6 +42,15 @@ class Step:
     eager: EagerCode | None = None
 
 
+@dataclass(frozen=True)
+class StepRecord:
+    """What `last_step` needs of a training step, beside the runner's own values."""
+
+    batch: Batch
+    shapes: Mapping[str, tuple[int, ...]]  # of this rank's inputs
+    fetched: dict[str, np.ndarray]  # the loss, and what metrics are made of
+
+
 class Runner:
     def __init__(self, compiled: Compiled, at: Axes, backend: Backend) -> None:
         self.compiled, self.program, self.device = compiled, compiled.program, backend.device
@@ -47,6 +58,7 @@ class Runner:
         self.interpreter = Interpreter(sections_of(ops), self.program.state, backend)
         if self.device.backend != "gloo":  # whose messages describe themselves
             self.interpreter.host.context.steady = compiled.steady_edges
+            self.interpreter.host.context.sizes = compiled.steady_sizes
         self._idle = self._idle_interpreter(at, backend)
         self._read = dict.fromkeys(name for op in ops for name in op.inputs)
         self.rank = compiled.plan.layout.mesh.rank_at(at)
@@ -56,6 +68,12 @@ class Runner:
         writes = [(op, name) for op in ops for name in op.outputs if name in self.program.state]
         self._writers = {op.section_key for op, _ in writes}
         self._statistics = {name for op, name in writes if op.section not in AFTER_TASKS}
+        is_shared_out = compiled.plan.gradient_replicas > 1 and not compiled.phases.tail.moved
+        names = [self.program.loss, self.program.scaling.factor] if is_shared_out else []
+        self._objective = frozenset(filter(None, names))
+        self.record: StepRecord | None = None
+        self.flops: dict[Hashable, Counter[str]] = {}  # by the shapes of a replica's inputs
+        self._losses: list[dict[str, tensors.Tensor]] = []
         self._order = [
             (task.section_key, task.micro_batch, "{} of stage {}, micro-batch {}".format(*task))
             for task in self.program.orders[at.pipeline]
@@ -64,7 +82,7 @@ class Runner:
     def run(self, step: Step, wanted: Collection[str]) -> dict[str, np.ndarray]:
         """Returns those of the wanted values that this rank computes or holds."""
         sources = {name: self._source_of(name) for name in wanted}
-        keep = frozenset(filter(None, sources.values()))
+        keep = frozenset(filter(None, sources.values())) | self._objective
         given = Given(self.compiled, step.arrays, step.batch, self.device.place)
         if self.device.name != "cpu":
             given.upload(self._read)
@@ -93,10 +111,27 @@ class Runner:
             context.eager = None
         self.interpreter.host.drain()
         self.interpreter.given = self.interpreter.values.__getitem__  # lets go of the feed
+        complete = (frame.kept for frame in frames if self._objective <= frame.kept.keys())
+        self._losses = [{name: kept[name] for name in self._objective} for kept in complete]
+        lasting = {*self.program.gradients.values(), found_inf, self.program.scaling.divisor}
         found = {name: self._fetch(name, each, step, frames) for name, each in sources.items()}
-        for name in self.interpreter.values.keys() - {*self.program.gradients.values(), found_inf}:
+        for name in self.interpreter.values.keys() - lasting:
             del self.interpreter.values[name]  # `last_step` reads only those
         return {name: array for name, array in found.items() if array is not None}
+
+    def share_of_loss(self) -> float | None:
+        """What this replica has added to the loss of all, if they take it a micro-batch at a time.
+
+        Each micro-batch's loss counts as its gradient does. Only the loss's own rank has any.
+        """
+        if not self._objective:
+            return None
+        scaling, plan, total = self.program.scaling, self.compiled.plan, 0.0
+        for kept in self._losses:
+            if factor := _number(kept[scaling.factor or ""]):  # else the loss may be NaN
+                total += factor * _number(kept[self.program.loss or ""])
+        divisor = _number(self.interpreter.values[scaling.divisor]) if scaling.divisor else 1.0
+        return total and total / (divisor * plan.settings.accumulate_steps * plan.gradient_replicas)
 
     def sharding_of(self, name: str) -> Sharding:
         """That of what `run` returns for a value."""
@@ -214,3 +249,7 @@ class Runner:
         parts = [tensors.to_array(frame.kept[source]) for frame in frames if source in frame.kept]
         rows = [step.batch.rows_of(index) for index in range(len(frames))]
         return join(name, parts, rows, analysis) if parts else None
+
+
+def _number(tensor: tensors.Tensor) -> float:
+    return float(widened(tensors.to_array(tensor)).item())

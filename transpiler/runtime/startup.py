@@ -55,9 +55,9 @@ class Startup:
         for pipeline in self.pipelines:
             own = _own_ops(pipeline)
             added = [n for n, state in pipeline.program.state.items() if state.kind == "optimizer"]
-            transfers = [op for op in own if _is_transfer(op)]
-            others = [op for op in own if op not in transfers]
-            _start(pipeline, scope, [*needed_for(others, added), *transfers])
+            making, weights = [op for op in own if not _is_transfer(op)], pipeline.program.state
+            needed = set(map(id, needed_for(making, added, given=weights.keys() - added)))
+            _start(pipeline, scope, [op for op in own if _is_transfer(op) or id(op) in needed])
         placed = {name for pipeline in self.pipelines for name in pipeline.program.holders}
         for name in placed:
             if not any(pipeline.here.holds(name) for pipeline in self.pipelines):

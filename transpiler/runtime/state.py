@@ -1,6 +1,6 @@
 """One rank's part in a pipeline: where it stands, what it holds, and how far it has come."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class RankState:
         self.runners: dict[Any, Runner] = {}  # bound to the scope's variables
         self.last_runner: Runner | None = None  # of the latest training step
         self.last_seconds = 0.0
+        self.metrics: Callable[..., dict[str, float]] | None = None  # a trainer's, of that step
         weights = {name for name, state in program.state.items() if state.kind != "optimizer"}
         self.held = frozenset(filter(self.holds, weights))
         changed = weights.intersection(name for op in program.ops for name in op.overwrites)
@@ -78,6 +79,7 @@ class RankState:
         self.scope, self.steps, self.evaluations = other.scope, other.steps, other.evaluations
         self.was_fed, self.is_torn = other.was_fed, other.is_torn
         self.last_runner, self.last_seconds = other.last_runner, other.last_seconds
+        self.metrics = other.metrics
 
     def free_gradients(self) -> None:
         """For when another program is to train the same weights. A step makes them anew."""

@@ -22,7 +22,7 @@ from transpiler.runtime.feeds import read_feed, warn_if_one_micro_batch
 from transpiler.runtime.interpreter import Backend
 from transpiler.runtime.pipeline import Names, Pipeline, Variant
 from transpiler.runtime.rings import aborting_on_error, open_rings
-from transpiler.runtime.runner import Runner, Step
+from transpiler.runtime.runner import Runner, Step, StepRecord
 from transpiler.runtime.whole_steps import running
 
 
@@ -132,13 +132,19 @@ def run_step(
         step = Step(arrays, batch, number, *seeds, (pipeline.id, variant), eager)
         asked = {name for hello in hellos.all for name in hello["fetches"]}
         shardings = {n: each for n in sorted(asked) if (each := runner.sharding_of(n)).is_sharded}
-        found = runner.run(step, [*wanted, *shardings])
+        loss = [runner.program.loss] if trains and runner.program.loss else []
+        found = runner.run(step, [*wanted, *shardings, *loss])
         found |= _gathered(found, shardings, pipeline)
         if batch.has_empty_replica:
             found = borrow_means(found, runner.compiled, here.rank, batch.rows)
+    if trains:
+        kept = found.keys() if pipeline.settings.fetches_all_rows else loss
+        shapes = {name: array.shape for name, array in arrays.items()}
+        runner.record = StepRecord(batch, shapes, {name: found[name].copy() for name in kept})
     amp = pipeline.settings.amp_configs
     if amp.use_pure_fp16:  # the script knows its values as float32
-        narrow = (name for name in found if pipeline.program.types[name].dtype == amp.dtype)
+        values = found.keys() - pipeline.program.state.keys()
+        narrow = (name for name in values if pipeline.program.types[name].dtype == amp.dtype)
         found |= {name: converted(found[name], "float32") for name in narrow}
     return [found.get(name) for name in wanted]
 

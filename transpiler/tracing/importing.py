@@ -1,8 +1,9 @@
 """From a trace to the IR."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import paddle
@@ -33,6 +34,30 @@ def is_loss(value: Any) -> bool:
     return type is not None and type.is_scalar and type.is_float
 
 
+def checked_loss(found: Any) -> Any:
+    """The loss alone, or a pair of it and a dict of metrics."""
+    has_metrics = isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], Mapping)
+    loss, metrics = found if has_metrics else (found, {})
+    if not is_loss(loss):
+        raise TranspileError(
+            f"The loss is {_described(loss)}, but must be one float. Give the model its labels, or "
+            "give parallelize a function loss(model, batch)."
+        )
+    for name, metric in metrics.items():
+        if not isinstance(name, str) or name == "loss":
+            raise TranspileError(f'A metric is named {name!r}. Give a string other than "loss".')
+        if not (isinstance(metric, Real) or ((type := type_of(metric)) and type.is_scalar)):
+            raise TranspileError(
+                f"The metric {name!r} is {_described(metric)}, but must be one number. Take its "
+                "mean or its sum."
+            )
+    return (loss, dict(metrics)) if metrics else loss
+
+
+def _described(thing: Any) -> str:
+    return str(type_of(thing) or f"a {type(thing).__name__}")
+
+
 def type_of(thing: Any) -> Type | None:
     """Of a value, or of an eager tensor."""
     if isinstance(thing, paddle.Tensor):
@@ -51,13 +76,20 @@ def import_trace(
     settings = replace(
         settings, batch_axes={**(settings.batch_axes or {}), **dict.fromkeys(trace.sides)}
     )
+    widened = trace.recording.widened
+    stored = {name: widened for name in trace.state if weights.type_of(name).dtype == widened}
     with eager.building():
         if eager_optimizers:
             static = updates.for_graph(eager_optimizers, weights, trace)
             settings = _with_checkpoints(settings, trace)
             try:
                 imported = import_program(
-                    static, trace.result, trace.startup, settings, zeroed=zeroed
+                    static,
+                    loss_in(trace.result),
+                    trace.startup,
+                    settings,
+                    zeroed=zeroed,
+                    stored=stored,
                 )
             except TranspileError as error:  # autodiff calls the backward of each PyLayer
                 raise trace.recording.refusal or _for_autodiff(error, trace) from error.__cause__
@@ -65,7 +97,7 @@ def import_trace(
             if not (results := nests.values_in(trace.result)):
                 raise TranspileError("The model returns no tensor.")
             loss = loss if is_loss(loss := loss_in(trace.result)) else None
-            imported = import_forward(results, loss, trace.startup, settings)
+            imported = import_forward(results, loss, trace.startup, settings, stored)
 
     def completed(graph: Program) -> Program:
         return _with_given_state(_with_sublayers(graph, imported), trace, weights)

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 
 from passes.errors import TranspileError
+from passes.ir import Type
 from transpiler.bindings import eager, pir
 from transpiler.bindings.patching import Lift
 from transpiler.tracing.callers import users_line
@@ -77,6 +78,8 @@ class Recording:
         self.inputs: dict[int, str] = {}  # by identity, as are the next
         self.state_names: dict[int, str] = {}
         self.is_double = any(each.dtype == paddle.float64 for each in weights.tensors.values())
+        self.amp_dtype: str | None = None
+        self.widened = weights.widened_dtype()
         self.quotients: list[tuple[pir.Value, float]] = []  # that are products, and their divisors
         self.read_by_python: dict[str, str | None] = {}  # tensors, each with a line that did
         self.outside_the_call: Callable[[Callable[[], Any]], Any] = lambda function: function()
@@ -196,9 +199,13 @@ class Recording:
             self._handles[name] = _Value(self.declared(name))
         return self._handles[name]
 
+    def traced(self, type: Type) -> Type:
+        """The type of a value that stands for such a tensor."""
+        return type.widened if type.dtype == self.widened else type
+
     def declared(self, name: str) -> pir.Value:
         if name not in self.state:
-            tensor, type = self.weights.tensors[name], self.weights.type_of(name)
+            tensor, type = self.weights.tensors[name], self.traced(self.weights.type_of(name))
             learns = id(tensor) in self.trained and not tensor.stop_gradient
             value = self.state[name] = pir.declare_state(
                 name, type, eager.is_parameter(tensor) or learns
@@ -294,7 +301,9 @@ class Recording:
             known = self.weights.name_of(own)
             if self.weights.has_key(own) or known in self._handles:
                 new = self._shaped_like(self.declared(known), new)
-            fits = new.stop_gradient and pir.type_of(new) == self.weights.type_of(known)
+            fits = new.stop_gradient and pir.type_of(new) == self.traced(
+                self.weights.type_of(known)
+            )
             if fits or self.weights.has_key(own) or known in self._handles:
                 state = self.declared(known)
                 if known in self._handles:  # whoever holds the old tensor keeps its contents

@@ -18,7 +18,7 @@ from passes.errors import TranspileError
 from passes.ir import Type
 from transpiler.bindings import eager, guards, pir
 from transpiler.bindings.patching import applied
-from transpiler.tracing import comparing, decisions, eager_ops, nests, scalars
+from transpiler.tracing import comparing, decisions, eager_ops, narrow_ops, nests, scalars
 from transpiler.tracing.batches import ModelBatch
 from transpiler.tracing.decisions import FeedGuard
 from transpiler.tracing.effects import Effects, changes_of, lasting, values_within
@@ -91,6 +91,7 @@ class Tracer:
     trained: Collection[int]  # the ids of the optimizer's parameters
     training: bool
     plan: RegionPlan
+    amp_dtype: str | None = None
     hooked: Mapping[str, str | None] = field(default_factory=dict)
 
     def sizes(self, batch: ModelBatch, shapes: Shapes, like: Trace) -> Sizes:
@@ -196,7 +197,7 @@ class Tracer:
         paths = {id(layer): path for path, layer in self.model.named_sublayers()}
         with eager.static_mode():
             run = Recording(self.weights, self.trained, paths, sizes, self.training, is_free)
-        run.decide, run.hooked = decisions.decide, self.hooked
+        run.decide, run.hooked, run.amp_dtype = decisions.decide, self.hooked, self.amp_dtype
         return run
 
     @contextlib.contextmanager
@@ -357,7 +358,7 @@ class _Caller:
                 raise TranspileError(
                     f"`{name}` names both an input and a weight. Pass the batch as a tuple."
                 )
-            self._inputs[name] = pir.declare(name, Type(dtype, shapes[name]))
+            self._inputs[name] = pir.declare(name, run.traced(Type(dtype, shapes[name])))
             run.inputs[pir.identity(self._inputs[name])] = name
 
     def __call__(self, watching: Callable[[Any], Any] | None = None) -> Any:
@@ -385,7 +386,7 @@ def as_eager(run: Recording, function: Callable[[], Any]) -> Any:
     try:
         with warnings.catch_warnings(), eager.tracing_mode(run.value_of):
             warnings.filterwarnings("error", _NOT_IN_PLACE)
-            with applied(eager_ops.PATCHES, run) as run.lifted:
+            with applied((*eager_ops.PATCHES, *narrow_ops.PATCHES), run) as run.lifted:
                 result = function()
     except Exception as error:
         refusal = run.refusal_for(error)

@@ -14,7 +14,7 @@ import paddle
 from passes.errors import TranspileError
 from passes.ir import Type
 from transpiler.bindings import eager, eager_memory, pir
-from transpiler.frontend.narrow_weights import WAY_OUT, first_narrow
+from transpiler.frontend.amp import has_kernels
 from transpiler.tracing.callers import users_line
 
 _CAPTURED = "captured_"
@@ -132,15 +132,21 @@ class LayerWeights:
         is_scratch = not (_has_value(tensor) or eager.is_parameter(tensor))
         return Type(pir.dtype_name(tensor.dtype), (0,) if is_scratch else tuple(tensor.shape))
 
-    def check(self, on_cpu: bool) -> None:
+    def check(self) -> None:
         for name, tensor in self.tensors.items():
             if eager.is_parameter(tensor) and not (_has_value(tensor) or eager.is_lazy(tensor)):
                 raise TranspileError(
                     f"`{name}` has neither a value nor an initialiser. Give it one with set_value."
                 )
-        parameters = (name for name, tensor in self.tensors.items() if eager.is_parameter(tensor))
-        if on_cpu and (narrow := first_narrow((name, self.type_of(name)) for name in parameters)):
-            raise TranspileError(f"{narrow}, for which Paddle lacks CPU kernels. {WAY_OUT}")
+
+    def widened_dtype(self) -> str | None:
+        """The parameters' 16-bit type, if the device has no kernels to build ops in it.
+
+        A trace then has float32 in its place, and level O2 chooses what is rounded.
+        """
+        types = (self._types[n] for n in self._types if eager.is_parameter(self.tensors[n]))
+        narrow = sorted({type.dtype for type in types if type.is_narrow})
+        return next((dtype for dtype in narrow if not has_kernels(dtype)), None)
 
     def hooked(self) -> dict[str, str | None]:
         """The weights that have gradient hooks, each with the line of one."""

@@ -61,6 +61,9 @@ class Binding:
                     self._addresses[name] = address
                     slot.share.hold(slot.region, slot.dense)
 
+    def is_copy(self, name: str) -> bool:
+        return name not in self._addresses
+
     def share_of(self, name: str) -> Share | None:
         return self._slots[name].share if name in self._slots else None
 

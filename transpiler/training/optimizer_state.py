@@ -7,8 +7,8 @@ import paddle
 
 from passes.errors import TranspileError
 from passes.ir import Type
+from passes.rewrites.precision.keep_masters import MASTER
 from transpiler.bindings import eager_memory
-from transpiler.checkpoint.holdings import MASTER
 from transpiler.tracing.optimizers import parameters_of
 from transpiler.tracing.weights import LayerWeights
 
@@ -52,6 +52,7 @@ class OptimizerState:
         kind = key.removeprefix(f"{parameter}_").removesuffix("_0")
         if key == parameter + MASTER:
             table, stem = optimizer._master_weights, own
+            optimizer._multi_precision = True  # so that its own step and state go by the masters
         else:
             master = optimizer._master_weights.get(own)
             own = stem = own if master is None else master.name

@@ -18,7 +18,7 @@ from passes.settings import Settings
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
 from transpiler.frontend.program import without_cycle_collection
-from transpiler.optimizer import warn_of_doubts
+from transpiler.optimizer import check_precision, warn_of_doubts
 from transpiler.runtime import unpipelined
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing.importing import import_trace
@@ -44,6 +44,7 @@ def first(programs: LayerPrograms, trace: Trace, cuts: Sequence[str] | None) -> 
         _check_count(cuts, programs.settings)
         imported.graph = cut_at(imported.graph, cuts)
     job.on_minimize(imported)
+    check_precision(imported)
     mesh = resolve_mesh(imported.graph.marks, imported.settings, job.membership.size)
     compiled = compile_job(imported.graph, imported.settings, mesh)
     warn_of_doubts(compiled)

@@ -6,18 +6,19 @@ import difflib
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from passes.analysis.dataflow import forward_ops
 from passes.errors import FeedError, TranspileError
 from passes.sections import StrEnum
 from passes.settings import Settings
-from transpiler.bindings import eager
+from transpiler.bindings import eager, pir
+from transpiler.runtime.metrics import Metrics
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.tracing import nests, optimizers
 from transpiler.tracing.batches import ModelBatch
-from transpiler.tracing.importing import is_loss, loss_in, type_of
+from transpiler.tracing.importing import checked_loss, loss_in
 from transpiler.tracing.regions.plan import RegionPlan
 from transpiler.tracing.sizes import Sizes
 from transpiler.tracing.slots import same
@@ -45,11 +46,15 @@ class Traced:
     shapes: list[Any]  # those that it is known to hold for
     pipeline: Pipeline | None = None
     fetches: Sequence[str] = ()  # the pipeline's names for the values in the trace's result
+    metrics: Metrics | None = None  # for training
 
     def compiled_as(self, pipeline: Pipeline) -> None:
         values = nests.values_in(self.trace.result)
         self.pipeline = pipeline
         self.fetches = [pipeline.imported.name_of(value, "The result") for value in values]
+        if pipeline.program.gradients and isinstance(self.trace.result, tuple):
+            _, named = nests.with_values(self.trace.result, self.fetches)
+            self.metrics = Metrics(named, pipeline.imported, pipeline.compiled)
 
     def suits(self, with_gradients: Set[str]) -> bool:
         """Whether, of the parameters that it does not use, it updates just these."""
@@ -69,12 +74,12 @@ class LayerPrograms:
         settings: Settings,
     ) -> None:
         self.model, self.optimizers, self.loss = model, eager_optimizers, loss
-        self.settings = settings
+        self.settings = replace(settings, fetches_all_rows=True)
         self.own_steps: list[Any] = []  # the optimizers whose updates are not in the graph
         for each in filter(optimizers.has_own_step, eager_optimizers):
             self.leave_to_itself(each)
         self.weights = LayerWeights(model, self._trained)
-        self.weights.check(on_cpu=settings.cpu_speedups)
+        self.weights.check()
         self._traced: dict[TrainerCall, list[Traced]] = defaultdict(list)
         self.stages: dict[str, int] = {}  # the first on which each weight was last read in training
         self._free: Free = set()
@@ -111,7 +116,7 @@ class LayerPrograms:
         # The digest does not cover the user's code that runs later, such as a PyLayer's backward.
         comparable = (each for each in suitable if not each.trace.later_state)
         if equal := next((each for each in comparable if _key(each) == _key(new)), None):
-            new.pipeline, new.fetches = equal.pipeline, equal.fetches
+            new.pipeline, new.fetches, new.metrics = equal.pipeline, equal.fetches, equal.metrics
         self._counts[call] += 1
         if self._counts[call] == _MOST_KEPT:
             _LOG.warning(
@@ -211,13 +216,7 @@ class LayerPrograms:
 
         def loss(batch: Any) -> Any:
             found = self.loss(self.model, batch) if self.loss else loss_in(result(batch))
-            if not is_loss(found):
-                shown = type_of(found) or f"a {type(found).__name__}"
-                raise TranspileError(
-                    f"The loss is {shown}, but must be one float. Give the model its labels, or "
-                    "give parallelize a function loss(model, batch)."
-                )
-            return found
+            return checked_loss(found)
 
         compute = result if call is TrainerCall.PREDICT else loss
         roots = {"model": self.model, "loss": self.loss, "batch": given.nest}
@@ -225,7 +224,8 @@ class LayerPrograms:
         trains, plan = call is TrainerCall.STEP, self.plans[call]
         if not trains and not self._counts[call]:
             plan.start_from(self.plans[TrainerCall.STEP])
-        return Tracer(self.model, compute, roots, self.weights, trained, trains, plan)
+        dtype = self.settings.amp_configs.dtype if self.settings.amp else None
+        return Tracer(self.model, compute, roots, self.weights, trained, trains, plan, dtype)
 
     def _constants(self, call: TrainerCall, trace: Trace) -> Any:
         read = (self.weights.tensors[name] for name in sorted(trace.read_by_python))
@@ -263,4 +263,12 @@ def _checked_paths(model: Any, given: Sequence[str] | bool) -> Sequence[str]:
 
 
 def _key(traced: Traced) -> Any:
-    return traced.trace.digest, traced.trace.declared, traced.form[:2], traced.constants[1:]
+    result = traced.trace.result if traced.constants[1] else None  # which has a step's metrics
+    numbers = {at: not pir.is_value(x) and x for at, x in nests.leaves(result).items()}
+    return (
+        traced.trace.digest,
+        traced.trace.declared,
+        traced.form[:2],
+        traced.constants[1:],
+        numbers,
+    )

@@ -11,9 +11,10 @@ import paddle
 
 from passes.errors import TranspileError, TranspileWarning
 from passes.ir import Type
+from passes.rewrites.precision.keep_masters import MASTER
 from transpiler.bindings import eager, eager_access, eager_memory, lifetimes, tensors
 from transpiler.bindings.executor import Scope
-from transpiler.checkpoint.holdings import MASTER, Holdings, StatePlacement, holdings
+from transpiler.checkpoint.holdings import Holdings, StatePlacement, holdings
 from transpiler.checkpoint.refusals import some
 from transpiler.checkpoint.weights import masters_of
 from transpiler.cluster.all_gather import all_gather
@@ -202,9 +203,10 @@ class LayerScope:
         self._settle("parallelize", world, constants_too=True)
         binding = self._bind(use)
         bound = [name for name in first.program.state if binding.share_of(name)]
+        binding.copy_constants()
         with eager.static_mode():
             startup.start(first, self._scope, given=bound)
-        binding.take_back(bound)
+        binding.take_back([name for name in bound if not binding.is_copy(name)])
         self._adopt_initialised(first, use.state)
 
     def _check_optimizer_state(self, state: Holdings) -> None:
@@ -329,9 +331,6 @@ class LayerScope:
         self._adopt_initialised(pipeline, use.state)
 
     def _adopt_initialised(self, pipeline: Pipeline, state: Holdings) -> None:
-        for key in state:
-            if key + MASTER in state and key + MASTER not in self._shares:
-                self._versions[key] = -1, 0  # so that it is made from the weight
         self._adopt(state)
         self._renew_masters(pipeline, state)
 

@@ -56,6 +56,8 @@ class Share:
     @classmethod
     def of(cls, tensor: Any, name: str) -> Share:
         if id(tensor) not in cls._by_id:
+            if eager_access.written:  # those that built this tensor's Layer are no changes to it
+                cls.notice_changes()
             cls._by_id[id(tensor)] = cls(tensor, name)
             weakref.finalize(tensor, cls._by_id.pop, id(tensor))
         return cls._by_id[id(tensor)]

@@ -10,6 +10,7 @@ import numpy as np
 from passes.errors import FeedError, PeerError, TranspileError, VerificationError
 from passes.ir import Type
 from transpiler.bindings import eager
+from transpiler.bindings.precision import without_auto_cast
 from transpiler.cluster import interrupts, session
 from transpiler.runtime import step
 from transpiler.runtime.evaluation import for_test
@@ -19,7 +20,7 @@ from transpiler.tracing.decisions import NeedsInputs
 from transpiler.tracing.own_updates import UntraceableUpdate
 from transpiler.tracing.tracer import Trace
 from transpiler.tracing.untraceable import Untraceable
-from transpiler.training import pipelines
+from transpiler.training import auto_cast, pipelines
 from transpiler.training.own_steps import OwnStep
 from transpiler.training.programs import LayerPrograms, Traced, TrainerCall
 from transpiler.training.region_runner import RegionRunner
@@ -63,17 +64,26 @@ class Trainer:
 
     def step(self, batch: Any) -> float:
         """Trains on this replica's batch, and returns its loss. Every rank calls it."""
-        (loss,) = self._train(batch, lambda traced: traced.fetches)
+        with self._in_own_precision(TrainerCall.STEP):
+            loss, *_ = self._train(batch, _loss_and_sums)
         assert loss is not None
         return float(loss.item())
 
-    def evaluate(self, batch: Any) -> float:
-        """The loss in evaluation mode. All ranks of a replica call it."""
-        return float(self._forward(TrainerCall.EVALUATE, batch).item())
+    def evaluate(self, batch: Any, *, metrics: bool = False) -> float | dict[str, float]:
+        """The loss in evaluation mode, or a dict of it and the metrics.
+
+        All ranks of a replica call it.
+        """
+        with self._in_own_precision(TrainerCall.EVALUATE):
+            result = self._forward(TrainerCall.EVALUATE, batch)
+        loss, others = result if isinstance(result, tuple) else (result, {})
+        found = {name: float(np.asarray(x).item()) for name, x in {"loss": loss, **others}.items()}
+        return found if metrics else found["loss"]
 
     def predict(self, batch: Any) -> Any:
         """The model's own result in evaluation mode, with arrays for its tensors."""
-        return self._forward(TrainerCall.PREDICT, batch)
+        with self._in_own_precision(TrainerCall.PREDICT):
+            return self._forward(TrainerCall.PREDICT, batch)
 
     def gathered(self, *, optimizer: bool = True) -> AbstractContextManager[None]:
         """Makes the Layer whole on every rank, for a block that every rank enters.
@@ -91,6 +101,12 @@ class Trainer:
         ranks = here.own_replica if by_replica else here.world
         return self._scope.at_home(call, ranks, expected, saves=call.endswith("_checkpoint"))
 
+    @contextlib.contextmanager
+    def _in_own_precision(self, call: TrainerCall) -> Iterator[None]:
+        auto_cast.check_matches(self._first.settings, f"trainer.{call}")
+        with without_auto_cast():
+            yield
+
     def _train(
         self, batch: Any, fetches: Callable[[Traced], Sequence[str]]
     ) -> list[np.ndarray | None]:
@@ -107,6 +123,7 @@ class Trainer:
                     fetched = step.train(
                         pipeline, feed, fetches(traced), scope, pipeline.main, regions
                     )
+                    pipeline.here.metrics = traced.metrics.of_step if traced.metrics else None
                 if not (regions and regions.is_void):
                     unused = regions.unused if regions else set()
                     self._scope.note_gradients(pipeline, unused)
@@ -201,6 +218,10 @@ class Trainer:
                         programs.leave_to_itself(error.optimizer)
             if traced.pipeline:
                 return traced, batch
+
+
+def _loss_and_sums(traced: Traced) -> list[str]:
+    return [traced.fetches[0], *(traced.metrics.fetches if traced.metrics else ())]
 
 
 def _attempt(regions: RegionStep | None) -> AbstractContextManager[None]:

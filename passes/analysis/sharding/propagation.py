@@ -62,6 +62,8 @@ class Propagation:
         if isinstance(dims.structure, s.Reshape):
             return self._reshaped(op, dims.structure, position, shard)
         label = (dims.inputs + dims.outputs)[position][shard.dim]
+        if label is None and rule_of(op.type).halves and len(op.inputs) == 1:
+            return self._by_halves(op, shard)
         if label is None or not isinstance(dims.structure, _FOLLOWED):
             return None
         if label in dims.needed or any(index.label == label for index in dims.indexes):
@@ -139,6 +141,11 @@ class Propagation:
             return None
         has_size = not isinstance(dims.structure, s.Sized) or rule.moves
         return Strategy(tuple(inputs), tuple(outputs)) if has_size else None
+
+    def _by_halves(self, op: Op, shard: Shard) -> Strategy | None:
+        """Both halves of the operand are split as the result is."""
+        fit = shard.is_even and all(self.fits(name, shard) for name in op.inputs + op.outputs)
+        return Strategy.all(op, shard) if fit else None
 
     def _by_vocabulary(self, op: Op, dims: Dims, label: str, shard: Shard) -> Strategy | None:
         """A table's rows, or the classes of a cross entropy, of which each rank has one run."""

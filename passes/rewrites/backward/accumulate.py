@@ -48,7 +48,7 @@ class Accumulate:
                     for total in targets.get(name, ()):
                         ops.append(op.beside("accumulate", (total, name, *gate), total))
         types = {
-            merged[name]: Type(program.types[gradient].dtype, program.types[name].shape)
+            merged[name]: Type(program.types[gradient].widened.dtype, program.types[name].shape)
             for name, gradient in program.gradients.items()
         }
         aliases = {**program.aliases, **{old: (new,) for old, new in renamed.items()}}

@@ -1,11 +1,11 @@
 from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import fed_ops
-from passes.ir import OPAQUE, Op, Program, Trait
+from passes.ir import NARROW, OPAQUE, Op, Program
 from passes.ops.registry import forward_rule_of
 from passes.sections import Section
 
-_DIVISIBLE_DTYPES = ("float32", "float64")  # a bfloat16 matmul_grad crashes without both results
+_DIVISIBLE_DTYPES = ("float32", "float64", *NARROW)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _parts(op: Op, late: list[bool], early: list[bool], program: Program) -> lis
         return [replace(op, section=Section.B)]
     if not any(early):
         return [replace(op, section=Section.W)]
-    has_kernels = Trait.AMP in op.traits or dtypes.issubset(_DIVISIBLE_DTYPES)
+    has_kernels = dtypes.issubset(_DIVISIBLE_DTYPES)
     if not forward_rule_of(op.type).divisible_gradient or not has_kernels:
         return [replace(op, section=Section.B)]
     return [_keeping(op, late, Section.W), _keeping(op, early, Section.B)]

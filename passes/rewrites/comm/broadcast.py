@@ -1,6 +1,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from passes.analysis.dataflow import downstream, needed_for
 from passes.ir import Op, Program
 from passes.mesh import TENSOR_RING, RingTable
 from passes.rewrites.comm.all_reduce import buckets
@@ -9,6 +10,8 @@ from passes.rewrites.comm.all_reduce import buckets
 @dataclass(frozen=True)
 class Broadcast:
     """Makes all copies of a parameter or buffer start equal, whatever each rank's seed.
+
+    The optimizer's state is not broadcast, so what starts from a weight is made afterwards.
 
     After: startup: broadcast(a, b, ring_id=2, root=0)
     """
@@ -23,7 +26,8 @@ class Broadcast:
             if state.kind != "optimizer" and name in initialised:
                 across = self.replicas > 1 and not program.is_distributed(name)
                 groups[program.holders[name], across].append(name)
-        startup, table = list(program.startup), RingTable(program.rings)
+        startup, from_weights = _split_at_optimizer(program)
+        table = RingTable(program.rings)
         for (holders, across), names in groups.items():
             ring_id = table.joining(holders, across)
             if ring_id is not None:
@@ -38,4 +42,15 @@ class Broadcast:
             whole = [name for name in held if not program.sharding_of(name).is_sharded]
             for bucket in map(tuple, buckets(whole, program.types, self.bucket_bytes)):
                 startup.append(Op("broadcast", bucket, bucket, attrs, rank=rank))
-        return replace(program, startup=tuple(startup), rings=tuple(table.rings))
+        return replace(program, startup=(*startup, *from_weights), rings=tuple(table.rings))
+
+
+def _split_at_optimizer(program: Program) -> tuple[list[Op], list[Op]]:
+    """The startup's other ops, and those that make the optimizer's state from weights."""
+    weights = {name for name, state in program.state.items() if state.kind != "optimizer"}
+    making = needed_for(program.startup, program.state.keys() - weights, given=weights)
+    late = set(map(id, downstream(making, weights)))
+    return (
+        [op for op in program.startup if id(op) not in late],
+        [op for op in program.startup if id(op) in late],
+    )

@@ -1,23 +1,24 @@
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from passes.analysis.dataflow import producers
 from passes.analysis.shapes import Shapes, infer_shapes
 from passes.analysis.sizes import Extent, over
-from passes.ir import ATTENTION, BACKWARD, Op, Program, Trait, Type
+from passes.ir import BACKWARD, Op, Program, Trait, Type
+from passes.rewrites.graph.attention_calls import AttentionCall, attention_calls
 
 _WIDEST_HEAD, _HEAD_MULTIPLE = 256, 8  # of flash attention
 
 
 @dataclass(frozen=True)
 class FuseAttention:
-    """Makes one op of each call of `scaled_dot_product_attention`, and one of its gradient.
+    """Makes one op of each call of Paddle's attention functions, and one of its gradient.
 
-    Paddle chooses that function's ops by the device and by its operands' type. A model that is
-    built in float32 gets single ops, or a slower fused kernel on CUDA, and never flash attention.
+    Paddle chooses their ops by the device and by the operands' type. A model that is built in
+    float32 gets single ops, or a slower fused kernel on CUDA, and never flash attention. One in
+    16 bits gets FlashAttention 2 on any GPU.
 
     Before: s = matmul(scale(transpose(q)), transpose(k))    w = softmax(s)
             y = transpose(matmul(w, transpose(v)))
@@ -25,20 +26,11 @@ class FuseAttention:
     """
 
     dtype: str | None = None  # under mixed precision, what attention computes in
-    has_flash: bool = False  # the device has flash attention for that dtype
+    flash_version: int | None = None  # the latest that the device has for that dtype
     on_cpu: bool = True
 
     def __call__(self, program: Program) -> Program:
         return _Fuser(program, self).run()
-
-
-class _Call(NamedTuple):
-    """q, k and v are [rows, tokens, heads, size]."""
-
-    parts: Sequence[Op]  # the last one gives the result
-    operands: tuple[str, ...]  # q, k, v, and perhaps a mask to add to the scores
-    entries: Sequence[Op]  # the ops that read q, k and v
-    attrs: dict[str, Any]
 
 
 class _Fuser:
@@ -57,31 +49,27 @@ class _Fuser:
         return infer_shapes(self.program)
 
     def run(self) -> Program:
-        for call in filter(self._can_fuse, self._calls()):
+        for call in filter(self._can_fuse, attention_calls(self.program)):
             self._fuse(call)
         if not self.replaced:
             return self.program
         ops = filter(None, (self.replaced.get(op.key, op) for op in self.program.ops))
         return replace(self.program, ops=tuple(ops), types=self.types, primals=self.primals)
 
-    def _calls(self) -> Iterator[_Call]:
-        made_by = producers(op for op in self.program.ops if op.part_of == ATTENTION)
-        for op in self.program.ops:
-            if (call := _spelt_out(op, made_by)) or (
-                (call := _memory_efficient(op)) and self._takes_flash(call)
-            ):
-                yield call
-
-    def _backward(self, call: _Call) -> list[Op]:
+    def _backward(self, call: AttentionCall) -> list[Op]:
         ops = (each for op in call.parts for each in self.gradient_ops[op.key])
         return sorted(ops, key=lambda op: op.key or 0)
 
-    def _can_fuse(self, call: _Call) -> bool:
+    def _can_fuse(self, call: AttentionCall) -> bool:
         q, k, v, *masks = (self.types[name].shape for name in call.operands)
         if not len(q) == len(k) == len(v) == 4 or 0 in (*q, *k) or not self._group(call):
             return False
+        if call.needs_flash and not self._takes_flash(call):
+            return False
         rows = {q[0], k[0], v[0], *(m[0] for m in masks if len(m) == 4 and m[0] != 1)}
         if len(rows) > 1 or any(len(mask) > 4 for mask in masks):
+            return False
+        if "flash" in call.attrs and q[-1] < 0:
             return False
         ops = [*call.parts, *self._backward(call)]
         if any(Trait.MAY_BE_EMPTY in op.traits for op in ops):
@@ -95,13 +83,13 @@ class _Fuser:
         declared = self.types[name].shape[dim]
         return declared if declared >= 0 else self.shapes.of[name][dim]
 
-    def _group(self, call: _Call) -> int | None:
+    def _group(self, call: AttentionCall) -> int | None:
         """How many heads share each key and value, if that is known."""
         heads, keys, values = (self._size(name, 2) for name in call.operands[:3])
         group = over(heads, keys) if keys == values else None
         return group if isinstance(group, int) else None
 
-    def _gradients(self, call: _Call) -> dict[int, str]:
+    def _gradients(self, call: AttentionCall) -> dict[int, str]:
         """Those of q, k and v that are computed, by the operand's position."""
         found: dict[int, str] = {}
         for position, (name, entry) in enumerate(zip(call.operands, call.entries)):
@@ -111,11 +99,13 @@ class _Fuser:
                 found[position] = gradient
         return found
 
-    def _takes_flash(self, call: _Call) -> bool:
+    def _takes_flash(self, call: AttentionCall) -> bool:
         q, k, v, *masks = (self.types[name].shape for name in call.operands)
         size = q[-1]
         fits = 0 < size <= _WIDEST_HEAD and not size % _HEAD_MULTIPLE and size == k[-1] == v[-1]
-        if not (self.settings.has_flash and fits) or any(mask[-1:] in ((), (1,)) for mask in masks):
+        if not (self.settings.flash_version and fits) or any(
+            mask[-1:] in ((), (1,)) for mask in masks
+        ):
             return False
         if not call.attrs["causal"]:
             return True
@@ -123,11 +113,21 @@ class _Fuser:
         queries, keys = (self._size(name, 1) for name in call.operands[:2])
         return queries == keys and not masks
 
-    def _fuse(self, call: _Call) -> None:
+    def _kernel_for(self, call: AttentionCall) -> dict[str, Any]:
+        """Version 3 has no dropout, and no dense mask."""
+        dtype = call.attrs.get("flash") or (self._takes_flash(call) and self.settings.dtype)
+        if not dtype:
+            return {"grouped": self._group(call) != 1}
+        is_dense = len(call.operands) > 3 and not call.attrs.get("sparse")
+        sizes = {self.types[name].shape[-1] for name in call.operands[:3]}
+        takes_3 = not (is_dense or call.attrs["dropout"]) and len(sizes) == 1
+        return {"flash": dtype, "version": 3 if takes_3 and self.settings.flash_version == 3 else 2}
+
+    def _fuse(self, call: AttentionCall) -> None:
         last, backward = call.parts[-1], self._backward(call)
         result, gradients = last.outputs[0], self._gradients(call)
-        flash = self.settings.dtype if self._takes_flash(call) else None
-        attrs = call.attrs | ({"flash": flash} if flash else {"grouped": self._group(call) != 1})
+        attrs = call.attrs | self._kernel_for(call)
+        mask = "bounds" if attrs.get("sparse") else "mask"
         saved = {f"{result}@{name}": type for name, type in self._saved(call, attrs).items()}
         traits = frozenset([Trait.STAND_IN] if self.settings.on_cpu else [])
         has_mask = len(call.operands) > 3
@@ -140,7 +140,7 @@ class _Fuser:
             attrs=attrs,
             random=any(op.random for op in call.parts),
             traits=traits,
-            slots=(*"qkv", *(["mask"] if has_mask else []), "out", *("saved" for _ in saved)),
+            slots=(*"qkv", *([mask] if has_mask else []), "out", *("saved" for _ in saved)),
             no_gradient=(3,) if has_mask else (),
             part_of=None,
         )
@@ -150,7 +150,7 @@ class _Fuser:
             self.replaced[first.key] = replace(
                 first,
                 type="attention_grad",
-                inputs=(*call.operands, *([result] if flash else []), *saved, gradient),
+                inputs=(*call.operands, *([result] if "flash" in attrs else []), *saved, gradient),
                 outputs=tuple(gradients.values()),
                 attrs=attrs | {"masked": has_mask, "wanted": tuple(gradients)},
                 forward=last.key,
@@ -162,69 +162,15 @@ class _Fuser:
                 self.primals.pop(name, None)
         self.types.update(saved)
 
-    def _saved(self, call: _Call, attrs: Mapping[str, Any]) -> dict[str, Type]:
+    def _saved(self, call: AttentionCall, attrs: Mapping[str, Any]) -> dict[str, Type]:
         """What the op leaves for its gradient."""
         q, k = (self.types[name] for name in call.operands[:2])
         rows, queries, heads, _ = q.shape
         if "flash" in attrs:
-            return {"SUMS": Type("float32", (rows, heads, queries)), "SEED": Type("int64", (2,))}
+            seed = {"SEED": Type("int64", (2,))} if attrs["version"] == 2 else {}
+            return {"SUMS": Type("float32", (rows, heads, queries)), **seed}
         dtype = self.settings.dtype if q.dtype == "float32" else None
         weights = Type(dtype or q.dtype, (rows, heads, queries, k.shape[1]))
         if attrs["dropout"]:
             return {"WEIGHTS": weights, "KEPT": Type("uint8", weights.shape)}
         return {"WEIGHTS": weights}
-
-
-def _memory_efficient(op: Op) -> _Call | None:
-    is_packed = not set(op.slots[: len(op.inputs)]) <= {"query", "key", "value", "bias"}
-    if op.type != "memory_efficient_attention" or is_packed:
-        return None
-    given = op.attrs
-    attrs = {"causal": given["causal"], "dropout": given["dropout_p"], "is_test": given["is_test"]}
-    if given["scale"] >= 0:
-        attrs["scale"] = given["scale"]
-    return _Call([op], op.inputs, [op] * 3, attrs)
-
-
-def _spelt_out(last: Op, made_by: Mapping[str, Op]) -> _Call | None:
-    """Reads Paddle's `_math_attention` backwards, from its last transpose."""
-    if last.part_of != ATTENTION or last.type != "transpose":
-        return None
-    parts = [last]
-
-    def take(name: str, *types: str) -> Op | None:
-        maker = made_by.get(name)
-        if maker is None or maker.type not in types:
-            return None
-        parts.insert(0, maker)
-        return maker
-
-    if not (weighted := take(last.inputs[0], "matmul")):
-        return None
-    weights, values = weighted.inputs
-    attrs: dict[str, Any] = {"dropout": 0.0}
-    if dropout := take(weights, "dropout"):
-        weights, attrs["dropout"] = dropout.inputs[0], dropout.attrs["p"]
-        attrs.update((name, value) for name, value in dropout.attrs.items() if name == "is_test")
-    if not (softmax := take(weights, "softmax", "fused_softmax_mask_upper_triangle")):
-        return None
-    scores, masks, attrs["causal"] = softmax.inputs[0], list[str](), softmax.type != "softmax"
-    if masking := take(scores, "add"):
-        scores, *masks = masking.inputs
-        if triangle := take(masks[0], "triu"):
-            take(triangle.inputs[0], "full_like")
-            masks, attrs["causal"] = [], True
-    product = take(scores, "matmul")
-    scaling = product and take(product.inputs[0], "scale")
-    if not product or not scaling or "scale" not in scaling.attrs:
-        return None
-    attrs["scale"] = scaling.attrs["scale"]
-    entries = []
-    for name in (scaling.inputs[0], product.inputs[1], values):
-        if not (entry := take(name, "transpose")):
-            return None
-        # Grouped keys and values have been repeated for each head.
-        for type in ("flatten", "expand", "unsqueeze"):
-            entry = take(entry.inputs[0], type) or entry
-        entries.append(entry)
-    return _Call(parts, (*(op.inputs[0] for op in entries), *masks), entries, attrs)

@@ -1,9 +1,9 @@
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import forward_ops
 from passes.errors import TranspileError
-from passes.ir import BACKWARD, Op, Program, Trait, Type
+from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Trait, Type
 from passes.ops.registry import forward_rule_of, is_gradient, rule_of
 from passes.settings import AmpConfigs
 
@@ -27,34 +27,47 @@ class ChoosePrecision:
     """
 
     amp: AmpConfigs  # with the IR's names for ops and values
+    stored: Collection[str] = ()  # the state that is kept in 16 bits, whatever the graph says
+    is_implied: bool = False  # by those weights, so only products that need it are added
 
     def __call__(self, program: Program) -> Program:
         _check_parameters(program)
-        choice, dtype = _Choice(program, self.amp), self.amp.dtype
+        choice, dtype = _Choice(program, self), self.amp.dtype
         types = {name: Type(dtype, program.types[name].shape) for name in choice.narrow}
         return program.with_ops(map(choice.applied_to, program.ops), types)
 
 
 def _check_parameters(program: Program) -> None:
     for name in program.gradients:
-        if (dtype := program.types[name].dtype) != WIDE:
+        if (dtype := program.types[name].widened.dtype) != WIDE:
             raise TranspileError(
-                f"amp trains float32 parameters, but `{name}` is {dtype}. "
+                f"amp trains float32 and 16-bit parameters, but `{name}` is {dtype}. "
                 "Build the model in float32, or turn amp off."
             )
 
 
+def _check_unwritten(forward: Sequence[Op], narrowed: set[str], dtype: str) -> None:
+    for op in forward:
+        if written := narrowed.intersection(op.outputs):
+            raise TranspileError(
+                f"This changes `{min(written)}`, which is {dtype}, and the device has no kernels "
+                "for that type. Keep that tensor in float32.",
+                op.source,
+            )
+
+
 class _Choice:
-    def __init__(self, graph: Program, amp: AmpConfigs) -> None:
-        self.graph, self.amp = graph, amp
-        self.narrow: set[str] = set()  # the values that are stored in 16 bits
+    def __init__(self, graph: Program, settings: ChoosePrecision) -> None:
+        self.graph, self.amp, self._is_implied = graph, settings.amp, settings.is_implied
+        self.narrow = set(self._floats([*settings.stored]))  # what becomes 16-bit
         self._rounded: dict[int | None, set[str]] = {}  # by key: what its kernel has in 16 bits
         self._spared: dict[int | None, set[str]] = {}  # and what it has in float32
         # What a pass has made takes its operands as they are.
         self._pinned = {n for op in graph.ops if op.key is None for n in op.inputs}
         self._pinned.update(graph.state, filter(None, [graph.loss]))
         forward = [op for op in forward_ops(graph) if op.key is not None]
-        if amp.use_pure_fp16:
+        _check_unwritten(forward_ops(graph), self.narrow, self.amp.dtype)
+        if self.amp.use_pure_fp16:
             self._choose_at_level_2(forward)
         else:
             for op in filter(self._is_allowed, filter(self._is_asked_for, forward)):
@@ -64,6 +77,8 @@ class _Choice:
                 self._visit_gradient(op)
 
     def applied_to(self, op: Op) -> Op:
+        if op.role == OPTIMIZE:
+            return op  # it reads masters, and the gradients' float32 sums
         rounded = self._rounded.get(op.key, set())
         casts = tuple(self._cast_of(name, name in rounded) for name in _names(op))
         if op.key is not None and any(casts):
@@ -114,9 +129,11 @@ class _Choice:
     def _weighted_products(self, forward: Sequence[Op]) -> set[int | None]:
         """The keys of the ops that work in 16 bits whatever their operands' types."""
         types, found = self.graph.types, set()
-        weighted = {name for name in self.graph.state if len(types[name].shape) > 1}
+        weights = self.narrow if self._is_implied else self.graph.state
+        weighted = {name for name in weights if len(types[name].shape) > 1}
         for op in forward:
-            if self._is_asked_for(op) and not weighted.isdisjoint(op.inputs):
+            is_narrow = any(types[name].is_narrow for name in op.inputs)
+            if self._is_asked_for(op) and (is_narrow or not weighted.isdisjoint(op.inputs)):
                 found.add(op.key)
             if rule_of(op.type).unweighted or weighted.isdisjoint(op.inputs):
                 continue
@@ -126,7 +143,10 @@ class _Choice:
     def _round_forward(self, op: Op) -> list[str]:
         """Returns the results that its kernel gives in 16 bits."""
         rule, results = rule_of(op.type), self._floats(op.outputs)
-        if rule.amp or rule.level_2 != "follows":  # its other results are statistics
+        if rule.uniform:
+            rank = len(self.graph.types[op.inputs[0]].shape)
+            results = [name for name in results if len(self.graph.types[name].shape) == rank]
+        elif rule.amp or rule.level_2 != "follows":  # its other results are statistics
             results = self._floats(op.outputs[:1])
         operands = self._floats(_data_operands(op) if results else op.inputs)
         if not operands or any(name in operands for name in op.overwrites):
@@ -163,6 +183,8 @@ def _data_operands(op: Op) -> Sequence[str]:
     """Unlike a norm's gain, a mask, a dropout rate or a scale factor."""
     if rule_of(op.type).amp == "first":
         return op.inputs[:1]
+    if rule_of(op.type).uniform:
+        return op.inputs
     return [name for position, name in enumerate(op.inputs) if position not in op.no_gradient]
 
 

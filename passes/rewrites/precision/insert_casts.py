@@ -1,6 +1,6 @@
 from dataclasses import dataclass, replace
 
-from passes.ir import OPTIMIZE, Op, Program, Trait, Type
+from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Trait, Type
 from passes.rewrites.builder import Builder, at
 from passes.sections import TASKS, Section
 
@@ -10,7 +10,8 @@ class InsertCasts:
     """Gives each op its operands in the types that `choose-precision` chose for its kernel.
 
     A weight is rounded once a step, and its master stays the state. A backward op reads the
-    16-bit copy that the forward pass made, so that no wider one is kept for it.
+    16-bit copy that the forward pass made, so that no wider one is kept for it. A weight's gradient
+    is added to its float32 sum as it is.
 
     Before: F: y = matmul(x, w) {casts=('bfloat16', 'bfloat16', 'bfloat16')}
     After:  begin: w@CAST = convert(w)
@@ -30,10 +31,13 @@ class _Caster(Builder):
         changing = {name for op in program.ops if op.role != OPTIMIZE for name in op.overwrites}
         self.masters = program.state.keys() - changing
         self.copies: dict[str, list[tuple[Op, str]]] = {}  # of each value, with where each is made
+        read = {name for op in program.ops if op.type != "accumulate" for name in op.inputs}
+        self.only_summed = {op.inputs[1] for op in program.ops if op.type == "accumulate"} - read
+        self.unconverted: dict[str, str] = {}
 
     def visit(self, op: Op) -> None:
         if op.key is None or not op.casts:
-            self._add(op)
+            self._add(op.reading(self.unconverted))
             return
         count = len(op.inputs)
         inputs = [self._read(op, *each) for each in zip(op.inputs, op.casts[:count])]
@@ -43,7 +47,13 @@ class _Caster(Builder):
         ]
         self._add(replace(op, inputs=tuple(inputs), outputs=tuple(outputs)))
         for name, computed in zip(op.outputs, outputs):
-            if computed != name:
+            if (
+                name in self.only_summed
+                and op.role == BACKWARD
+                and self._is_narrower(computed, name)
+            ):
+                self.unconverted[name] = computed
+            elif computed != name:
                 self._convert(op, computed, name)
                 if self._is_narrower(computed, name):  # rounding it again would give the same
                     self.copies[name] = [(op, computed)]

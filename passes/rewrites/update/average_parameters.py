@@ -6,6 +6,7 @@ from passes.ir import Program
 from passes.mesh import REPLICAS_RING
 from passes.rewrites.builder import Builder, at
 from passes.rewrites.comm.all_reduce import buckets
+from passes.rewrites.precision.keep_masters import with_master
 from passes.sections import Section
 
 
@@ -32,7 +33,7 @@ class AverageParameters:
         groups: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for parameter in program.gradients:
             if not program.is_distributed(parameter):
-                groups[program.holders[parameter]].append(parameter)
+                groups[program.holders[parameter]] += with_master(parameter, program)
         out = Builder(program, program.ops)
         for rank in range(program.ranks):
             where = at(rank, Section.UPDATE)

@@ -3,9 +3,7 @@
 Prints a line of JSON for each case, with the largest difference in any loss or held tensor.
 """
 
-import collections
 import contextlib
-import ctypes
 import dataclasses
 import itertools
 import json
@@ -21,9 +19,9 @@ import paddle.nn.functional as F
 import pytest
 
 import transpiler
+from tests.support.simulated_device.h100 import counting_waits
 from transpiler import fleet
 from transpiler.bindings import tensors
-from transpiler.bindings.executor import Executable
 from transpiler.comm.device_group import DeviceGroup
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.runner import Runner
@@ -179,48 +177,6 @@ def float16_without_a_kernel():
     gap = difference(amp=True, amp_configs={"init_loss_scaling": 8.0})
     assert 1e-6 < gap < 5e-3, gap
     return 0.0
-
-
-@contextlib.contextmanager
-def counting_waits():
-    """Runs sections as CUDA does, with no wait at their end. Counts the other waits of each step.
-
-    A step's count is from its first section to the end of its last, without the bounded run-ahead.
-    """
-    driver = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "libsim.so"))
-    steps, calls = [], collections.Counter()
-    run, run_sections = Executable.run, Runner._run_sections
-
-    def run_queued(*arguments):
-        calls["runs"] += 1
-        driver.sim_skip_waits(True)
-        try:
-            return run(*arguments)
-        finally:
-            driver.sim_skip_waits(False)
-
-    def counted_sections(*arguments):
-        calls.clear()
-        before = driver.sim_waits()
-        run_sections(*arguments)
-        on_device = driver.sim_waits() - before - calls.pop("runs")
-        steps.append(dict(calls + collections.Counter(on_device=on_device)))
-
-    def counted(name):
-        def call(*arguments):
-            calls[name] += 1
-            return plain(*arguments)
-
-        plain = getattr(DeviceGroup, name)
-        return mock.patch.object(DeviceGroup, name, call)
-
-    with (
-        mock.patch.object(Executable, "run", run_queued),
-        mock.patch.object(Runner, "_run_sections", counted_sections),
-        counted("_meet"),
-        counted("before_host_copy"),
-    ):
-        yield steps
 
 
 def queued(model=mlp, optimizer=adamw, **options):

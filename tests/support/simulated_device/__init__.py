@@ -24,6 +24,21 @@ KERNELS = frozenset(
 )
 
 
+# Enough for a transformer. Each comes with its gradient's kernel, if it has one.
+_OF_AN_H100 = """
+    abs adamw add add_n all any arange argmax bitwise_and bitwise_not bitwise_or cast clip concat
+    contiguous cos cross_entropy_with_softmax cumsum divide elementwise_pow embedding equal exp
+    expand fill flatten floor_divide full full_like full_with_tensor gather gelu greater_equal
+    greater_than index_sample layer_norm less_equal less_than linear_v2 log logical_and
+    logical_not logical_or logsumexp masked_fill matmul max maximum mean minimum momentum multiply
+    not_equal pad pow put_along_axis reciprocal relu repeat_interleave reshape rsqrt scale sgd
+    sigmoid silu sin slice softmax split split_with_num sqrt square squared_l2_norm squeeze stack
+    strided_copy strided_slice subtract sum swiglu tanh tile transpose tril triu unbind unsqueeze
+    where assign_value check_finite_and_unscale update_loss_scaling
+"""
+H100_KERNELS = frozenset(name + end for name in _OF_AN_H100.split() for end in ("", "_grad"))
+
+
 def build(cache):
     """Compiles the plug-in, unless `cache` has it already, and returns its folder."""
     flags = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-DPADDLE_WITH_CUSTOM_DEVICE", "-w"]
@@ -57,3 +72,8 @@ def environment(plug_in, kernels=KERNELS, lazy=False, **variables):
         paths = [str(HERE / "lazy_package"), *filter(None, [os.environ.get("PYTHONPATH")])]
         settings |= {"SIM_LAZY": "1", "PYTHONPATH": os.pathsep.join(paths)}
     return settings
+
+
+def as_h100(plug_in, **variables):
+    """With CUDA's kernels. The process must also call `h100.answer_as_cuda`."""
+    return environment(plug_in, H100_KERNELS, SIM_H100="1", **variables)

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstring>
 #include <random>
 #include <string>
 #include <vector>
@@ -87,8 +88,25 @@ void AllGather(C_CCLComm comm, void* own, void* whole, size_t size) {
   }
 }
 
+struct Bfloat16 {
+  uint16_t bits;
+
+  operator float() const {
+    const uint32_t wide = uint32_t{bits} << 16;
+    float x;
+    return std::memcpy(&x, &wide, sizeof x), x;
+  }
+  Bfloat16 operator+(Bfloat16 other) const {
+    const float sum = float(*this) + float(other);
+    uint32_t wide;
+    std::memcpy(&wide, &sum, sizeof wide);
+    return {uint16_t((wide + 0x7FFF + (wide >> 16 & 1)) >> 16)};
+  }
+};
+
 auto Reduction(C_DataType type) {
   return type == FLOAT16   ? AllReduce<_Float16>
+         : type == BFLOAT16 ? AllReduce<Bfloat16>
          : type == FLOAT32 ? AllReduce<float>
          : type == FLOAT64 ? AllReduce<double>
          : type == INT32   ? AllReduce<int32_t>

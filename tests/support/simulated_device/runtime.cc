@@ -16,6 +16,7 @@ thread_local int current_device = 0;
 
 // The calls that hold up the host until the device has caught up.
 std::atomic<int> waits{0};
+std::atomic<int> uploads{0};
 // An executor's run ends with such a call on a plug-in, but not on CUDA. A test can leave it out.
 thread_local bool skips_waits = false;
 
@@ -52,18 +53,10 @@ C_Status Copy(C_Device, void* target, const void* source, size_t size) {
   return C_SUCCESS;
 }
 
-// Eager mode calls a kernel directly, so here it runs at once, ahead of the copies on its stream.
-// SIM_EAGER=1 keeps them in order, as a real device does.
-void EnqueueCopy(C_Stream stream, Work copy) {
-  static const bool is_eager = Setting("SIM_EAGER", 0);
-  const auto done = stream->Enqueue(std::move(copy));
-  if (is_eager) Await(done);
-}
-
 C_Status CopyOnStream(C_Device, C_Stream stream, void* target, const void* source, size_t size) {
   FinishKernelsThatTouch(source, size);
   FinishKernelsThatTouch(target, size);
-  EnqueueCopy(stream, [=] { std::memmove(target, source, size); });
+  stream->Enqueue([=] { std::memmove(target, source, size); });
   return C_SUCCESS;
 }
 
@@ -76,7 +69,9 @@ void FillDevices(C_DeviceInterface* api) {
     return C_SUCCESS;
   };
   api->is_float16_supported = [](C_Device, bool* answer) { return *answer = true, C_SUCCESS; };
-  api->is_bfloat16_supported = [](C_Device, bool* answer) { return *answer = false, C_SUCCESS; };
+  api->is_bfloat16_supported = [](C_Device, bool* answer) {
+    return *answer = Setting("SIM_H100", 0), C_SUCCESS;
+  };
   api->synchronize_device = SynchronizeDevice;
 }
 
@@ -124,7 +119,8 @@ void FillMemory(C_DeviceInterface* api) {
                                   size_t size) {
     FinishKernelsThatTouch(target, size);
     std::string staged(static_cast<const char*>(source), size);
-    EnqueueCopy(stream, [=] { std::memcpy(target, staged.data(), size); });
+    ++uploads;
+    stream->Enqueue([=] { std::memcpy(target, staged.data(), size); });
     return C_SUCCESS;
   };
   api->async_memory_copy_d2h = [](C_Device device, C_Stream stream, void* target,
@@ -137,6 +133,7 @@ void FillMemory(C_DeviceInterface* api) {
 }  // namespace
 
 extern "C" int sim_waits() { return waits; }
+extern "C" int sim_uploads() { return uploads; }
 extern "C" void sim_skip_waits(bool skips) { skips_waits = skips; }
 
 void InitPlugin(CustomRuntimeParams* params) {

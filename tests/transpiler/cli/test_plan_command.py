@@ -54,6 +54,7 @@ def test_json_describes_stages_and_tasks(plan):
     ]
     seconds = [stage["seconds"] for stage in found["stages"]]
     assert 4 * max(seconds) < found["step_seconds"] < 4 * sum(seconds)
+    assert found["tokens_per_second"] > found["rows_per_second"] > 0 < found["utilization"] < 1
     assert all(peak > stage["bytes"] for peak, stage in zip(found["peak_bytes"], found["stages"]))
     assert json.loads(plan("--format", "json", size=1).stdout)["placement"] == [0, 1]
 

@@ -38,6 +38,7 @@ def job(tmp_path):
     [
         "pass",
         "make = lambda model: None",
+        "example = vectors(0); model = Net().to(dtype='bfloat16')",
         NET.format("lambda n, h: n.norm(nn.functional.dropout(n.b(h)) + h * paddle.rand(h.shape))"),
     ],
 )

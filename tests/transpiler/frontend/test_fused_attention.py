@@ -20,7 +20,7 @@ from tests.support.text_ir import program
 from transpiler.frontend.program import import_program
 
 attend = F.scaled_dot_product_attention
-WITH_FLASH = FuseAttention("float16", has_flash=True, on_cpu=False)
+WITH_FLASH = FuseAttention("float16", flash_version=2, on_cpu=False)
 
 
 def learnt_mask():

@@ -281,7 +281,6 @@ def test_a_lazy_parameter_depends_on_the_seed_and_its_key_alone():
         ({"eager": ["bb"]}, "eager has 'bb'.*nearest are: b"),
         ({"eager": "b"}, "list of sublayers"),
         ({"accumulate_steps": 10**9}, "past the limit"),
-        ({"model": lambda: Net().to(dtype="bfloat16")}, "`a.weight` is bfloat16.*float32"),
         ({"colour": 1}, "Unknown option"),
     ],
 )
