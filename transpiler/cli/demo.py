@@ -11,7 +11,7 @@ from transpiler.cluster.launch import launch
 from transpiler.demo.text import python_reference, read_text
 
 # Paddle's remarks on its own internals, which would break up the progress bar.
-_QUIET = {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore::UserWarning"}
+QUIET = {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore::UserWarning"}
 
 
 @click.command()
@@ -31,4 +31,4 @@ def demo(text: Path | None, steps: int) -> None:
         copy = Path(folder, "text")
         copy.write_bytes(content)
         command = [sys.executable, "-m", "transpiler.demo.train", str(copy), str(steps)]
-        sys.exit(launch(command, 2, {**_QUIET, **os.environ}))
+        sys.exit(launch(command, 2, {**QUIET, **os.environ}))

@@ -15,6 +15,7 @@ from transpiler.cli.export import export
 from transpiler.cli.plan import plan
 from transpiler.cli.run import run
 from transpiler.cli.schedule import schedule
+from transpiler.cli.selftest import selftest
 
 
 class _Refusal(click.ClickException):
@@ -31,7 +32,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[check, demo, dump, export, plan, run, schedule],
+    commands=[check, demo, dump, export, plan, run, schedule, selftest],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="paddle-pipeline-transpiler")

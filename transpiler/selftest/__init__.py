@@ -1,0 +1,1 @@
+"""`transpiler selftest`: tries the devices and their links against one process."""
