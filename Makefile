@@ -33,5 +33,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.development: setup.cfg pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --disable-pip-version-check --editable ".[dev,gpt2]"
+	$(BIN)/python -m pip install --disable-pip-version-check --editable ".[dev,gpt2,llama]"
 	touch $@ .venv/.package

@@ -62,9 +62,9 @@ class Attention(nn.Layer):
         self.v_proj = linear(width, self.key_heads * self.size)
         self.o_proj = linear(self.heads * self.size, width)
 
-    def forward(self, x, angles, mask):
+    def forward(self, x, angles):
         def heads(z, count):
-            return z.reshape([0, 0, count, self.size]).transpose([0, 2, 1, 3])
+            return z.reshape([0, 0, count, self.size])
 
         def rotated(z):
             first, second = z.split(2, -1)
@@ -73,10 +73,7 @@ class Attention(nn.Layer):
         q = rotated(heads(self.q_proj(x), self.heads))
         k = rotated(heads(self.k_proj(x), self.key_heads))
         v = heads(self.v_proj(x), self.key_heads)
-        if (group := self.heads // self.key_heads) > 1:
-            k, v = (z.unsqueeze(2).tile([1, 1, group, 1, 1]).flatten(1, 2) for z in (k, v))
-        seen = F.softmax(paddle.matmul(q * self.size**-0.5, k, transpose_y=True) + mask) @ v
-        return self.o_proj(seen.transpose([0, 2, 1, 3]).flatten(2))
+        return self.o_proj(F.scaled_dot_product_attention(q, k, v, is_causal=True).flatten(2))
 
 
 class MLP(nn.Layer):
@@ -96,8 +93,8 @@ class DecoderLayer(nn.Layer):
         self.input_layernorm, self.self_attn = RMSNorm(config), Attention(config)
         self.post_attention_layernorm, self.mlp = RMSNorm(config), MLP(config)
 
-    def forward(self, x, angles, mask):
-        x = x + self.self_attn(self.input_layernorm(x), angles, mask)
+    def forward(self, x, angles):
+        x = x + self.self_attn(self.input_layernorm(x), angles)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -112,18 +109,19 @@ class Decoder(nn.Layer):
         length, size = input_ids.shape[1], self.layers[0].self_attn.size
         rates = self.theta ** (paddle.arange(0, size, 2).astype("float32") / -size)
         turns = (paddle.arange(length).astype("float32").unsqueeze(1) * rates).tile([1, 2])
-        angles, mask = (
-            (turns.cos(), turns.sin()),
-            paddle.triu(paddle.full([length, length], -1e9), 1),
-        )
+        angles = turns.cos().unsqueeze(1), turns.sin().unsqueeze(1)
         x = self.embed_tokens(input_ids)
         for layer in self.layers:
-            x = layer(x, angles, mask)
+            x = layer(x, angles)
         return self.norm(x)
 
 
 class Llama(nn.Layer):
-    """Returns the logits, or with `labels`, which are the following tokens, the loss."""
+    """Returns the logits, or with `labels` the loss.
+
+    Labels are the following tokens, or -100 where nothing is to be learnt. Rows are padded at the
+    end, which no earlier token sees.
+    """
 
     def __init__(self, config):
         super().__init__()
@@ -136,4 +134,18 @@ class Llama(nn.Layer):
             logits = paddle.matmul(x, self.model.embed_tokens.weight, transpose_y=True)
         else:
             logits = self.lm_head(x)
-        return logits if labels is None else F.cross_entropy(logits, labels)
+        if labels is None:
+            return logits
+        # Paddle's own mean would count the labels of -100 too.
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        return losses.sum() / (labels != -100).astype(losses.dtype).sum()
+
+    @paddle.no_grad()
+    def generate(self, prompt, count, end=None):
+        """The likeliest tokens to follow a list of them."""
+        tokens = list(prompt)
+        for _ in range(count):
+            if (token := int(self(paddle.to_tensor([tokens]))[0, -1].argmax())) == end:
+                break
+            tokens.append(token)
+        return tokens[len(prompt) :]
