@@ -36,6 +36,7 @@ def held_out_losses(folder, *arguments):
 @pytest.fixture
 def tiny(tmp_path):
     """A model's folder, and its way to write chats."""
+    paddle.disable_static()
     (folder := tmp_path / "tiny").mkdir()
     config = {"vocab_size": len(WORDS), "hidden_size": 16, "intermediate_size": 16}
     config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}

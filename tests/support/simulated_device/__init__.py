@@ -11,6 +11,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from tests.support.jobs import job_environment
+
 HERE = Path(__file__).parent
 PADDLE = Path(importlib.util.find_spec("paddle").origin).parent
 
@@ -69,7 +71,7 @@ def environment(plug_in, kernels=KERNELS, lazy=False, **variables):
     kernels = ["assign", "assign_raw", *kernels]  # Paddle fails to run these on the host
     settings = {"CUSTOM_DEVICE_ROOT": str(plug_in), "SIM_KERNELS": " ".join(kernels), **variables}
     if lazy:
-        paths = [str(HERE / "lazy_package"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(HERE / "lazy_package"), job_environment()["PYTHONPATH"]]
         settings |= {"SIM_LAZY": "1", "PYTHONPATH": os.pathsep.join(paths)}
     return settings
 
