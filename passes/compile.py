@@ -29,7 +29,9 @@ from passes.rewrites.cpu.bias_gradients import BiasGradients
 from passes.rewrites.cpu.fast_forms import FastForms
 from passes.rewrites.cpu.faster_kernels import FasterKernels
 from passes.rewrites.cpu.fuse_linear import FuseLinear
+from passes.rewrites.graph.chunk_heads import ChunkHeads
 from passes.rewrites.graph.fuse_attention import FuseAttention
+from passes.rewrites.graph.heads import heads_in
 from passes.rewrites.graph.mark_empty import mark_empty
 from passes.rewrites.graph.snapshot_state import snapshot_state
 from passes.rewrites.loss.expose_count import ExposeCount
@@ -48,6 +50,8 @@ from passes.rewrites.precision.keep_masters import KeepMasters
 from passes.rewrites.sharding.optimizer import ShardUpdates
 from passes.rewrites.sharding.split_rows import SplitRows
 from passes.rewrites.sharding.split_tensors import SplitTensors
+from passes.rewrites.sharding.split_tokens import SplitTokens
+from passes.rewrites.sharding.weights import ShardWeights
 from passes.rewrites.update.average_parameters import AverageParameters
 from passes.rewrites.update.dynamic_loss_scale import DynamicLossScale
 from passes.rewrites.update.merge_gradients import MergeGradients
@@ -69,6 +73,11 @@ class Compiled:
     @property
     def analysis(self) -> BatchAnalysis:
         return self.phases.analysis
+
+    @functools.cached_property
+    def logits(self) -> frozenset[str]:
+        """Those of heads, which exist whole only in a program that is compiled to fetch them."""
+        return frozenset().union(*(head.inner for head in heads_in(self.plan.placed)))
 
     @functools.cached_property
     def splits_rows(self) -> bool:
@@ -137,7 +146,7 @@ def compile_training(
     inputs = plan.likely_inputs(plan.placed) if batch_inputs is None else frozenset(batch_inputs)
     program, phases = _sections(plan, inputs, fetched, observe)
     rows = plan_rows(phases) if splits_rows else RowPlan()
-    program = _apply(_training_passes(plan, phases.analysis, rows), program, observe)
+    program = _apply(_training_passes(plan, phases.analysis, rows, fetched), program, observe)
     program = _apply(plan.settings.passes, program, observe)
     return Compiled(program, plan, phases, inputs, verify(program, plan, inputs, fetched))
 
@@ -167,37 +176,50 @@ def _sections(
     ), phases
 
 
-def _training_passes(plan: Plan, analysis: BatchAnalysis, rows: RowPlan) -> Iterator[Pass]:
-    settings, replicas = plan.settings, plan.layout.mesh.data
+def _training_passes(
+    plan: Plan, analysis: BatchAnalysis, rows: RowPlan, fetched: Collection[str]
+) -> Iterator[Pass]:
+    settings, mesh = plan.settings, plan.layout.mesh
+    wire_dtype = "float16" if settings.fp16_allreduce else None
     yield ScaleLoss(settings.accumulate_steps, plan.gradient_replicas)
     yield Accumulate()
+    yield ChunkHeads(settings.micro_batch_size, fetched)
     if settings.cpu_speedups:
         yield BiasGradients()
     if settings.amp:
         yield InsertCasts()
-    is_split = plan.layout.mesh.tensor > 1 or bool(rows.strategies)
-    yield Recompute(settings.recompute, frozenset(settings.checkpoints), is_split)
+    is_split = (
+        mesh.tensor * mesh.context > 1 or bool(rows.strategies) or settings.sharding_stage > 1
+    )
+    checkpoints = frozenset(settings.checkpoints)
+    yield Recompute(settings.recompute is True, checkpoints, is_split, plan.recomputed.values)
     if any(task.kind == Section.W for task in plan.schedule.ranks[0]):
         yield SplitBackward()
     yield HoldState()
     yield PlaceUpdates(plan.gradient_replicas)
     yield PlaceStartup()
     yield from _strategy_passes(settings, plan.layout.mesh, analysis)
-    if plan.layout.mesh.tensor > 1:
-        yield SplitTensors(plan.tensors, plan.placed)
+    yield from _splitting_passes(plan)
     if rows.strategies:
         yield SplitRows(rows)
-    if settings.sharding:
-        yield ShardUpdates(replicas, settings.bucket_bytes)
+    for weights in plan.weights:
+        yield ShardWeights(weights, settings.bucket_bytes, settings.overlaps, wire_dtype)
+        yield ShardUpdates(weights.group, settings.bucket_bytes)
     if settings.cpu_speedups:
         yield from (FuseLinear(), FasterKernels(), FastForms())
     yield SeedRandom(random_streams(plan.placed))
     yield SendRecv()
-    wire_dtype = "float16" if settings.fp16_allreduce else None
     yield AllReduce(plan.gradient_replicas, settings.bucket_bytes, wire_dtype)
-    yield Broadcast(replicas, settings.bucket_bytes)
+    yield Broadcast(mesh.data, settings.bucket_bytes)
     yield SyncStreams()
     yield OrderTransfers(plan.costs)
+
+
+def _splitting_passes(plan: Plan) -> Iterator[Pass]:
+    if plan.layout.mesh.tensor > 1:
+        yield SplitTensors(plan.splits("tensor"), plan.placed)
+    if plan.layout.mesh.context > 1:
+        yield SplitTokens(plan.splits("context"), plan.placed)
 
 
 def _strategy_passes(settings: Settings, mesh: Mesh, analysis: BatchAnalysis) -> Iterator[Pass]:
@@ -218,7 +240,10 @@ def compile_evaluation(
     batch_inputs: Collection[str] | None = None,
     observe: Observer | None = None,
 ) -> Compiled:
-    """A forward-only pipeline that computes `wanted`, for one replica on its own."""
+    """A forward-only pipeline that computes `wanted`, on each replica's own rows.
+
+    Replicas meet in it only to gather the weights that they have shared out.
+    """
     graph, settings = plan.placed, plan.settings
     loss = graph.loss if graph.loss in wanted else None
     roots = [*wanted, *([settings.loss_weight] if loss and settings.loss_weight else [])]
@@ -232,21 +257,25 @@ def compile_evaluation(
             tuple(task for task in tasks if task.kind == Section.F) for tasks in plan.schedule.ranks
         ),
     )
-    alone = replace(plan.layout, mesh=replace(plan.layout.mesh, data=1))
-    plan = replace(plan, schedule=forward_only, layout=alone)
+    plan = replace(plan, schedule=forward_only, is_evaluation=True)
+    if not plan.replicas_share_weights:
+        alone = replace(plan.layout, mesh=replace(plan.layout.mesh, data=1))
+        plan = replace(plan, layout=alone, weights=tuple(x for x in plan.weights if x.weights))
     program = graph.with_ops(ops, startup=(), loss=loss, loss_gradient=None, gradients={})
     program = replace(program, given=frozenset())
     pruned = replace(plan, placed=program)
     program, phases = _sections(pruned, inputs, wanted, observe)
-    program = _apply(_evaluation_passes(pruned), program, observe)
+    program = _apply(_evaluation_passes(pruned, wanted), program, observe)
     return Compiled(program, plan, phases, inputs, verify(program, pruned, inputs, wanted))
 
 
-def _evaluation_passes(plan: Plan) -> Iterator[Pass]:
+def _evaluation_passes(plan: Plan, wanted: Collection[str]) -> Iterator[Pass]:
+    yield ChunkHeads(plan.settings.micro_batch_size, wanted)
     if plan.settings.amp:
         yield InsertCasts()
-    if plan.layout.mesh.tensor > 1:
-        yield SplitTensors(plan.tensors, plan.placed)
+    yield from _splitting_passes(plan)
+    for weights in plan.weights:
+        yield ShardWeights(weights, plan.settings.bucket_bytes, plan.settings.overlaps)
     if plan.settings.cpu_speedups:
         yield FastForms()
     yield SeedRandom(random_streams(plan.placed))

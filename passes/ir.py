@@ -116,6 +116,7 @@ class Trait(StrEnum):
     OWN_BACKWARD = "own_backward"  # a backward op that runs a function of the user's
     SIDE_LOSS = "side_loss"  # it adds to the loss what a Python layer's backward had injected
     SYNCHRONISED = "synchronised"  # a batch norm whose last operands are all replicas' sums
+    OVERLAPPED = "overlapped"  # a collective that is waited for only when its values are needed
     FAST_FORM = "fast_form"  # lowering builds it from other kernels
 
 

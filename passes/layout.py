@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from passes.errors import TranspileError
-from passes.mesh import Mesh
+from passes.mesh import Mesh, ShardGroup
 from passes.settings import Settings
 
 
@@ -18,14 +18,16 @@ class Layout:
 
 def resolve_mesh(marks: Collection[int], settings: Settings, world_size: int) -> Mesh:
     degree = resolve_layout(marks, settings, Mesh()).degree
-    mesh = Mesh.filling(world_size, pipeline=degree, tensor=settings.tensor_degree)
-    if mesh is None and settings.tensor_degree > 1:
-        size = Mesh(pipeline=degree, tensor=settings.tensor_degree).size
-        fitting = [n for n in range(1, world_size + 1) if world_size % (n * degree) == 0]
-        others = f", or give tensor_degree as {' or '.join(map(str, fitting))}" if fitting else ""
+    inner = {"tensor": settings.tensor_degree, "context": settings.context_degree}
+    mesh, size = Mesh.filling(world_size, pipeline=degree, **inner), Mesh(1, degree, **inner).size
+    if mesh is None and (stated := {axis: n for axis, n in inner.items() if n > 1}):
+        axis, own = [*stated.items()][-1]
+        fitting = [n for n in range(1, world_size + 1) if world_size % (n * size // own) == 0]
+        others = f", or give {axis}_degree as {' or '.join(map(str, fitting))}" if fitting else ""
+        degrees = " times ".join(f"{axis}_degree={n}" for axis, n in stated.items())
         raise TranspileError(
             f"The world size, {world_size}, is not a multiple of the {size} ranks in one replica: "
-            f"tensor_degree={settings.tensor_degree} on each of {degree} pipeline ranks. Start "
+            f"{degrees} on each of {degree} pipeline ranks. Start "
             f"{size}, {2 * size}, {3 * size}, ... ranks{others}."
         )
     if mesh is None:
@@ -36,6 +38,15 @@ def resolve_mesh(marks: Collection[int], settings: Settings, world_size: int) ->
     if world_size > 1:
         _check_stated_degrees(settings, mesh)
     return mesh
+
+
+def shard_groups(settings: Settings, mesh: Mesh) -> list[ShardGroup]:
+    """In the order in which they cut the state."""
+    if not settings.sharding:
+        return []
+    parts = min(settings.hybrid_configs.sharding_degree or mesh.data, mesh.data)
+    groups = [ShardGroup("context", mesh.context), ShardGroup("data", parts, mesh.data // parts)]
+    return [each._replace(stage=settings.sharding_stage) for each in groups if each.parts > 1]
 
 
 def resolve_layout(marks: Collection[int], settings: Settings, mesh: Mesh) -> Layout:
@@ -60,7 +71,7 @@ def _check_stated_degrees(settings: Settings, mesh: Mesh) -> None:
     data, sharding = settings.hybrid_configs.dp_degree, settings.hybrid_configs.sharding_degree
     groups, rest = divmod(mesh.data, sharding or 1)
     if (sharding or 1) > 1 and not rest and data in (None, groups):
-        return  # Paddle would shard within each group. Sharding over all learns the same.
+        return
     if (sharding or 1) > 1 and (data or 1) > 1:
         wanted = replace(mesh, data=(data or 1) * (sharding or 1))
         raise TranspileError(
@@ -71,10 +82,13 @@ def _check_stated_degrees(settings: Settings, mesh: Mesh) -> None:
         # A degree of 1 leaves the replicas to the other kind.
         takes_all = degree != 1 or (name == "dp_degree" and not settings.sharding)
         if degree is not None and takes_all and degree != mesh.data:
+            divisors = [str(n) for n in range(2, mesh.data + 1) if not mesh.data % n]
+            fitting = divisors if name == "sharding_degree" else []
+            others = f"give it as {' or '.join(fitting)}, " if fitting else ""
             raise TranspileError(
                 f"{name} is {degree}, but {mesh.size} ranks in pipelines of "
                 f"{replace(mesh, data=1).size} make {mesh.data} replicas. Start "
-                f"{replace(mesh, data=degree).size} ranks, or leave {name} out."
+                f"{replace(mesh, data=degree).size} ranks, {others}or leave {name} out."
             )
 
 

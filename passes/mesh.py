@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import count, product
+from typing import NamedTuple
 
 TENSOR_RING, WORLD_RING, REPLICAS_RING, PIPELINE_RING, FIRST_PAIR_RING = 0, 1, 2, 3, 20
+ACROSS_GROUPS_RING, GROUP_RING, CONTEXT_RING = 17, 18, 19
 # The axes that can shard a value, in the order in which they cut it, and the ring along each.
-AXIS_RINGS = {"tensor": TENSOR_RING, "data": REPLICAS_RING}
+AXIS_RINGS = {"tensor": TENSOR_RING, "context": CONTEXT_RING, "data": REPLICAS_RING}
+# Their ranks all get the same rows, and so must agree on each value that is whole.
+WITHIN_REPLICA = ("tensor", "context")
 MOST_RANKS = 2**20
 
 
@@ -19,6 +23,7 @@ class Axes:
 
     data: int = 1
     pipeline: int = 1
+    context: int = 1
     tensor: int = 1
 
 
@@ -68,10 +73,15 @@ class Mesh(Axes):
         """The ranks of each of a ring's groups."""
         apart = [axis for axis in AXES if axis not in (*ring.axes, "pipeline")]
         places = product(*([[index] for index in range(getattr(self, axis))] for axis in apart))
-        return [self.ranks(pipeline=ring.pipeline_ranks, **dict(zip(apart, at))) for at in places]
+        shares = [{"data": each} for each in ring.replica_sets(self.data)]
+        return [
+            self.ranks(pipeline=ring.pipeline_ranks, **dict(zip(apart, at)), **share)
+            for at in places
+            for share in shares or [{}]
+        ]
 
     def standard_rings(self) -> tuple[Ring, ...]:
-        """Rings 0 to 3, without those of one rank."""
+        """Those along each axis and that of all, without those of one rank."""
         everyone = tuple(range(self.pipeline))
         rings = [
             Ring(WORLD_RING, everyone, tuple(axis for axis in AXES if axis != "pipeline")),
@@ -82,7 +92,8 @@ class Mesh(Axes):
         return tuple(ring for ring in rings if self.group_size(ring) > 1)
 
     def group_size(self, ring: Ring) -> int:
-        return len(ring.pipeline_ranks) * int(math.prod(getattr(self, axis) for axis in ring.axes))
+        size = len(ring.pipeline_ranks) * int(math.prod(getattr(self, axis) for axis in ring.axes))
+        return size // (len(ring.replica_sets(self.data)) or 1)
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,15 @@ class Ring:
     pipeline_ranks: tuple[int, ...]
     axes: tuple[str, ...] = ()
     pair: bool = False  # carries messages from its first rank to its second
+    # Replicas may form groups of consecutive ones, each of which shares one copy of a tensor.
+    within: int = 0  # it stays inside groups of this size
+    across: int = 0  # it has one replica from each group of this size
+
+    def replica_sets(self, replicas: int) -> list[range]:
+        """If it divides the replicas: those of each of its groups."""
+        if self.within:
+            return [range(first, first + self.within) for first in range(0, replicas, self.within)]
+        return [range(first, replicas, self.across) for first in range(self.across)]
 
     @property
     def across_replicas(self) -> bool:
@@ -104,21 +124,52 @@ class Ring:
         return self.axes[0] if len(self.axes) == len(self.pipeline_ranks) == 1 else None
 
 
+class ShardGroup(NamedTuple):
+    """The ranks along an axis that share out one copy of the state."""
+
+    axis: str
+    parts: int
+    copies: int = 1  # how many such groups the axis has
+    stage: int = 1  # of sharding
+
+    @property
+    def ring_id(self) -> int:
+        return GROUP_RING if self.copies > 1 else AXIS_RINGS[self.axis]
+
+    @property
+    def keeps_weights_in_parts(self) -> bool:
+        """Between steps. Context ranks always do, so that replicas can cut their parts again."""
+        return self.stage == 3 or self.axis == "context"
+
+    def with_rings(self, rings: Iterable[Ring], ranks: int) -> tuple[Ring, ...]:
+        """With the group's own, for each of this many pipeline ranks."""
+        own = (Ring(GROUP_RING, (n,), ("data",), within=self.parts) for n in range(ranks))
+        return tuple(dict.fromkeys((*rings, *own))) if self.copies > 1 else tuple(rings)
+
+
 class RingTable:
     """Finds the ring that joins the copies of a tensor, and numbers new ones."""
 
     def __init__(self, rings: Iterable[Ring]) -> None:
         self.rings = list(rings)
-        tied = (ring for ring in self.rings if ring.id > PIPELINE_RING and not ring.pair)
-        self._tied = {(ring.pipeline_ranks, ring.axes): ring.id for ring in tied}
+        self._ids = {replace(ring, id=0): ring.id for ring in self.rings if ring.id > PIPELINE_RING}
 
-    def joining(self, pipeline_ranks: tuple[int, ...], across_replicas: bool) -> int | None:
-        """The ring's id, or None if it would hold one rank."""
-        if len(pipeline_ranks) == 1:
-            return REPLICAS_RING if across_replicas else None
-        key = pipeline_ranks, ("data",) if across_replicas else ()
-        if key not in self._tied:
-            taken = {ring.id for ring in self.rings}
-            self._tied[key] = next(n for n in count(PIPELINE_RING + 1) if n not in taken)
-            self.rings.append(Ring(self._tied[key], *key))
-        return self._tied[key]
+    def joining(
+        self, pipeline_ranks: tuple[int, ...], across_replicas: bool, parts: int = 1
+    ) -> int | None:
+        """The ring's id, or None if it would hold one rank.
+
+        Replicas that hold a tensor in several `parts` have their copies in the other groups.
+        """
+        has_groups = any(ring.id == GROUP_RING for ring in self.rings)
+        across = parts if across_replicas and parts > 1 and has_groups else 0
+        axes = ("data",) if across or (across_replicas and parts == 1) else ()
+        if len(pipeline_ranks) == 1 and not across:
+            return REPLICAS_RING if axes else None
+        key = Ring(0, pipeline_ranks, axes, across=across)
+        if key not in self._ids:
+            taken = {ACROSS_GROUPS_RING, GROUP_RING, CONTEXT_RING, *(x.id for x in self.rings)}
+            free = (n for n in count(PIPELINE_RING + 1) if n not in taken)
+            self._ids[key] = next(free) if len(pipeline_ranks) > 1 else ACROSS_GROUPS_RING
+            self.rings.append(replace(key, id=self._ids[key]))
+        return self._ids[key]

@@ -16,6 +16,7 @@ from passes.schedules.modes import canonical_mode, check_size
 from passes.schema import Check, between, configs, list_of, option, read, whole
 
 _FLOAT32_MAX = 3.4028234663852886e38
+_USABLE = 0.9  # of the device's memory. Paddle, its allocator and messages need the rest.
 COUNT, _INT32 = whole(1), whole(1, 2**31 - 1)
 _ANY = Check("anything", lambda _: True)
 _FLAG = Check("True or False", lambda x: x in (True, False), bool)
@@ -23,6 +24,11 @@ _AMOUNT = between(0, math.inf, "a finite number above 0")
 _NAMES = list_of("names", lambda x: isinstance(x, str), list | tuple | set)
 _SIZE = Check(_AMOUNT.wanted, lambda x: x == 0 or _AMOUNT.accepts(x))
 _REDUCTION = Check('"mean" or "sum", or be left out', lambda x: x in ("mean", "sum"))
+_RECOMPUTE = Check(
+    'True, False or "auto"',
+    lambda x: x in (True, False, "auto"),
+    lambda x: x if x == "auto" else bool(x),
+)
 _EAGER = Check(
     "a list of sublayers' paths, or False",
     lambda x: isinstance(x, bool) or _NAMES.accepts(x),
@@ -42,11 +48,6 @@ _AXES = Check(
         )
     ),
     dict,
-)
-_STAGE = Check(
-    "1: only stage 1, which splits the optimizer's state, is supported, and a longer pipeline "
-    "splits parameters and gradients",
-    whole(1, 1).accepts,
 )
 
 
@@ -102,21 +103,18 @@ class HybridConfigs:
 
 @dataclass(frozen=True)
 class ShardingConfigs(HybridConfigs):
-    stage: int = option(1, _STAGE)
+    stage: int = option(1, whole(1, 3))
+    offload: bool = option(False, _FLAG)
+    optimize_offload: bool = option(False, _FLAG)  # Paddle's other name for it
     _dp_as_optimizer_sharding: bool = option(False, _FLAG)
     hybrid_dp: bool = option(False, _FLAG)
     gradient_merge_acc_step: int = option(1, _INT32)
 
-    def over_all_replicas(self) -> ShardingConfigs:
-        """Where Paddle would shard over some replicas, all share the state. They learn the same."""
-        data, sharding = self.dp_degree, self.sharding_degree
-        if sharding == 1:
-            takes_replicas = self._dp_as_optimizer_sharding
-        else:
-            takes_replicas = self.hybrid_dp or bool(sharding and (data or 1) > 1)
-        if not takes_replicas:
-            return self
-        return replace(self, dp_degree=None, sharding_degree=data and sharding and data * sharding)
+    def as_degrees(self) -> ShardingConfigs:
+        """Paddle has a switch by which `dp_degree` stands for the degree of sharding."""
+        if self.sharding_degree == 1 and self._dp_as_optimizer_sharding:
+            return replace(self, dp_degree=None, sharding_degree=self.dp_degree)
+        return self
 
 
 @dataclass(frozen=True)
@@ -139,6 +137,7 @@ class Settings:
         "hybrid_configs.mp_degree",
         "sharding_configs.mp_degree",
     )
+    context_degree: int = option(1, COUNT, "hybrid_configs.sep_degree")
     chunks: int | None = option(None, COUNT)
     loss_reduction: str | None = option(None, _REDUCTION)
     loss_weight: str | None = option(None, _ANY)
@@ -147,7 +146,7 @@ class Settings:
     batch_axes: Mapping[str, int | None] | None = option(None, _AXES)
     # Sublayers to run as eager regions, beside those that need it. False allows none.
     eager: tuple[str, ...] | bool = option(True, _EAGER)
-    recompute: bool = option(False, _ANY)
+    recompute: bool | str = option(False, _RECOMPUTE)
     checkpoints: tuple[str, ...] = option(
         (), list_of("values of the program", _ANY.accepts), "recompute_configs.checkpoints"
     )
@@ -196,6 +195,31 @@ class Settings:
         return int(self.fuse_grad_size_in_MB * 2**20)
 
     @property
+    def sharding_stage(self) -> int:
+        return self.sharding_configs.stage if self.sharding else 0
+
+    @property
+    def offloads(self) -> bool:
+        """Whether the optimizer's state is on the host."""
+        return self.sharding_configs.offload or self.sharding_configs.optimize_offload
+
+    @property
+    def usable_bytes(self) -> float | None:
+        """The limit, or else the device's share for tensors. A CPU has no known one."""
+        usable = _USABLE * self.rates.memory_bytes
+        return self.memory_limit or (int(usable) if usable < math.inf else None)
+
+    @property
+    def budget(self) -> float | None:
+        """The bytes within which a rank is planned."""
+        return self.usable_bytes if self.recompute == "auto" else self.memory_limit
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a transfer can go on while the device computes."""
+        return self.rates.is_accelerator and not self.blocking_transfers
+
+    @property
     def rates(self) -> Hardware:
         """What the planner prices."""
         return self.hardware or nearest(self.on_accelerator)
@@ -228,7 +252,7 @@ class Settings:
         return replace(self, sharding=False, hybrid_configs=HybridConfigs(dp_degree=data))
 
     def _with_degrees(self) -> Settings:
-        degrees, configs = asdict(self.hybrid_configs), self.sharding_configs.over_all_replicas()
+        degrees, configs = asdict(self.hybrid_configs), self.sharding_configs.as_degrees()
         for name, hybrid in degrees.items():
             degrees[name] = getattr(configs, name) or hybrid
             if hybrid not in (None, degrees[name]):

@@ -14,6 +14,7 @@ from typing import Any
 from passes.mesh import AXIS_RINGS, Axes
 
 Ranges = tuple[tuple[int, int], ...]  # starts and stops along one dim
+_FOR_TOKENS = ("context", "tensor", "data")  # tensor ranks share out a context rank's
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +24,15 @@ class Shard:
     A rank has its part of every segment, in order. A fused QKV of 96 columns has the segment 32
     three times, and with grouped keys it may be (32, 16, 16). Where a segment does not divide, the
     first parts take the remainder, and the last ones may be empty.
+
+    A shard of tokens has one segment, and `length` names that. If only a step's feed tells how long
+    it is, the segment is -1, and the name is that of an input's dim, such as "ids:1".
     """
 
     dim: int
     segments: tuple[int, ...]
     parts: int
+    length: str | None = None
 
     @staticmethod
     def of(dim: int, segments: Sequence[int], parts: int) -> Shard:
@@ -45,15 +50,19 @@ class Shard:
         return not any(segment % self.parts for segment in self.segments)
 
     def on_dim(self, dim: int) -> Shard:
-        return Shard(dim, self.segments, self.parts)
+        return Shard(dim, self.segments, self.parts, self.length)
 
     def over(self, size: int) -> Shard:
         """For a dim of this size. What another axis has left of a dim is cut as one segment."""
-        return Shard(self.dim, (size,), self.parts) if size > 0 and size % self.period else self
+        is_other = size > 0 and (self.period < 0 or size % self.period)
+        return Shard(self.dim, (size,), self.parts) if is_other else self
 
     def ranges(self, part: int, size: int | None = None) -> Ranges:
-        """Where a part is in one period, or along a dim of this size."""
-        found = []
+        """Where a part is in one period, or along a dim of this size.
+
+        The ranks of an axis that is longer than `parts` have the same parts over again.
+        """
+        found, part = [], part % self.parts
         for start, stop in pairwise(self.bounds(self.period if size is None else size)):
             each, extra = divmod(stop - start, self.parts)
             first = start + part * each + min(part, extra)
@@ -123,6 +132,7 @@ class Sharding:
     pipeline: tuple[int, ...] = ()  # the ranks that hold state; other values are with their ops
     data: Placement = REPLICATED
     tensor: Placement = REPLICATED
+    context: Placement = REPLICATED
 
     def on(self, axis: str) -> Placement:
         placement: Placement = getattr(self, axis)
@@ -133,21 +143,34 @@ class Sharding:
 
     def shards(self) -> Iterator[tuple[str, Shard]]:
         """The axes that cut the value into fixed parts, in the order in which they do."""
-        return ((axis, each) for axis in AXIS_RINGS if isinstance(each := self.on(axis), Shard))
+        order = _FOR_TOKENS if isinstance(self.tensor, Shard) and self.tensor.length else AXIS_RINGS
+        return ((axis, each) for axis in order if isinstance(each := self.on(axis), Shard))
+
+    def at(self, at: Axes, lengths: Mapping[str, int] | None = None) -> Sharding:
+        """With the number of tokens that each axis finds on that rank, where `lengths` tell it."""
+        found, left = self, dict(lengths or {})
+        for axis, shard in self.shards():
+            if shard.length:
+                own = replace(shard, segments=(left.get(shard.length, shard.period),))
+                left[shard.length] = own.local_size(getattr(at, axis), own.period)
+                found = found.with_placement(axis, own)
+        return found
 
     @property
     def is_sharded(self) -> bool:
         return any(self.shards())
 
     def local_shape(self, at: Axes, shape: Sequence[int]) -> tuple[int, ...]:
-        for axis, shard in self.shards():
+        for axis, shard in self.at(at).shards():
             shape = shard.local_shape(getattr(at, axis), shape)
         return tuple(shape)
 
-    def ranges(self, at: Axes, shape: Sequence[int]) -> dict[int, Ranges]:
+    def ranges(
+        self, at: Axes, shape: Sequence[int], lengths: Mapping[str, int] | None = None
+    ) -> dict[int, Ranges]:
         """What the rank at these coordinates has of each dim that is cut."""
         found: dict[int, Ranges] = {}
-        for axis, shard in self.shards():
+        for axis, shard in self.at(at, lengths).shards():
             before = found.get(shard.dim, ((0, shape[shard.dim]),))
             size = sum(stop - start for start, stop in before)
             own = shard.over(size).ranges(getattr(at, axis), size)
@@ -156,6 +179,10 @@ class Sharding:
 
 
 UNSHARDED = Sharding()
+
+
+def length_name(feed: str, dim: int) -> str:
+    return f"{feed}:{dim}"
 
 
 def placed(

@@ -29,7 +29,11 @@ def test_a_class_name_has_one_meaning():
 def test_analyses_and_general_passes_ask_rules_and_do_not_compare_paddles_names():
     """Control flow is part of the IR. A pattern rewrite names its ops, and lowering its kernels."""
     general = ("passes/analysis", "passes/planner", "passes/rewrites")
-    patterns = ("passes/rewrites/cpu", "passes/rewrites/graph/attention_calls")
+    patterns = (
+        "passes/rewrites/cpu",
+        "passes/rewrites/graph/attention_calls",
+        "passes/rewrites/graph/heads",
+    )
     paddles, found = RULES.keys() - DECLARED.keys() - {"if", "while", "pylayer"}, []
     for path, text in SOURCES.items():
         if path.startswith(general) and not path.startswith(patterns):

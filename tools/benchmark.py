@@ -20,7 +20,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tools.benchmarks.jobs import ROOT, Contender, Results, environment, measure, measure_in_turns
-from tools.benchmarks.workload import LLAMA, TENSOR_LLAMA, WORKLOADS, Workload
+from tools.benchmarks.workload import DEEP_LLAMA, LLAMA, TENSOR_LLAMA, WORKLOADS, Workload
 
 STEPS = {"main": 1, "small": 9, "llama": 1}  # in a turn
 TURNS = 10  # for each round
@@ -35,11 +35,12 @@ TORCH_LLAMA_CUTS = {
 }
 DOORS = ("static", "eager")
 PARTS = (*STEPS, "transpile", "check", "memory", "layers", "weights", "tensor", "replicas")
-PARTS += ("regions",)
+PARTS += ("regions", "fitting", "sharded")
 PLAIN = "plain Paddle, 1 process"
 # Each takes the whole batch and waits for nobody: what it costs to depend on two cores at once.
 ALONE, SIDE_BY_SIDE = "ours, 1F1B, world of one", "two of our 1F1B worlds of one at once"
 MIB = 2**20
+STAGE_3 = {"sharding": True, "sharding_configs": {"stage": 3}}
 
 
 def contenders(size: str) -> dict[str, Contender]:
@@ -242,6 +243,36 @@ def memory() -> None:
         print(f"Optimizer state over {replicas} replicas: {share * replicas:.3f} x 1/{replicas}")
 
 
+def sharded(rounds: int) -> None:
+    ours = "ours, stage 3"
+    jobs = {ours: Contender("fitting.train", 2, {"steps": 1, **STAGE_3})}
+    if importlib.util.find_spec("torch"):
+        jobs["PyTorch, FSDP2"] = Contender("torch_fsdp.train", 2, {"steps": 1})
+    beside_ours("Llama", ours, measure_in_turns(jobs, DEEP_LLAMA, rounds * TURNS))
+
+
+def fitting() -> None:
+    long_rows = Workload(8, 128, 1024, 1, key_heads=4)
+    head = Workload(0, 64, 1024, 1, vocabulary=65536)
+    cases: dict[str, tuple[Workload, int, dict[str, Any]]] = {
+        "16 layers, 4 replicas": (DEEP_LLAMA, 4, {}),
+        "The same at stage 3": (DEEP_LLAMA, 4, STAGE_3),
+        "Long rows, one rank": (long_rows, 1, {}),
+        "The same on 2 context ranks": (long_rows, 2, {"context_degree": 2}),
+        "The same on one rank, within 96 MiB": (
+            long_rows,
+            1,
+            {"recompute": "auto", "memory_limit": 96 * MIB},
+        ),
+        "A large head": (head, 1, {}),
+    }
+    print("| Llama | Peak above idle, MiB | Planned, MiB |\n|---|--:|--:|")
+    for name, (workload, ranks, options) in cases.items():
+        results = measure("fitting.train", ranks, workload, **options)
+        peak, planned = (max(each[key] for each in results) / MIB for key in ("peak", "planned"))
+        print(f"| {name} | {peak:.0f} | {planned:.0f} |", flush=True)
+
+
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option(
@@ -252,14 +283,14 @@ def memory() -> None:
 )
 def main(parts: tuple[str, ...], rounds: int) -> None:
     repeated = {"transpile": transpile, "layers": layers, "tensor": tensor, "replicas": replicas}
-    repeated["regions"] = regions
+    repeated |= {"regions": regions, "sharded": sharded}
     for part in parts or PARTS:
         if part in STEPS:
             speed(part, rounds)
         elif part in repeated:
             repeated[part](rounds)
         else:
-            {"check": check, "memory": memory, "weights": weights}[part]()
+            {"check": check, "memory": memory, "fitting": fitting, "weights": weights}[part]()
         sys.stdout.flush()
 
 

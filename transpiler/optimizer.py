@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -116,7 +117,17 @@ def on_this_device(settings: Settings) -> Settings:
     if session.current().offline:
         return settings.on_device(True, False)  # the CPU
     device = accelerator()
-    return settings.on_device(device.name == "cpu", device.backend == "bkcl")
+    settings = settings.on_device(device.name == "cpu", device.backend == "bkcl")
+    is_stated = settings.memory_limit or settings.hardware
+    if settings.recompute != "auto" or is_stated or not settings.on_accelerator:
+        return settings
+    if not (total := device.total_memory()):
+        raise TranspileError(
+            'recompute="auto" needs a budget, but the device does not say how much memory it has. '
+            "Give memory_limit, in bytes."
+        )
+    # Whole GiB, since devices of one model differ slightly, and all ranks must plan alike.
+    return replace(settings, hardware=replace(settings.rates, memory_bytes=total >> 30 << 30))
 
 
 def check_precision(imported: ImportedProgram) -> None:

@@ -1,7 +1,8 @@
 """What a replica runs in the place of a micro-batch that has no rows.
 
 It skips the micro-batch's ops, but the other replicas wait for it in each collective that they
-share. So it makes those calls, with zeros for what only rows could give.
+share. So it makes those calls, with zeros for what only rows could give. It also adds up its parts
+of the others' gradients.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from passes.sections import ONCE
 
 class IdleVersion(NamedTuple):
     ops: list[Op]
-    absent: set[str]  # the operands of its collectives that are zeros
+    absent: set[str]  # the operands of its collectives that are zeros, unless that is their due
 
 
 def idle_version(ops: Sequence[Op], given: Iterable[str], rings: Mapping[int, Ring]) -> IdleVersion:
@@ -29,17 +30,25 @@ def idle_version(ops: Sequence[Op], given: Iterable[str], rings: Mapping[int, Ri
         return IdleVersion([], set())
     missing, made, absent = set(given), set[str](), set[str]()
 
+    scattered = {
+        n for op in ops if op.type == "reduce_scatter" and is_shared(op) for n in op.outputs
+    }
+
+    def adds_a_part(op: Op) -> bool:
+        return op.type == "accumulate" and scattered.issuperset(op.inputs[1:])
+
     def can_run(op: Op) -> bool:
         """What outlasts the micro-batch must stay as it is."""
         needs_rows = op.random or op.type in TRANSFERS or not missing.isdisjoint(op.inputs)
-        return not needs_rows and made.issuperset(op.overwrites)
+        return not needs_rows and (made.issuperset(op.overwrites) or adds_a_part(op))
 
+    read = {n for op in ops if op.type not in SYNCS and not adds_a_part(op) for n in op.inputs}
     possible: list[Op] = []
     for op in ops:
         if is_shared(op):
             zeros = [name for name in op.inputs if name in missing]
             possible += [op.beside("fill_constant", (), name, value=0.0) for name in zeros]
-            absent.update(zeros)
+            absent.update(zeros if op.type != "reduce_scatter" or read & {*op.outputs} else ())
             made.update(zeros)
         elif op.type in (*SYNCS, *GATES):
             continue
@@ -52,7 +61,7 @@ def idle_version(ops: Sequence[Op], given: Iterable[str], rings: Mapping[int, Ri
 
     wanted, needed = set[str](), list[Op]()
     for op in reversed(possible):
-        if is_shared(op) or not wanted.isdisjoint(op.outputs):
+        if is_shared(op) or adds_a_part(op) or not wanted.isdisjoint(op.outputs):
             wanted.difference_update(op.outputs)
             wanted.update(op.inputs)
             needed.append(op)

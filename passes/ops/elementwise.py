@@ -69,6 +69,9 @@ def _like(op: Op, types: Types) -> Dims:
 
 # Of the ops that passes insert, those that meet a tensor rank's parts.
 fixed("accumulate", "..., ... -> ...")
+fixed("addend", "... -> ...")
+fixed("softmax_statistics", "... c!, ... _ -> ... _")
+fixed("split_cross_entropy", "... c!, ... _, ... _ -> ... c, ... _")
 fixed("weigh ratio", "... -> ...")
 fixed("bias_gradient", "...+ n -> n")
 

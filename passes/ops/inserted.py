@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from passes.ir import FORWARD, OPAQUE, Op, Trait, Type
-from passes.mesh import AXIS_RINGS
+from passes.mesh import AXIS_RINGS, GROUP_RING
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -26,6 +26,7 @@ RESHARDING = (
     "view_shards",
 )  # each result is an operand, placed otherwise
 CONSUMING = ("reduce_scatter", "view_shards")  # their results take over their operands' memory
+HEADS = ("head_statistics", "head_loss", "head_grad")
 COMMUNICATION = (*TRANSFERS, *COLLECTIVES)
 GATES = ("skip_if", "skip_unless_due")  # each may end its section early
 SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
@@ -41,6 +42,10 @@ def is_declared(op: Op) -> bool:
     return op.key is None and op.type in DECLARED
 
 
+def is_on_host(op: Op) -> bool:
+    return op.type in ON_HOST or (op.type == "reshard" and bool(op.attrs.get("tokens")))
+
+
 def axis_of(op: Op) -> str | None:
     """The axis on which an op changes the placement of its operands, if it does."""
     if op.type not in RESHARDING:
@@ -48,7 +53,7 @@ def axis_of(op: Op) -> str | None:
     if op.type in _BY_ROWS:
         return "data"
     along = (axis for axis, ring_id in AXIS_RINGS.items() if ring_id == op.attrs.get("ring_id"))
-    return next(along, op.attrs.get("axis"))
+    return next(along, "data" if op.attrs.get("ring_id") == GROUP_RING else op.attrs.get("axis"))
 
 
 def is_sum(op: Op) -> bool:
@@ -64,7 +69,7 @@ def sums_of(op: Op) -> int:
 
 def result_types(op: Op, types: Mapping[str, Type]) -> Sequence[Type] | None:
     """Raises a TypeError if the op breaks its signature or its type rule."""
-    declared = types[op.outputs[0]] if op.outputs else Type(OPAQUE)
+    declared = types[op.outputs[0]] if op.outputs and op.outputs[0] else Type(OPAQUE)
     found = DECLARED[op.type](declared, *[types[name] for name in op.inputs], **op.attrs)
     results: Sequence[Type] | None = [found] if isinstance(found, Type) else found
     if results is not None and len(results) != len(op.outputs):
@@ -173,6 +178,14 @@ def ratio(result: Type, x: Type, divisor: Type) -> Type:
 def accumulate(result: Type, total: Type, x: Type, gate: Type | None = None) -> Type:
     """total += x, unless the gate is zero."""
     return Type(_computed_in(total, x).dtype, total.shape)
+
+
+@_declare
+def addend(result: Type, x: Type, gate: Type | None = None) -> Type:
+    """What `accumulate` would add, in memory of its own."""
+    if not agree(_computed_in(result, x), result):
+        raise TypeError(f"{x} cannot be added to {result}")
+    return result
 
 
 @_declare
@@ -300,11 +313,14 @@ def fast_adam(
 
 
 @_declare
-def reshard(result: Type, x: Type, *, axis: str, partial: bool = False) -> Type:
+def reshard(
+    result: Type, x: Type, *, axis: str, partial: bool = False, tokens: bool = False
+) -> Type:
     """Changes a value's placement on an axis with no communication.
 
     It copies this rank's part out of a whole value. With `partial`, it makes a partial sum: a part
     in its place among zeros, or a whole value on the first rank and zeros on the others.
+    The host does it for `tokens`, whose number may change from step to step.
     """
     return x
 
@@ -360,6 +376,24 @@ def split_cross_entropy(
 ) -> Sequence[Type]:
     """The softmax of this tensor rank's classes, and the loss, from all ranks' statistics."""
     return Type(result.dtype, logits.shape), Type(result.dtype, (*logits.shape[:-1], 1))
+
+
+@_declare
+def head_statistics(
+    result: Type, weight: Type, x: Type, labels: Type, bias: Type | None = None, **head: Any
+) -> Type:
+    """As `softmax_statistics`, of logits that it computes in chunks."""
+    return Type(result.widened.dtype, (*labels.shape[:-1], result.shape[-1]))
+
+
+@_declare
+def head_loss(result: Type, labels: Type, statistics: Type, **head: Any) -> Type:
+    return Type(result.dtype, labels.shape)
+
+
+@_declare
+def head_grad(result: Type, *inputs: Type, **head: Any) -> None:
+    """Takes the weight, x, the labels, the statistics, the loss's gradient and any bias."""
 
 
 @_declare
@@ -428,10 +462,10 @@ def c_sync_comm_stream(result: Type, *tensors: Type, ring_id: int) -> None:
 
 
 @_declare
-def seed(result: Type, *, stream: int, shared: bool, split: bool = False) -> None:
+def seed(result: Type, *, stream: int, shared: bool, split: tuple[str, ...] = ()) -> None:
     """Seeds the generator from the step and, unless `shared`, the replica and micro-batch.
 
-    With `split`, each tensor rank draws its own numbers.
+    Each rank on the axes `split` draws its own numbers.
     """
 
 

@@ -29,7 +29,14 @@ def does_not_fit(planner: Planner, closest: Choice) -> TranspileError:
     """Each remedy that it names was planned, and fits."""
     settings = replace(planner.settings, plan=None)
     assert settings.memory_limit is not None
-    kinds = (_recompute, _leaner_schedule, _smaller_micro_batches, _sharding, _more_ranks)
+    kinds = (
+        _recompute,
+        _planned_recompute,
+        _leaner_schedule,
+        _smaller_micro_batches,
+        _sharding,
+        _more_ranks,
+    )
     found = [text for kind in kinds if (text := _first_fitting(planner, kind(planner, settings)))]
     what = "the best cut found" if planner.layout.planned else "the program as it is marked"
     advice = (
@@ -69,6 +76,11 @@ def _recompute(planner: Planner, settings: Settings) -> Remedies:
         yield "strategy.recompute = True", replace(settings, recompute=True), planner.layout.mesh
 
 
+def _planned_recompute(planner: Planner, settings: Settings) -> Remedies:
+    if settings.recompute != "auto":
+        yield 'recompute="auto"', replace(settings, recompute="auto"), planner.layout.mesh
+
+
 def _leaner_schedule(planner: Planner, settings: Settings) -> Remedies:
     if settings.schedule_mode != "auto":
         chunks = planner.chunks if planner.chunks > 1 else None
@@ -86,8 +98,11 @@ def _smaller_micro_batches(planner: Planner, settings: Settings) -> Remedies:
 
 
 def _sharding(planner: Planner, settings: Settings) -> Remedies:
-    if planner.layout.mesh.data > 1 and not settings.sharding:
-        yield "strategy.sharding = True", replace(settings, sharding=True), planner.layout.mesh
+    mesh = planner.layout.mesh
+    for stage in range(settings.sharding_stage + 1, 4 if mesh.data * mesh.context > 1 else 0):
+        configs = replace(settings.sharding_configs, stage=stage)
+        text = "strategy.sharding = True" + (f" at stage {stage}" if stage > 1 else "")
+        yield text, replace(settings, sharding=True, sharding_configs=configs), mesh
 
 
 def _more_ranks(planner: Planner, settings: Settings) -> Remedies:

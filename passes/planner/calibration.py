@@ -31,7 +31,7 @@ def calibrated(
     expected = sum(work.update.within(*run) + work.common.update_seconds for run in pairwise(cuts))
     overhead = len(measured) * work.rates.task_seconds
     took = _net(sum(each[Section.UPDATE] for each in measured), overhead)
-    update = _ratio(took, expected * work.shards)  # measured without sharding
+    update = _ratio(took, expected * work.network.parts(1))  # measured without sharding
     seconds, weight_seconds = list(timings.seconds), list(timings.weight_seconds)
     for index, op in enumerate(graph.ops):
         if op.role == OPTIMIZE:

@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from passes.analysis.recomputed import RUNGS, Ladder
 from passes.analysis.sharding.search import find_splits
+from passes.analysis.sharding.tokens import find_token_splits
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import Layout, resolve_layout
@@ -55,7 +58,10 @@ class Findings:
 
     def __init__(self, graph: Program, settings: Settings) -> None:
         self.splits = functools.cache(functools.partial(find_splits, graph))  # by the degree
-        self.split_alone = functools.cache(lambda parts: split_alone(graph, self.splits(parts)))
+        self.tokens = functools.cache(lambda x: find_token_splits(graph, x, self.splits(x.tensor)))
+        self.split_alone = functools.cache(
+            lambda mesh: split_alone(graph, self.splits(mesh.tensor), self.tokens(mesh))
+        )
         self.kernels = kernels = functools.cache(functools.partial(kernels_of, graph, settings))
         self.timings = functools.cache(lambda rows: estimate_timings(kernels(rows), settings.rates))
 
@@ -69,7 +75,7 @@ class Planner:
         timings: Timings | None = None,
         found: Findings | None = None,
     ) -> None:
-        self.graph, self.settings, self.limit = graph, settings, settings.memory_limit
+        self.graph, self.settings, self.limit = graph, settings, settings.budget
         self.layout = layout = resolve_layout(graph.marks, settings, mesh)
         self.chunks = layout.stages // layout.degree
         modes.check_size(layout.degree, self.chunks, settings.accumulate_steps)
@@ -86,21 +92,102 @@ class Planner:
         else:
             self.segments = Segments.of_stages(self._as_marked, layout.stages)
         found = found or Findings(graph, settings)
-        self.tensors = found.splits(mesh.tensor)
+        stage_ranks = Mesh(context=mesh.context, tensor=mesh.tensor)
+        self.tensors, self.tokens = found.splits(mesh.tensor), found.tokens(stage_ranks)
         self.rows = settings.micro_batch_size or 1
         self._saved = self._load(settings.plan, found) if settings.plan else None
         self.kernels = kernels = found.kernels(self.rows)
+        if layout.planned and kernels.heads and not (self._saved or graph.marks):
+            # Only a head that is on one stage can run in chunks.
+            self.segments = self.segments.ending_with(graph, kernels.heads[-1].attrs["product"])
         saved_timings = self._saved.timings if self._saved else None
         self.timings = timings or saved_timings or found.timings(self.rows)
         mesh = replace(mesh, pipeline=layout.degree)
         priced = self.timings  # which stay those of the whole ops, as a saved plan has them
-        if mesh.tensor > 1:
-            ring, split = mesh.along(0, "tensor"), found.split_alone(mesh.tensor)
-            kernels, priced = on_parts(graph, split, kernels, priced, settings.rates, ring)
+        if stage_ranks.size > 1:
+            split = found.split_alone(stage_ranks)
+            kernels, priced = on_parts(graph, split, kernels, priced, settings.rates, mesh)
         self.work = Workload(graph, self.segments, kernels, priced, settings, mesh)
 
     def choose(self) -> Choice:
-        """The fastest that fits the memory limit, or else the one that comes closest."""
+        """The fastest that fits the memory limit, or else the one that comes closest.
+
+        `work` then says what it recomputes, and which weights it keeps gathered.
+        """
+        self._share_out()
+        tried = []
+        for level in self._levels_to_try():
+            self._recompute(level)
+            tried.append((self._stages(), self.work))
+        fitting = [each for each in tried if self.fits(each[0])] or tried[-1:]
+        choice, self.work = fitting[_fastest([choice for choice, _ in fitting])]
+        return self._with_gathered(choice)
+
+    def can_fit(self) -> bool:
+        """Quicker than `choose`, since it does not look for the fastest."""
+        self._share_out()
+        self._recompute(RUNGS)
+        return self._can_fit()
+
+    @functools.cached_property
+    def ladder(self) -> Ladder:
+        return Ladder(self.graph, self.kernels.sizes, self.settings.checkpoints)
+
+    def _share_out(self) -> None:
+        """Context ranks take the stage that was asked for, unless the job then does not fit."""
+        work, limit = self.work, self.limit
+        self.work = work.holding(work.network) if work.gathered else work
+        lean = work.network.with_lean_context()
+        if lean.groups != work.network.groups and self.settings.usable_bytes:
+            self.limit = self.settings.usable_bytes
+            if not self._can_fit():
+                self.work = work.holding(lean)
+            self.limit = limit
+
+    def _recompute(self, level: float) -> None:
+        if self.settings.recompute == "auto" and level != self.work.recomputed.level:
+            self.work = self.work.dropping(self.ladder.at(level))
+
+    def _levels_to_try(self) -> list[float]:
+        """The lowest that fits. It may need uneven stages, so a pipeline also tries higher ones."""
+
+        def fits_at(level: float) -> bool:
+            self._recompute(level)
+            return self.fits(self._stages()) if self._saved else self._can_fit()
+
+        if self.settings.recompute != "auto" or self.limit is None:
+            return [0.0]
+        levels = self.ladder.levels
+        lowest = 0.0 if fits_at(0.0) else levels[bisect_left(levels[:-1], True, key=fits_at)]
+        if self._saved or not self.layout.planned or not (lowest or self._is_held_back()):
+            return [lowest]
+        return sorted({min(lowest + step, RUNGS) for step in (0.0, 0.5, 1.0)})
+
+    def _is_held_back(self) -> bool:
+        """Whether the fastest cuts and order would need more than the limit."""
+        limit, self.limit = self.limit, None
+        fastest = self._stages()
+        self.limit = limit
+        return not self.fits(fastest)
+
+    def _with_gathered(self, choice: Choice) -> Choice:
+        """Fills the memory that is left with whole weights, if that shortens the step."""
+        if self.limit is None or self.work.network.parts(3) == 1:
+            return choice
+        work, placement, names = self.work, choice.schedule.placement, set()
+        spare = [self.limit - peak for peak in peak_memory(choice.schedule, choice.estimate.costs)]
+        for name, whole in work.unshared.parameters.items():
+            ranks = {placement[bisect_right(choice.cuts, at) - 1] for at in work.state_uses[name]}
+            if all(spare[rank] >= whole.read for rank in ranks):
+                names.add(name)
+                spare = [left - whole.read * (rank in ranks) for rank, left in enumerate(spare)]
+        self.work = work.holding(work.network, frozenset(names))
+        if (filled := self.priced(choice.cuts, choice.schedule)).seconds < choice.seconds:
+            return filled
+        self.work = work
+        return choice
+
+    def _stages(self) -> Choice:
         if self.settings.schedule_mode != "auto":
             return self._cut_for(self._fixed_schedule())
         drafts = [self._draft(placement) for placement in self._placements()]
@@ -113,8 +200,7 @@ class Planner:
         choices = [self._searched(*each) for each in fitting]
         return choices[_fastest(choices)]
 
-    def can_fit(self) -> bool:
-        """Quicker than `choose`, since it does not look for the fastest."""
+    def _can_fit(self) -> bool:
         if self.settings.schedule_mode == "auto":
             schedules = [self._one_at_a_time(placement) for placement in self._placements()]
         else:
@@ -195,10 +281,10 @@ class Planner:
         """A W task would hold on to what recompute has just made, so then there is none."""
         ranks, batches = self.layout.degree, self.settings.accumulate_steps
         looped = fixed.looped(ranks, len(placement) // ranks)
-        if ranks > 1 and placement == fixed.wave(ranks, 2) and not self.settings.recompute:
+        if ranks > 1 and placement == fixed.wave(ranks, 2) and not self.work.recomputes:
             yield fixed.zero_bubble_v(placement, batches)
         elif ranks > 1:
-            if not self.settings.recompute:
+            if not self.work.recomputes:
                 yield fixed.one_forward_one_backward(looped, batches, split=True)
             yield fixed.one_forward_one_backward(looped, batches, split=False)
         yield self._one_at_a_time(placement)

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from passes.ir import OPTIMIZE, Op, Program
-from passes.mesh import Mesh
+from passes.mesh import AXIS_RINGS, FIRST, Mesh
 from passes.ops.inserted import COLLECTIVES
 from passes.rewrites.placement.cut_sections import CutSections
 from passes.schedules.tasks import Schedule
+from passes.sections import TASKS
+from passes.sharding import REPLICATED
 
 Shape = tuple[int, ...]
 
@@ -20,7 +22,7 @@ def on_one_rank(graph: Program) -> Program:
 
 
 def collectives_in(program: Program, known: Mapping[str, Shape]) -> Iterator[tuple[int, Op, int]]:
-    """Each one with the key of the op that it follows, and the bytes of its whole values.
+    """Each one in a task, with the key of the op before it, and the bytes that its ring has.
 
     `known` has the likely shapes of the graph's values. A new value is sized as its source is.
     """
@@ -35,8 +37,11 @@ def collectives_in(program: Program, known: Mapping[str, Shape]) -> Iterator[tup
                 shapes[name] = tuple(
                     n if n >= 0 else abs(other) for n, other in zip(declared, like)
                 )
-        if op.type in COLLECTIVES:
-            sizes = (
-                math.prod(shapes[name]) * program.types[name].item_bytes for name in op.outputs
-            )
-            yield key, op, sum(sizes)
+        if op.type in COLLECTIVES and op.section in TASKS:
+            axis = next(axis for axis, ring in AXIS_RINGS.items() if ring == op.attrs["ring_id"])
+            size = 0
+            for name in op.outputs:
+                others = program.sharding_of(name).with_placement(axis, REPLICATED)
+                elements = math.prod(others.local_shape(FIRST, shapes[name]))
+                size += elements * program.types[name].item_bytes
+            yield key, op, size

@@ -12,6 +12,7 @@ from passes.analysis.dataflow import producers
 from passes.analysis.likely_shapes import Shape, likely_shapes
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait, Type
 from passes.ops.registry import forward_rule_of, rule_of
+from passes.rewrites.graph.heads import Head, heads_in
 from passes.settings import AmpConfigs, Settings
 
 
@@ -23,6 +24,7 @@ class Kernels:
     storage: Mapping[str, str]  # for a value with no memory of its own, the one whose it uses
     read: Sequence[tuple[str, ...]]  # by op: the operands of which it needs more than the shape
     amp: AmpConfigs
+    heads: Sequence[Head] = ()  # these run in chunks
 
     def dtype_of(self, op: Op) -> str:
         """What a product computes in."""
@@ -54,7 +56,8 @@ def kernels_of(graph: Program, settings: Settings, rows: int) -> Kernels:
         storage = _shared_storage(graph)
     sizes = {name: math.prod(shapes[name]) * t.item_bytes for name, t in graph.types.items()}
     sizes.update(dict.fromkeys(dropped, 0))
-    return Kernels(graph, shapes, sizes, storage, data_read(graph), settings.amp_configs)
+    heads = list(heads_in(graph, rows))
+    return Kernels(graph, shapes, sizes, storage, data_read(graph), settings.amp_configs, heads)
 
 
 def data_read(graph: Program) -> list[tuple[str, ...]]:

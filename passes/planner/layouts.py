@@ -15,34 +15,47 @@ from passes.analysis.sharding.summary import too_little
 from passes.errors import TranspileError
 from passes.ir import Program
 from passes.layout import resolve_layout
-from passes.mesh import Mesh
+from passes.mesh import AXES, Mesh
 from passes.planner.advice import format_bytes
 from passes.planner.choose import Choice, Findings, Planner
 from passes.planner.even import EvenStages
 from passes.planner.forecast import Forecast, forecast
 from passes.planner.plan import Plan, plan_of
-from passes.settings import HybridConfigs, Settings
+from passes.settings import HybridConfigs, Settings, ShardingConfigs
 
 SHOWN = 5
 _MOST_PLANS = 30
 _MOST_TENSOR_RANKS = 8
 _MOST_SIZES = 12  # of a micro-batch, for each number of replicas
-_USABLE = 0.9  # of the device's memory. Paddle, its allocator and messages need the rest.
+_LEAST_TOKENS = 2048  # of a row, for each context rank
 _SCHEDULES = (("1F1B", 1), ("ZBH1", 1), ("VPP", 2), ("ZBV", 2))
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """The options that the search sets, by their names in `Settings`."""
+    """The options that the search sets."""
 
     tensor_degree: int
+    context_degree: int
     pipeline_degree: int
     micro_batch_size: int
     accumulate_steps: int
     schedule_mode: str
     chunks: int
-    recompute: bool
-    sharding: bool
+    recompute: bool | str
+    sharding_stage: int
+    offload: bool
+
+    @property
+    def keywords(self) -> dict[str, object]:
+        """As a script gives them. Those of features that are not in use are left out."""
+        found = asdict(self) | {"sharding": bool(self.sharding_stage)}
+        stage, offload = found.pop("sharding_stage"), found.pop("offload")
+        if stage > 1 or offload:
+            found["sharding_configs"] = {"stage": stage} | ({"offload": True} if offload else {})
+        if self.context_degree == 1:
+            del found["context_degree"]
+        return found
 
 
 @dataclass(frozen=True)
@@ -57,8 +70,7 @@ class LayoutSearch:
         """`rows` are those of a step, over all replicas."""
         self.graph, self.world_size, self.rows = graph, world_size, rows
         self._own_stages = resolve_layout(graph.marks, settings, Mesh()).stages
-        usable = _USABLE * settings.rates.memory_bytes
-        limit = settings.memory_limit or (int(usable) if usable < math.inf else None)
+        limit = settings.usable_bytes
         self.settings = replace(
             settings, pipeline=True, plan=None, memory_limit=limit, hybrid_configs=HybridConfigs()
         )
@@ -84,7 +96,7 @@ class LayoutSearch:
                 if level == 2:
                     planner, choice, expected = plans.pop(number)
                     check(plan_of(planner, choice))
-                    found.append(Ranked(candidate, planner.layout.mesh, expected))
+                    found.append(_ranked(candidate, planner, expected))
                 elif self.planned >= _MOST_PLANS:
                     continue
                 elif level == 0:
@@ -123,7 +135,7 @@ class LayoutSearch:
                 continue
             if plan:
                 check(plan_of(*plan[:2]))
-                return [Ranked(candidate, plan[0].layout.mesh, plan[2])]
+                return [_ranked(candidate, plan[0], plan[2])]
             if (tried := tried + 1) == SHOWN:
                 break
         if not self._unfit:
@@ -136,14 +148,17 @@ class LayoutSearch:
         raise TranspileError(
             f"No layout of {self.world_size} ranks fits in {format_bytes(limit)} a rank. The "
             f"closest needs {format_bytes(size)}, which is {format_bytes(size - limit)} too "
-            f"much: {as_keywords(asdict(closest))}.\nTake more ranks, amp or shorter rows."
+            f"much: {as_keywords(closest.keywords)}.\nTake more ranks, amp or shorter rows."
         )
 
     def _job(self, candidate: Candidate) -> tuple[Settings, Mesh]:
-        degrees = {"pipeline": candidate.pipeline_degree, "tensor": candidate.tensor_degree}
-        mesh = Mesh.filling(self.world_size, **degrees)
+        options = asdict(candidate)
+        degrees = {axis: options[f"{axis}_degree"] for axis in AXES if axis != "data"}
+        mesh, stage = Mesh.filling(self.world_size, **degrees), options.pop("sharding_stage")
         assert mesh
-        return replace(self.settings, **asdict(candidate)), mesh
+        configs = ShardingConfigs(stage=stage or 1, offload=options.pop("offload"))
+        options |= {"sharding": bool(stage), "sharding_configs": configs}
+        return replace(self.settings, **options), mesh
 
     def _candidates(self) -> Iterator[Candidate]:
         settings = self.settings
@@ -152,24 +167,38 @@ class LayoutSearch:
             if self.rows % replicas:
                 continue
             rows = self.rows // replicas
-            for size, (mode, chunks), recompute, sharding in product(
+            most = 3 if replicas * mesh.context > 1 else 0
+            shardings = [(stage, False) for stage in range(most + 1)]
+            shardings += [(most or 1, True)] if settings.rates.is_accelerator else []
+            for size, (mode, chunks), sharding in product(
                 self._sizes(rows),
                 _SCHEDULES if degree > 1 else _SCHEDULES[:1],
-                [True] if settings.checkpoints else [False, True],
-                [False, True] if replicas > 1 and not settings.localsgd else [False],
+                shardings[:1] if settings.localsgd else shardings,
             ):
                 moves_marks = self.graph.marks and 1 < degree * chunks != self._own_stages
                 # A W task would hold on to what recompute has just made.
-                if not moves_marks and not (recompute and mode.startswith("ZB")):
+                recompute: bool | str = False if mode.startswith("ZB") else "auto"
+                if settings.checkpoints and settings.recompute is True:
+                    recompute = bool(recompute)
+                if not moves_marks and (recompute or not settings.checkpoints):
                     passes = size, rows // size, mode, chunks
-                    yield Candidate(mesh.tensor, degree, *passes, recompute, sharding)
+                    yield Candidate(
+                        mesh.tensor, mesh.context, degree, *passes, recompute, *sharding
+                    )
 
     def _meshes(self) -> Iterator[Mesh]:
-        """Tensor ranks stay within a node, and must have something to split."""
-        for tensor, degree in product(_divisors(self.world_size), repeat=2):
-            mesh = Mesh.filling(self.world_size, pipeline=degree, tensor=tensor)
+        """Tensor ranks stay within a node. They and context ranks need something to split."""
+        graph, found, shapes = self.graph, self._found, self._found.kernels(1).shapes
+        tokens = max((shapes[n][1] for n in likely_batch_inputs(graph) if shapes[n][1:]), default=0)
+        for tensor, context, degree in product(_divisors(self.world_size), repeat=3):
+            mesh = Mesh.filling(self.world_size, pipeline=degree, context=context, tensor=tensor)
             is_near = tensor <= min(self.settings.rates.ranks_per_node, _MOST_TENSOR_RANKS)
-            if mesh and is_near and not any(too_little(self.graph, self._found.splits(tensor))):
+            if not (mesh and is_near) or any(too_little(graph, found.splits(tensor))):
+                continue
+            if context == 1 or (
+                tokens >= context * _LEAST_TOKENS
+                and found.tokens(Mesh(context=context, tensor=tensor)).context.shards
+            ):
                 yield mesh
 
     def _sizes(self, rows: int) -> list[int]:
@@ -179,6 +208,12 @@ class LayoutSearch:
         declared = {graph.types[name].shape[graph.batch_axis(name) or 0] for name in inputs}
         sizes = [size for size in _divisors(rows) if size in declared or -1 in declared]
         return sizes[:: math.ceil(len(sizes) / _MOST_SIZES) or 1]
+
+
+def _ranked(candidate: Candidate, planner: Planner, expected: Forecast) -> Ranked:
+    if not (planner.work.recomputes or planner.settings.checkpoints):
+        candidate = replace(candidate, recompute=False)
+    return Ranked(candidate, planner.layout.mesh, expected)
 
 
 def as_keywords(options: dict[str, object]) -> str:

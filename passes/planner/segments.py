@@ -26,6 +26,7 @@ class Segments:
     segment: Sequence[int]
     copied: Sequence[bool]  # computed on each stage that uses it
     marks: Sequence[int | None]  # by segment
+    last_cut: int | None = None  # the latest that it may be, if the stages leave room for that
 
     @property
     def count(self) -> int:
@@ -42,6 +43,8 @@ class Segments:
         """Where each cut can be, if all marks are kept and no stage is empty."""
         low, high = [0] * (stages + 1), [self.count] * (stages + 1)
         low[stages], high[0] = self.count, 0
+        if self.last_cut is not None and 0 < stages - 1 <= self.last_cut:
+            high[stages - 1] = self.last_cut
         for segment, mark in enumerate(self.marks):
             if mark is not None:
                 low[mark + 1] = max(low[mark + 1], segment + 1)
@@ -56,6 +59,13 @@ class Segments:
         missing = max(stages - self.count, 0)
         shifted = [each + missing for each in self.segment]
         return Segments(shifted, self.copied, [*[None] * missing, *self.marks])
+
+    def ending_with(self, graph: Program, key: int) -> Segments:
+        """The last stage has all from this op on, unless more arithmetic follows it."""
+        ops = forward_ops(graph)
+        own = next(at for op, at in zip(ops, self.segment) if op.key == key)
+        goes_on = any(at > own and is_arithmetic(op) for op, at in zip(ops, self.segment))
+        return self if goes_on else replace(self, last_cut=own)
 
     def refuse_too_few(self, stages: int) -> None:
         if stages > self.count:

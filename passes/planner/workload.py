@@ -1,31 +1,30 @@
 """What each segment of a program costs, in a form that prices any run of segments quickly."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from itertools import accumulate
-from typing import NamedTuple
+from __future__ import annotations
 
-from passes.analysis.parameters import parameters_of
-from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, Program, Type
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from itertools import accumulate
+
+from passes.analysis.dataflow import forward_ops
+from passes.analysis.recomputed import Recomputed
+from passes.ir import BACKWARD, FORWARD, Op, Program, Type
 from passes.mesh import Mesh
 from passes.ops.eager import REGION, regions_in, tape_elements
+from passes.planner.held import Unshared
 from passes.planner.kernels import Kernels
 from passes.planner.network import Network
 from passes.planner.prefix_sums import PrefixSums
+from passes.planner.remade import Remade
 from passes.planner.segments import Segments
 from passes.planner.timings import Timings, joins_gradients, weight_gradients
 from passes.planner.whole_batch import whole_costs
+from passes.rewrites.graph.heads import chunk_of
 from passes.settings import Settings
 
 Uses = defaultdict[str, set[int]]  # the segments that use each name
-
-
-class Held(NamedTuple):
-    """What a parameter or buffer costs each rank that holds it."""
-
-    size: float  # with its gradient and its optimizer state
-    gradient_size: float
-    update_seconds: float
+_CHUNKS_AT_ONCE = 4  # a head's logits, their softmax, their gradient and its 16-bit copy
 
 
 class Workload:
@@ -42,37 +41,76 @@ class Workload:
     ) -> None:
         self.segments, self.rates, self.settings = segments, settings.rates, settings
         self.count, self.network = segments.count, Network(settings, mesh)
-        self.shards = mesh.data if settings.sharding else 1  # of each update and its state
+        self._kernels, self._timings = kernels, timings
         late = weight_gradients(kernels.graph)
         self.located = _locate(kernels.graph, segments, late)
         self.whole = whole_costs(graph, settings, self.network.replicas[-1], timings)
         once = [name for index in self.whole.seconds for name in graph.ops[index].outputs]
-        self._add_up_seconds(graph, timings)
-        tapes = {
+        self._tapes = {
             _tape_of(op): tape_elements(op, kernels.shapes) * Type("float32").item_bytes
             for op in regions_in(graph)
         }
-        self._follow_values(kernels, {**kernels.sizes, **tapes, **dict.fromkeys(once, 0)}, late)
-        self._hold_state(graph, kernels.sizes, timings)
+        self._sizes = {**kernels.sizes, **self._tapes, **dict.fromkeys(once, 0)}
+        self._logits = {name for head in kernels.heads for name in head.inner}
+        self._follow_values(kernels, self._sizes, late)
+        self.unshared = Unshared(graph, kernels.sizes, timings, settings.amp)
+        self.common, self.updates_meet = self.unshared.common, self.unshared.updates_meet
+        self.recomputed, self.gathered = Recomputed(), frozenset[str]()
+        made = {name for op in forward_ops(graph) for name in op.outputs}
+        self._drop(made.difference(settings.checkpoints) if settings.recompute is True else ())
+        self._hold_state()
+        self._add_up_seconds()
 
-    def _add_up_seconds(self, graph: Program, timings: Timings) -> None:
+    def dropping(self, recomputed: Recomputed) -> Workload:
+        other = copy.copy(self)
+        other.recomputed = recomputed
+        other._drop(recomputed.values)
+        other._add_up_seconds()
+        return other
+
+    def holding(self, network: Network, gathered: frozenset[str] = frozenset()) -> Workload:
+        """With the state shared out among its groups, and some weights whole throughout a step."""
+        other = copy.copy(self)
+        other.network, other.gathered = network, gathered
+        other._hold_state()
+        other._add_up_seconds()
+        return other
+
+    def _add_up_seconds(self) -> None:
+        ops, timings = self._kernels.graph.ops, self._timings
         forward, backward, weight = ([0.0] * self.count for _ in range(3))
         whole_seconds, whole_bytes = [0.0] * self.count, [0.0] * self.count
+        products = {head.attrs["product"] for head in self._kernels.heads}
         for index, segment in self.located.items():
             if index in self.whole.seconds:
                 whole_seconds[segment] += self.whole.seconds[index]
                 whole_bytes[segment] += self.whole.bytes[index]
                 continue
-            seconds = timings.seconds[index]
-            is_forward = graph.ops[index].role == FORWARD
+            seconds, is_forward = timings.seconds[index], ops[index].role == FORWARD
+            is_repeated = index in self._repeated or ops[index].key in products
             forward[segment] += seconds if is_forward else 0.0
-            backward[segment] += seconds if self.settings.recompute or not is_forward else 0.0
+            backward[segment] += seconds if is_repeated or not is_forward else 0.0
             weight[segment] += timings.weight_seconds[index]
+        gathers, scatters = self._traffic()
+        both = [a + b for a, b in zip(gathers, scatters)]
+        for tasks, traffic, beside in ((forward, gathers, 0.0), (backward, both, sum(weight))):
+            share = self.network.exposed(sum(traffic), sum(tasks) + beside)
+            tasks[:] = [own + share * added for own, added in zip(tasks, traffic)]
         self.forward, self.backward, self.weight, self.whole_seconds, self.whole_bytes = (
             list(accumulate(each, initial=0.0))
             for each in (forward, backward, weight, whole_seconds, whole_bytes)
         )
         self.passes = [sum(each) for each in zip(self.forward, self.backward, self.weight)]
+
+    def _traffic(self) -> tuple[list[float], list[float]]:
+        """By segment: the seconds of gathering its weights once, and of scattering gradients."""
+        weights, gradients = [0.0] * self.count, [0.0] * self.count
+        for name, whole in self.unshared.parameters.items():
+            for segment in self.state_uses[name]:
+                weights[segment] += 0.0 if name in self.gathered else whole.read
+                gradients[segment] += whole.gradient
+        gather, scatter = self.network.gather_weights, self.network.scatter_gradients
+        return _spread(gather(sum(weights)), weights), _spread(scatter(sum(gradients)), gradients)
 
     def _follow_values(self, kernels: Kernels, sizes: Mapping[str, int], late: set[str]) -> None:
         graph, storage = kernels.graph, kernels.storage
@@ -96,8 +134,7 @@ class Workload:
             fresh = [name for name in op.outputs if name and name not in graph.state]
             read = [storage.get(name, name) for name in kernels.read[index]]
             touched = {*read, *(storage.get(name, name) for name in fresh)}
-            working = sum([sizes[name] for name in touched if name not in graph.state])
-            self.scratch[segment] = max(self.scratch[segment], working)
+            self.scratch[segment] = max(self.scratch[segment], self._working(touched))
             if op.role == FORWARD:
                 made.update(fresh)
                 if op.type == REGION:
@@ -108,7 +145,7 @@ class Workload:
                     values.update({name: {segment} for name in fresh})
                 continue
             gradients.update({name: {segment} for name in fresh})
-            for name in read:
+            for name in (each for each in read if each not in self._logits):
                 if name in made:
                     kept[name].add(segment)
                 if name not in graph.state and not late.isdisjoint(fresh):
@@ -116,55 +153,44 @@ class Workload:
         self.values, self.gradients, self.kept, self.for_weights = (
             PrefixSums(self.count, uses, sizes) for uses in (values, gradients, kept, for_weights)
         )
-        if self.settings.recompute:
-            self._keep_checkpoints(graph, sizes, kept)
+        self._needed = kept
 
-    def _keep_checkpoints(self, graph: Program, sizes: Mapping[str, int], kept: Uses) -> None:
-        """Between two checkpoints, all values exist again at once during the backward pass."""
-        checkpoints, feeds = set(self.settings.checkpoints), set(graph.feeds)
-        saved, runs = Uses(set), [0.0]
-        runs_of: list[set[int]] = [set() for _ in range(self.count)]
-        for index, segment in self.located.items():
-            op = graph.ops[index]
-            if op.role == FORWARD:
-                runs[-1] += sum(sizes[name] for name in op.outputs if name in kept)
-                runs_of[segment].add(len(runs) - 1)
-                if op.type == REGION:  # which is never run again
-                    saved[_tape_of(op)].add(segment)
-                for name in (*op.inputs, *op.outputs):
-                    if name in feeds or (name in checkpoints and name in op.outputs):
-                        saved[name].add(segment)
-                if not checkpoints.isdisjoint(op.outputs):
-                    runs.append(0.0)
-        self._saved = PrefixSums(self.count, saved, sizes)
-        self._remade = [max((runs[run] for run in each), default=0.0) for each in runs_of]
+    def _working(self, touched: set[str]) -> float:
+        """The bytes that exist while an op runs, apart from the state."""
+        state, size = self._kernels.graph.state, 0.0
+        for name in touched.intersection(self._logits):
+            words = self._kernels.shapes[name][-1]
+            size = max(size, _CHUNKS_AT_ONCE * self._sizes[name] * min(chunk_of(words) / words, 1))
+        return size + sum([self._sizes[n] for n in touched - self._logits if n not in state])
 
-    def _hold_state(self, graph: Program, sizes: Mapping[str, int], timings: Timings) -> None:
-        updates = {index: op for index, op in enumerate(graph.ops) if op.role == OPTIMIZE}
-        parameter_of = parameters_of(list(updates.values()), graph)
-        seconds: dict[str | None, float] = defaultdict(float)
-        optimizer_state: dict[str | None, float] = defaultdict(float)
-        self.updates_meet = False  # as for a global norm: no rank updates before all have ended
-        for index, op in updates.items():
-            about = {parameter_of[name] for name in op.inputs if name in parameter_of}
-            self.updates_meet |= len(about) > 1
-            seconds[about.pop() if len(about) == 1 else None] += timings.seconds[index]
-        for name, state in graph.state.items():
-            if state.kind == "optimizer":
-                optimizer_state[parameter_of.get(name)] += sizes[name]
-        self.optimizer_bytes = sum(optimizer_state.values())
-        self.common = Held(optimizer_state[None], 0.0, seconds[None])
-        self.held: dict[str, Held] = {}
-        for name, state in graph.state.items():
-            if state.kind != "optimizer":
-                is_narrow = graph.types[name].is_narrow
-                summed = 2 * sizes[name] if is_narrow else sizes[name]
-                gradient = summed if name in graph.gradients else 0
-                size = sizes[name] + gradient + optimizer_state[name] / self.shards
-                if self.settings.amp and state.kind == "parameter" and not is_narrow:
-                    size += sizes[name] / 2  # its 16-bit copy
-                self.held[name] = Held(size, gradient, seconds[name] / self.shards)
+    def _drop(self, dropped: Collection[str]) -> None:
+        self._repeated: Collection[int] = ()
+        self.recomputes = bool(dropped)
+        if dropped:
+            # A region is never run again.
+            results = {name for op in regions_in(self._kernels.graph) for name in op.outputs}
+            remade = Remade(self._kernels, self.located, self._needed, set(dropped) - results)
+            saved = remade.saved | {name: self._needed[name] for name in self._tapes}
+            self._saved = PrefixSums(self.count, saved, self._sizes)
+            self._repeated, self._remade = remade.ops, remade.live(self._sizes, self.count)
+
+    def _hold_state(self) -> None:
+        self.held = self.unshared.buffers | {
+            name: whole.shared_out(self.network, name in self.gathered)
+            for name, whole in self.unshared.parameters.items()
+        }
+        names = sorted(self.gathered)  # they travel once a step, which is as often as an update
+        sizes = [self.unshared.parameters[name].read for name in names]
+        for name, seconds in zip(names, _spread(self.network.gather_weights(sum(sizes)), sizes)):
+            seconds += self.held[name].update_seconds
+            self.held[name] = self.held[name]._replace(update_seconds=seconds)
         self.state_uses = uses = {name: self._state_uses.get(name, {0}) for name in self.held}
+        self._in_transit = [0.0] * self.count  # a whole weight, and its whole gradient
+        has_weights, has_gradients = (self.network.parts(stage) > 1 for stage in (3, 2))
+        for name, whole in self.unshared.parameters.items():
+            size = has_weights * whole.read + has_gradients * whole.gradient
+            for segment in uses[name]:
+                self._in_transit[segment] = max(self._in_transit[segment], size)
         self.state, self.gradient_bytes, self.update = (
             PrefixSums(self.count, uses, {name: each[field] for name, each in self.held.items()})
             for field in range(3)
@@ -172,17 +198,24 @@ class Workload:
 
     def activations(self, start: int, end: int) -> float:
         """The bytes that a stage keeps for each micro-batch between its two passes."""
-        if not self.settings.recompute:
-            return self.kept.within(start, end)
-        received = sum([link.size for link in self.values.entering(start, end)])
-        return self._saved.within(start, end) + received
+        received = self.values.entering(start, end)
+        if self.recomputes:
+            return self._saved.within(start, end) + sum([link.size for link in received])
+        # A head that a cut parts is not chunked.
+        logits = sum([link.size for link in received if link.name in self._logits])
+        return self.kept.within(start, end) + logits
 
     def transient(self, start: int, end: int) -> float:
         """The bytes that a stage needs only while one of its tasks runs."""
-        size = max(self.scratch[start:end])
-        if self.settings.recompute:
+        size = max(self.scratch[start:end]) + max(self._in_transit[start:end])
+        if self.recomputes:
             size += min(max(self._remade[start:end]), self.kept.within(start, end))
         return size
+
+
+def _spread(total: float, shares: list[float]) -> list[float]:
+    rate = total and total / sum(shares)
+    return [rate * each for each in shares]
 
 
 def _tape_of(region: Op) -> str:

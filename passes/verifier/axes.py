@@ -11,7 +11,6 @@ from passes.analysis.sharding.propagation import Propagation, Strategy
 from passes.analysis.sharding.updates import PlainPropagation
 from passes.errors import VerificationError
 from passes.ir import BACKWARD, FORWARD, GLOBAL_ROWS, OPTIMIZE, REPLICA_ROWS, Op, Program, Trait
-from passes.mesh import AXIS_RINGS
 from passes.ops.inserted import RESHARDING, axis_of, sums_of
 from passes.ops.nn import needs_moments
 from passes.ops.registry import rule_of
@@ -32,7 +31,10 @@ class AxisRules:
 
     def __init__(self, program: Program, plan: Plan, rules: Propagation) -> None:
         self.program, self.plan, self.rules = program, plan, rules
-        self.parts: int = getattr(plan.layout.mesh, self.axis)
+        self.weights = next((each for each in plan.weights if each.group.axis == self.axis), None)
+        self.parts = (
+            self.weights.group.parts if self.weights else getattr(plan.layout.mesh, self.axis)
+        )
         self.gradients = Gradients(plan.placed)
 
     @staticmethod
@@ -42,7 +44,7 @@ class AxisRules:
 
     def held(self) -> Mapping[str, Shard]:
         """The parts of weights that the runtime gives each rank."""
-        return {}
+        return self.weights.weights if self.weights else {}
 
     def check_declared(self, declared: Mapping[str, Placement]) -> None:
         for name, placement in declared.items():
@@ -74,19 +76,29 @@ class AxisRules:
             yield Strategy.all(op, PARTIAL)
         if op.key is None and op.type == "accumulate" and given[0] is PARTIAL:
             yield Strategy((PARTIAL, PARTIAL, REPLICATED)[: len(given)], (PARTIAL,))
+        if op.key is None and op.type == "addend":
+            yield Strategy((PARTIAL, REPLICATED)[: len(given)], (PARTIAL,))
         if op.key is None or op.role == OPTIMIZE:
             for position, shard in shards_among(given + declared):
                 yield self.rules.around(op, position, shard)
 
     def _passing(self, op: Op, given: Placements) -> Strategy | None:
         """An axis that cuts later would cut what this op changes, and so must leave it whole."""
-        order = list(AXIS_RINGS)
-        is_nested = order.index(self.axis) > order.index(axis_of(op) or "") and shards_among(given)
-        sources = given[-len(op.outputs) :]
+        sources, changed = given[-len(op.outputs) :], axis_of(op) or ""
+        for name in (*op.inputs, *op.outputs):
+            order = [axis for axis, _ in self.program.sharding_of(name).shards()]
+            own, other = (self.program.sharding_of(name).on(x) for x in (self.axis, changed))
+            is_later = changed in order and self.axis in order[order.index(changed) :]
+            is_apart = isinstance(own, Shard) and isinstance(other, Shard) and own.dim != other.dim
+            if is_later and not is_apart:
+                return None
         targets = given[: len(op.outputs)] if op.overwrites else sources
-        return None if is_nested or targets != sources else Strategy(given, sources)
+        return Strategy(given, sources) if targets == sources else None
 
     def _resharding(self, op: Op, given: Placements, declared: Placements) -> Strategy | None:
+        is_of_tokens = any(each.length for _, each in shards_among(given + declared))
+        if op.type == "reshard" and op.attrs.get("tokens", False) != is_of_tokens:
+            return None
         if op.attrs.get("partial"):
             is_known = given[0] is REPLICATED or isinstance(given[0], Shard)
             return Strategy(given, (PARTIAL,)) if is_known else None
@@ -110,9 +122,8 @@ class TensorRules(AxisRules):
     axis = "tensor"
 
     def __init__(self, program: Program, plan: Plan, phases: Phases) -> None:
-        super().__init__(
-            program, plan, Propagation(plan.placed, program.types, plan.tensors.extents)
-        )
+        extents = plan.splits(self.axis).extents
+        super().__init__(program, plan, Propagation(plan.placed, program.types, extents))
 
     def held(self) -> Mapping[str, Shard]:
         return self.plan.tensors.shards
@@ -123,10 +134,16 @@ class TensorRules(AxisRules):
             shard = Shard(len(rest), (classes,), self.parts)
             results = (PARTIAL,) if op.type == "softmax_statistics" else (shard, REPLICATED)
             yield Strategy((shard, REPLICATED, REPLICATED)[: len(given)], results)
-            return
+        else:
+            yield from self._as_planned(op, given, declared)
+
+    def _as_planned(self, op: Op, given: Placements, declared: Placements) -> Strategies:
         yield from super()._computing(op, given, declared)
         if op.key is None and op.type in _FAST_GRADIENTS:
             yield Strategy((*[REPLICATED] * (len(given) - 1), PARTIAL), (PARTIAL,) * len(declared))
+            for key in self.gradients.of(op.forward):
+                original = self.gradients.backward[key]
+                yield from self._of_original(original, given + declared)
         elif op.key is not None and op.role != OPTIMIZE:
             count = len(given) - sums_of(op)  # the sums are split as the first operand is
             for found in filter(None, self._of_original(op, given[:count] + declared)):
@@ -139,7 +156,7 @@ class TensorRules(AxisRules):
             for position, shard in shards_among(placements):
                 found = self.rules.around(original, position, shard)
                 # Paddle's own cross entropy would take the softmax of a rank's classes alone.
-                is_by_classes = found and rule_of(op.type).vocabulary == 0
+                is_by_classes = found and rule_of(op.type).vocabulary == 0 and not shard.length
                 yield None if is_by_classes and found and found.inputs[1] is REPLICATED else found
             return
         yield gradients.on_partial_sums(op.key)
@@ -149,6 +166,29 @@ class TensorRules(AxisRules):
                 for place in counterparts[position].positions:
                     found = self.rules.around(forward, place, shard)
                     yield found and gradients.strategy(op.key, found)
+
+
+class ContextRules(TensorRules):
+    """For tokens and heads, and under sharding for the parts of the state."""
+
+    axis = "context"
+
+    @functools.cached_property
+    def plain(self) -> Propagation:
+        return PlainPropagation(self.program, self.program.types)
+
+    def held(self) -> Mapping[str, Shard]:
+        return AxisRules.held(self)
+
+    def _fits(self, name: str, placement: Placement) -> bool:
+        if not isinstance(placement, Shard) or placement.parts != self.parts:
+            return False
+        return self.rules.fits(name, placement) or self.plain.fits(name, placement)
+
+    def _computing(self, op: Op, given: Placements, declared: Placements) -> Strategies:
+        yield from self._as_planned(op, given, declared)
+        if op.key is None or op.role == OPTIMIZE:
+            yield from (self.plain.around(op, *each) for each in shards_among(given + declared))
 
 
 class DataRules(AxisRules):
@@ -233,5 +273,5 @@ class DataRules(AxisRules):
 
 
 RULES_BY_AXIS: dict[str, type[TensorRules | DataRules]] = {
-    each.axis: each for each in (TensorRules, DataRules)
+    each.axis: each for each in (TensorRules, ContextRules, DataRules)
 }

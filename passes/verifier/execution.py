@@ -6,7 +6,7 @@ from itertools import groupby
 from passes.analysis.idle import idle_version
 from passes.errors import VerificationError
 from passes.ir import Op
-from passes.mesh import Mesh
+from passes.mesh import WITHIN_REPLICA, Mesh
 from passes.ops.inserted import COMMUNICATION, GATES, NO_VALUES, RESHARDING
 from passes.sections import AFTER_TASKS, BW, ONCE, B, Section, W
 from passes.verifier.deadlock import Call, simulate_blocking
@@ -163,11 +163,12 @@ def _delivered(calls: list[Call], members: list[Process], completed: Completed) 
     if ring.pair:
         return members[0].env.read(op, calls[0].section)
     given = [member.contribution(call) for member, call in zip(members, calls)]
-    if ring.axis == "tensor" or members[0].env.program.has_own_rows(op.inputs[0]):
+    if ring.axis in WITHIN_REPLICA or members[0].env.program.has_own_rows(op.inputs[0]):
         # Its terms are of whole values already.
         return given[0][-len(op.outputs) :]
     if op.type == "broadcast":
-        mesh = Mesh(data=terms.replicas if ring.across_replicas else 1, pipeline=len(calls))
+        replicas = max(terms.replicas // (ring.across or 1), 1) if ring.across_replicas else 1
+        mesh = Mesh(data=replicas, pipeline=len(calls))
         root = mesh.coordinates(op.attrs["root"] % mesh.size)
         if not ring.across_replicas:
             return given[root.pipeline]
@@ -183,6 +184,8 @@ def _delivered(calls: list[Call], members: list[Process], completed: Completed) 
     def over_replicas(call: Call, name: str, term: Term) -> Term:
         if (id(call.op), name) in completed:
             return resharded(terms, term, op, "data")
+        if ring.within:  # it stays an addend, until the groups add up theirs
+            return term if op.type == "reduce_scatter" else terms.apply("in a group", (term,))
         return terms.total(term, REPLICA) if ring.across_replicas else term
 
     sums = [

@@ -1,16 +1,19 @@
 """What one op computes, as terms."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Trait, Type
-from passes.ops.inserted import Implementations, sums_of
+from passes.ops.inserted import HEADS, Implementations, sums_of
 from passes.ops.nn import batch_sum_attrs
 from passes.ops.registry import rule_of
+from passes.rewrites.graph.heads import Head, heads_in
 from passes.sections import Section
 from passes.verifier import speedups  # noqa: F401  (it adds rules)
 from passes.verifier.equivalences import RULES, Site
+from passes.verifier.heads import head_results
 from passes.verifier.terms import GRADIENT, MICRO_BATCH, REPLICA, VARYING, Term, Terms
 
 
@@ -45,6 +48,10 @@ class Operators:
         keys = {op.key for op in norms}
         self.batch_norms = keys | {op.key for op in graph.ops if op.forward in keys}
 
+    @functools.cached_property
+    def heads(self) -> dict[int | None, Head]:
+        return {head.attrs["product"]: head for head in heads_in(self.graph)}
+
     def site(self, op: Op) -> Site:
         return Site(op, self.types, self.terms, self.zeros)
 
@@ -59,6 +66,10 @@ class Operators:
             if op.key in self.batch_norms:
                 return self._batch_norm(original, operands)
             op = original
+        elif op.type in HEADS:
+            head = self.heads.get(op.attrs.get("product"))
+            found = head and head_results(op, operands, head, self.terms, self.results)
+            return found or self._unnamed(op, operands)
         elif op.type in _INSERTED:
             result = _INSERTED.apply(op, self.site(op), operands)
             return result if isinstance(result, list) else [result] * len(op.outputs)
@@ -194,6 +205,7 @@ _INSERTED = Implementations(
     ratio=lambda site, x, divisor: site.terms.ratio(x, divisor),
     reciprocal=lambda site, x: site.terms.ratio(site.terms.one, x),
     accumulate=Site.accumulated,
+    addend=lambda site, x, gate=None: site.accumulated(site.terms.zero, x, gate),
     add_scalars=lambda site, *scalars: site.terms.plus(scalars),
     nonzero_or_one=lambda site, x: x,
     check_finite_and_unscale=_check_finite_and_unscale,
@@ -204,7 +216,7 @@ _INSERTED = Implementations(
     cut_rows=lambda site, x: x,
     rescale=lambda site, rows, of, x, powers: x,
     own_share=_own_share,
-    reshard=lambda site, x, axis, partial: resharded(site.terms, x, site.op, axis),
+    reshard=lambda site, x, axis, partial, tokens: resharded(site.terms, x, site.op, axis),
     view_shards=lambda site, *wholes, axis: [
         resharded(site.terms, x, site.op, axis) for x in wholes
     ],

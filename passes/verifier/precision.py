@@ -9,7 +9,15 @@ from passes.ir import Op, Program, Type
 from passes.sections import ONCE
 
 # They cast their operands to their result's dtype. `convert` does too, but says so.
-_COMPUTING = ("accumulate", "weigh", "ratio", "add_scalars", "count_nonzero", "count_labels")
+_COMPUTING = (
+    "accumulate",
+    "addend",
+    "weigh",
+    "ratio",
+    "add_scalars",
+    "count_nonzero",
+    "count_labels",
+)
 
 
 def check_precision(op: Op, program: Program, usual: Collection[str]) -> None:
@@ -28,6 +36,8 @@ def check_precision(op: Op, program: Program, usual: Collection[str]) -> None:
         _, factor = operands
         if factor.item_bytes == 2 and factor.dtype not in usual:
             raise TypeError(f"its factor has been rounded to {factor.dtype}")
+    if op.type == "addend" and types[op.outputs[0]].is_narrow:
+        raise TypeError(f"it would be summed in {types[op.outputs[0]].dtype}")
     if op.type == "accumulate":
         total, x = operands[:2]
         if total.is_narrow:

@@ -2,7 +2,7 @@
 
 The rest of the verifier takes every name for the whole value that it stands for, and so sees
 through the ops that only reshard. This shows that it may: each op gets operands with placements
-that its rule allows. On the tensor axis, all that is read as whole is also the same on every rank.
+that its rule allows. Within a replica, all that is read as whole is also the same on every rank.
 Replicas have rows of their own, so on the data axis that is left to the terms.
 """
 
@@ -15,7 +15,14 @@ from passes.analysis.sharding.summary import describe
 from passes.errors import VerificationError
 from passes.ir import FORWARD, Op, Program
 from passes.mesh import AXIS_RINGS
-from passes.ops.inserted import IN_PLACE_COLLECTIVES, RESHARDING, SYNCS, axis_of, is_sum
+from passes.ops.inserted import (
+    COLLECTIVES,
+    IN_PLACE_COLLECTIVES,
+    RESHARDING,
+    SYNCS,
+    axis_of,
+    is_sum,
+)
 from passes.planner.plan import Plan
 from passes.sections import Section
 from passes.sharding import OWN, PARTIAL, REPLICATED, Placement
@@ -71,7 +78,7 @@ class _Checker:
                     self._visit(op, section)
         lasting = {*self.program.state, *self.program.gradients.values()}
         for name, (op, section) in self.partial.items():
-            may_be_fetched = op.role == FORWARD and op.type != "reshard"
+            may_be_fetched = op.role == FORWARD and op.type not in RESHARDING
             if may_be_fetched or name in lasting:
                 way_out = f"Add it up on ring {AXIS_RINGS[self.axis]}."
                 raise section.refusal(op, f"leaves `{name}` a partial sum. {way_out}")
@@ -82,6 +89,8 @@ class _Checker:
     def _visit(self, op: Op, section: RankSection) -> None:
         given = tuple(map(self._placement, op.inputs))
         ring = self.rank.rings[op.attrs["ring_id"]] if op.type in IN_PLACE_COLLECTIVES else None
+        if op.type in COLLECTIVES and not self._has_all_parts(op, given):
+            raise section.refusal(op, "uses a ring that does not have each part once.")
         if ring and self.axis in ring.axes:
             self._collective(op, given, section)
             return
@@ -100,6 +109,20 @@ class _Checker:
                 self._note(op, section, strategy)
                 return
         raise section.refusal(op, self._misfit(op, given, declared))
+
+    def _has_all_parts(self, op: Op, given: Placements) -> bool:
+        """Within groups of replicas, parts belong together, and across them their copies do."""
+        ring = self.rank.rings[op.attrs["ring_id"]]
+        if self.axis != "data" or not ring.across_replicas:
+            return True
+        results = [self.declared.get(name, REPLICATED) for name in op.outputs]
+        parts = {shard.parts for _, shard in shards_among((*given, *results))}
+        if ring.across:
+            return parts == {ring.across} and len(shards_among(given)) == len(given)
+        if PARTIAL in given and op.section == Section.UPDATE:
+            parts.add(self.rules.parts)
+        size = ring.within or self.rules.plan.layout.mesh.data
+        return parts == {size} or not (parts or ring.within)
 
     def _note(self, op: Op, section: RankSection, strategy: Strategy) -> None:
         self.zeros.difference_update(op.outputs)
@@ -122,8 +145,13 @@ class _Checker:
     def _collective(self, op: Op, given: Placements, section: RankSection) -> None:
         is_alone = self.rank.rings[op.attrs["ring_id"]].axis == self.axis
         if op.type == "broadcast" and not (is_alone or self.rules.has_own_rows):
-            raise section.refusal(op, "reaches tensor ranks and others. Use ring 0 for the first.")
+            raise section.refusal(
+                op,
+                f"reaches {self.axis} ranks and others. Use their own ring.",
+            )
         allowed = self.rules.addends if is_sum(op) else (REPLICATED,)
+        if self.rank.rings[op.attrs["ring_id"]].across:
+            return
         if op.type == "all_gather_rows" and not self.rules.has_own_rows:
             allowed = ()
         for name, placement in zip(op.inputs, given):
@@ -138,10 +166,10 @@ class _Checker:
     def _check_seed(self, op: Op, section: RankSection, declared: Placements) -> None:
         if op.type == "seed":
             self.seed = op
-        draws = op.random and section.key.section != Section.STARTUP and self.axis == "tensor"
+        draws = op.random and section.key.section != Section.STARTUP and self.axis != "data"
         is_split = bool(shards_among(declared))
-        if draws and self.seed and self.seed.attrs.get("split", False) != is_split:
-            problem = "must draw alike on the tensor ranks if it is whole, and apart if not."
+        if draws and self.seed and (self.axis in self.seed.attrs.get("split", ())) != is_split:
+            problem = f"must draw alike on the {self.axis} ranks if it is whole, and apart if not."
             raise section.refusal(op, problem)
 
     def _misfit(self, op: Op, given: Placements, declared: Placements) -> str:

@@ -1,11 +1,12 @@
 """Checks that each rank starts with the state of one process, and that copies start equal."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 
 from passes.errors import VerificationError
 from passes.ir import Op, Program
-from passes.mesh import TENSOR_RING
+from passes.mesh import AXIS_RINGS, WITHIN_REPLICA
 from passes.ops.inserted import SYNCS
 from passes.planner.plan import Plan
 from passes.sections import Section
@@ -63,24 +64,27 @@ def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: 
     """Ranks may be seeded differently, or load different values."""
     ops = (op for section in rank.once([Section.STARTUP]) for op in section.ops)
     last: dict[str, Op] = {}
-    shared: set[str] = set()  # with the other tensor ranks, since they were last written
+    inner = [axis for axis in WITHIN_REPLICA if AXIS_RINGS[axis] in rank.rings]
+    shared: dict[str, set[str]] = defaultdict(set)  # on these axes, since they were last written
     for op in (op for op in ops if op.type not in SYNCS):
-        if op.type == "broadcast" and rank.rings[op.attrs["ring_id"]].axis == "tensor":
-            shared.update(op.outputs)
-        else:
-            shared.difference_update(op.outputs)
-            last.update(dict.fromkeys(op.outputs, op))
+        axis = rank.rings[op.attrs["ring_id"]].axis if op.type == "broadcast" else None
+        for name in op.outputs:
+            if axis in WITHIN_REPLICA:
+                shared[name].add(axis)
+            else:
+                shared[name], last[name] = set(), op
     for name in names:
-        state, end = program.state[name], last.get(name)
+        state, end, sharding = program.state[name], last.get(name), program.sharding_of(name)
         ring = rank.rings[end.attrs["ring_id"]] if end and end.type == "broadcast" else None
-        across = bool(ring and ring.across_replicas) and replicas > 1
+        across = bool(ring and ring.across_replicas and not ring.within) and replicas > 1
         if across and program.is_distributed(name):
             raise VerificationError(f"`{name}` is distributed, but is broadcast over replicas.")
         members = ring.pipeline_ranks if ring else [rank.pipeline_rank]
         reached = set(members) >= set(program.holders[name])
-        everywhere = reached and (across or program.is_distributed(name) or replicas == 1)
-        is_split = program.sharding_of(name).is_sharded
-        everywhere &= TENSOR_RING not in rank.rings or name in shared or is_split
+        parts = {axis: shard.parts for axis, shard in sharding.shards()}
+        has_copies = replicas > parts.get("data", 1) and not program.is_distributed(name)
+        everywhere = reached and (across or not has_copies)
+        everywhere &= all(axis in shared[name] or axis in parts for axis in inner)
         if state.kind != "optimizer" and not everywhere:
             raise VerificationError(
                 f"The copies of `{name}` could start unequal: on rank {rank.pipeline_rank}, "

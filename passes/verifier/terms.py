@@ -125,6 +125,8 @@ class Terms:
             return self.times(gradient, self.total(factor, over))
         steady, varying = self._split(factor, over)
         inner = self._scaled(varying, gradient)
+        if over == MICRO_BATCH and inner.head == TOTAL[REPLICA]:  # one order, for either
+            return self.times(self.total(self.total(inner.operands[0], over), REPLICA), steady)
         if over == REPLICA and not inner.depends & over:
             return self.times(term, self.constant(self.replicas))
         # Empty micro-batches drop out, so even their number differs between replicas.

@@ -16,7 +16,8 @@ WORKERS = Path(__file__).parent / "workers"
 @pytest.fixture
 def passes(plug_in, tmp_path):  # noqa: F811
     def run(*cases, ranks, script="h100_training.py"):
-        for outcome in run_ok([WORKERS / script, *cases], ranks, tmp_path, 600, as_h100(plug_in)):
+        variables = as_h100(plug_in, SAVE_TO=str(tmp_path / "saved"))
+        for outcome in run_ok([WORKERS / script, *cases], ranks, tmp_path, 600, variables):
             assert outcome.output.count("passed ") == len(cases)
 
     return run
@@ -25,6 +26,15 @@ def passes(plug_in, tmp_path):  # noqa: F811
 def test_more_ranks_than_stages(passes):
     cases = ["layers_are_built_on_the_ranks_own_device", "a_constant_is_no_stage_mark"]
     passes(*cases, "stages_and_tensor_ranks", "no_axis_waits_for_the_device", ranks=4)
+
+
+def test_offload(passes):
+    passes("the_optimizers_state_stays_on_the_host", ranks=2)
+
+
+@pytest.mark.slow
+def test_sharded_weights_and_split_tokens(passes):
+    passes("sharded_weights_and_split_tokens", ranks=4)
 
 
 def test_precision(passes):

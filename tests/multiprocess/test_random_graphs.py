@@ -26,32 +26,35 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("count", "tensor"), [(20, 1), (10, 2), slow(300, 1), slow(100, 2)])
-def test_each_one_verifies(count, tensor):
+@pytest.mark.parametrize(
+    ("count", "tensor", "context"),
+    [(20, 1, 1), (10, 2, 1), (10, 1, 2), slow(300, 1, 1), slow(100, 2, 1), slow(100, 2, 2)],
+)
+def test_each_one_verifies(count, tensor, context):
     @seed(count)
     @examples(count)
-    @given(recipes(st.tuples(st.integers(1, 4), st.integers(1, 3)), tensor=tensor))
+    @given(recipes(st.tuples(st.integers(1, 4), st.integers(1, 3)), False, tensor, context))
     def verifies(recipe):
         try:
             summary = compile_case(case_of(recipe)).summary
         except TranspileError as error:
             assume("with or without a pipeline" not in str(error))  # Paddle fails on some loops
             raise
-        assert summary.ranks == recipe["ranks"] * recipe["replicas"] * tensor
+        assert summary.ranks == recipe["ranks"] * recipe["replicas"] * tensor * context
         assert summary.transfers >= (recipe["ranks"] - 1) * recipe["micro_batches"]
 
     verifies()
 
 
-def sample(world_size, count, tensor=1):
+def sample(world_size, count, tensor=1, context=1):
     """Hypothesis starts with its simplest examples, so this keeps the later ones."""
-    rest = world_size // tensor
+    rest = world_size // (tensor * context)
     layouts = [(n, rest // n) for n in range(rest, 0, -1) if rest % n == 0]
     drawn = []
 
     @seed(count)
     @examples(5 * count)
-    @given(recipes(st.sampled_from(layouts), exact=True, tensor=tensor))
+    @given(recipes(st.sampled_from(layouts), True, tensor, context))
     def draw(recipe):
         drawn.append(recipe)
 
@@ -60,11 +63,14 @@ def sample(world_size, count, tensor=1):
 
 
 @pytest.mark.parametrize(
-    ("world_size", "count", "tensor"),
-    [(2, 6, 1), (4, 6, 1), *(slow(n, 40, 1) for n in (2, 3, 4)), slow(2, 40, 2), slow(4, 30, 2)],
+    ("world_size", "count", "tensor", "context"),
+    [
+        *[(2, 6, 1, 1), (4, 6, 1, 1), *(slow(n, 40, 1, 1) for n in (2, 3, 4))],
+        *[slow(2, 40, 2, 1), slow(4, 30, 2, 1), slow(4, 30, 1, 2), slow(4, 30, 2, 2)],
+    ],
 )
-def test_a_sample_trains_as_one_process(world_size, count, tensor, tmp_path):
-    drawn = sample(world_size, count, tensor)
+def test_a_sample_trains_as_one_process(world_size, count, tensor, context, tmp_path):
+    drawn = sample(world_size, count, tensor, context)
     assert len(drawn) == count
     (tmp_path / "recipes.json").write_text(json.dumps(drawn))
     run_ok(["-m", "tests.support.random_graphs", tmp_path], world_size, tmp_path, timeout=600)

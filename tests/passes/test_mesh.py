@@ -17,9 +17,9 @@ def rings_of(mesh):
 
 def test_the_ranks_of_a_pipeline_are_consecutive():
     assert [MESH.coordinates(rank) for rank in (0, 2, 4)] == [
-        Axes(0, 0, 0),
-        Axes(0, 2, 0),
-        Axes(1, 1, 0),
+        Axes(0, 0, 0, 0),
+        Axes(0, 2, 0, 0),
+        Axes(1, 1, 0, 0),
     ]
     assert [MESH.rank_at(MESH.coordinates(rank)) for rank in MESH.ranks()] == list(range(6))
     assert (MESH.along(4, "pipeline"), MESH.along(4, "data")) == ((3, 4, 5), (1, 4))
@@ -35,7 +35,7 @@ def test_rings_have_their_numbers_and_their_direction():
 
 def test_tensor_ranks_are_consecutive_and_share_ring_0():
     mesh = Mesh(data=2, pipeline=2, tensor=2)
-    assert [mesh.coordinates(rank) for rank in (1, 6)] == [Axes(0, 0, 1), Axes(1, 1, 0)]
+    assert [mesh.coordinates(rank) for rank in (1, 6)] == [Axes(0, 0, 0, 1), Axes(1, 1, 0, 0)]
     assert sorted(g for number, g in rings_of(mesh) if not number) == [
         (0, 1),
         (2, 3),

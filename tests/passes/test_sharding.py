@@ -36,7 +36,7 @@ def test_a_fused_projection_gives_each_rank_some_of_every_segment():
 
 
 def test_replicas_cut_what_a_tensor_rank_has_of_the_same_dim():
-    sharding, mesh = Sharding(data=Shard(0, (12,), 2), tensor=Shard(0, (6,), 2)), Mesh(2, 1, 2)
+    sharding, mesh = Sharding(data=Shard(0, (12,), 2), tensor=Shard(0, (6,), 2)), Mesh(2, 1, 1, 2)
     rows = [sharding.ranges(mesh.coordinates(rank), (12,))[0] for rank in range(4)]
     assert rows == [((0, 3),), ((3, 6),), ((6, 9),), ((9, 12),)]
 

@@ -47,13 +47,14 @@ class Case:
     seed_by_rank: bool = False
     after: Callable | None = None  # (Run) -> more arrays for the result, after the last step
     tensor: int = 1  # the tensor ranks of each pipeline rank
+    context: int = 1
 
     def __str__(self):
         return self.name
 
     @property
     def world_size(self):
-        return self.ranks * self.replicas * self.tensor
+        return self.ranks * self.replicas * self.tensor * self.context
 
     def feed(self, step, replica=None):
         rows = self.rows[step]
@@ -78,7 +79,8 @@ class Run:
     replica: int | None
 
     def weights(self):
-        if self.case.tensor > 1 and self.replica is not None:
+        is_spread = self.case.strategy.get("sharding_configs", {}).get("stage") == 3
+        if (is_spread or self.case.tensor * self.case.context > 1) and self.replica is not None:
             from transpiler import state_dict
 
             return {n: a for n, a in state_dict(self.main).items() if n in self.parameters}
@@ -106,6 +108,8 @@ def distribute(case, optimizer, options):
     }
     strategy.tensor_parallel = case.tensor > 1
     strategy.tensor_parallel_configs = {"tensor_parallel_degree": case.tensor}
+    if case.context > 1:
+        options = {"context_degree": case.context, **options}
     for name, value in case.strategy.items():
         setattr(strategy, name, value)
     return fleet.distributed_optimizer(optimizer, strategy, **case.options, **options)
@@ -130,7 +134,7 @@ def started(case, rank=None):
             optimizer.minimize(values["loss"])
         executor = paddle.static.Executor(paddle.CPUPlace() if rank is None else None)
         executor.run(startup)
-        replica = None if rank is None else rank // (case.ranks * case.tensor)
+        replica = None if rank is None else rank // (case.world_size // case.replicas)
         yield Run(case, main, executor, values, parameters, scheduler, replica)
 
 

@@ -49,6 +49,7 @@ ARITHMETIC = Implementations(
     weigh=lambda _, x, factor: x * factor,
     ratio=lambda _, x, divisor: ratio(x, divisor),
     accumulate=lambda _, total, x, gate=None: total + x,
+    addend=lambda _, x, gate=None: x,
     add_scalars=lambda _, *scalars: sum(scalars),
     keep_own_rows=lambda _, parts: parts,
     own_share=lambda _, x: x,
@@ -61,7 +62,7 @@ def part_of(x, index):
     return x * digest("take", index)
 
 
-def reshard(at, x, axis, partial):
+def reshard(at, x, axis, partial, tokens):
     index = getattr(at, axis)
     return [x * digest("pad", index) if partial else part_of(x, index)]
 
@@ -131,7 +132,7 @@ class Rank:
         self.program, self.plan, self.rank = program, compiled.plan, rank
         at = self.plan.layout.mesh.coordinates(rank)
         self.replica, self.pipeline_rank = at.data, at.pipeline
-        self.tensor_rank, self.at = at.tensor, at
+        self.at = at
         self.generator, self.step, self.seen = digest("seed", rank), None, []
         self.correct_types = compiled.program.types
         self.computing, self.in_flight = set(), defaultdict(set)
@@ -205,7 +206,7 @@ class Rank:
                 self.in_flight.pop(op.attrs["ring_id"], None)
             elif op.type == "seed":
                 own = () if op.attrs["shared"] else (self.replica, micro_batch)
-                part = self.tensor_rank * op.attrs.get("split", False)
+                part = [getattr(self.at, axis) for axis in op.attrs.get("split", ())]
                 self.generator = digest(self.step, op.attrs["stream"], own, part)
             elif any(not busy.isdisjoint(op.inputs) for busy in self.in_flight.values()):
                 raise Fault

@@ -146,6 +146,16 @@ def split_words():
         return F.cross_entropy(logits, data("y", [-1, m.LENGTH], "int64"))
 
 
+def attending():
+    """Tokens are traded for heads, and gathered for an op that needs them all."""
+    with m.on(0):
+        h = nn.Embedding(m.VOCABULARY, m.WIDTH)(data("x", [-1, 8], "int64"))
+        q = nn.Linear(m.WIDTH, 16)(F.dropout(h, 0.1)).reshape([0, 0, 4, 4])
+        h = h + m.dense(F.scaled_dot_product_attention(q, q * 2, q * 3, is_causal=True).flatten(2))
+    with m.on(1):
+        return F.cross_entropy(m.dense(h.cumsum(1), m.VOCABULARY), data("y", [-1, 8], "int64"))
+
+
 def two_ways():
     """A weight that is split by columns is also added to one that is split by rows."""
     first, second = (nn.Linear(m.WIDTH, m.WIDTH) for _ in range(2))
@@ -171,6 +181,9 @@ PURE = {"amp": True, "amp_configs": {"use_pure_bf16": True, "use_pure_fp16": Tru
 MERGE = {"gradient_merge": True, "gradient_merge_configs": {"k_steps": 2, "avg": True}}
 LOCAL = {"localsgd": True, "localsgd_configs": {"k_steps": 2, "begin_step": 1}}
 SHARDED = {"sharding": True, "sharding_configs": {"stage": 1}}
+SCATTERED, SPREAD = ({"sharding": True, "sharding_configs": {"stage": n}} for n in (2, 3))
+GROUPS = {"sharding": True, "sharding_configs": {"stage": 3, "sharding_degree": 2}}
+AHEAD = {"hardware": "h100"}
 CASES = {
     case.name: case
     for case in [
@@ -201,6 +214,13 @@ CASES = {
         _case("sharded-lamb", m.chain, optimizer=lambda: paddle.optimizer.Lamb(), strategy=SHARDED),
         _case("faster-kernels", wide, optimizer=m.adamw_recipe, strategy=SHARDED),
         _case("pure", m.chain, strategy=PURE),
+        _case("stage-2", count_from_the_model, strategy=SCATTERED),
+        _case(
+            "stage-3-ahead", tied, 3, optimizer=m.clipped_sgd, strategy=SPREAD | AMP, options=AHEAD
+        ),
+        _case("stage-3-in-groups", m.chain, 1, 4, optimizer=m.adamw_recipe, strategy=GROUPS),
+        _case("context", attending, 2, 1, context=2),
+        _case("context-and-sequence", attending, 2, 1, context=2, tensor=2, strategy=SHARDED),
         _case("masters", narrow, optimizer=m.adamw_recipe),
         _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
         _case("split-words", split_words, 2, 1, tensor=2, optimizer=m.clipped_sgd),

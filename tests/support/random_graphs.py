@@ -78,6 +78,8 @@ OPTIMIZERS = {
 STRATEGIES = {
     "recompute": {"recompute": True},
     "sharding": {"sharding": True, "sharding_configs": {"stage": 1}},
+    "stage-2": {"sharding": True, "sharding_configs": {"stage": 2}},
+    "stage-3": {"sharding": True, "sharding_configs": {"stage": 3}},
     "unfused": {"fuse_all_reduce_ops": False},
 }
 INEXACT_STRATEGIES = {
@@ -89,7 +91,7 @@ CHUNKS = {"1F1B": [1], "F-then-B": [1], "ZBH1": [1], "VPP": [2, 3], "ZBV": [2], 
 
 
 @st.composite
-def recipes(draw, layouts, exact=False, tensor=1):
+def recipes(draw, layouts, exact=False, tensor=1, context=1):
     """`layouts` draws (ranks, replicas). With `exact`, the result is that of one process."""
     ranks, replicas = draw(layouts)
     schedule = draw(st.sampled_from(list(CHUNKS)))
@@ -105,6 +107,8 @@ def recipes(draw, layouts, exact=False, tensor=1):
         "ranks": ranks,
         "replicas": replicas,
         "tensor": tensor,
+        "context": context,
+        "has_tokens": context > 1 or (tensor > 1 and draw(st.booleans())),
         "schedule": schedule,
         "chunks": chunks,
         "micro_batches": draw(st.integers(1, 7)),
@@ -118,15 +122,21 @@ def recipes(draw, layouts, exact=False, tensor=1):
 
 
 def go_together(strategies):
-    return "local" not in strategies or "sharding" not in strategies
+    return len({"local", "sharding", "stage-2", "stage-3"}.intersection(strategies)) < 2
 
 
 def build(recipe):
     def guard(stage, kind="own"):
         return m.on({"own": stage, "none": None, "all": "all"}[kind] if recipe["marked"] else None)
 
-    y, mask, shared = m.labels(), data("mask", [-1, 1]), nn.Linear(m.WIDTH, m.WIDTH)
-    values = [(0, m.features())]
+    def fed(name, width, dtype="float32"):
+        """The tokens of all rows come end to end, so that the same layers can take them."""
+        if not recipe["has_tokens"]:
+            return data(name, [-1, width], dtype)
+        return data(name, [-1, -1, width], dtype).reshape([-1, width])
+
+    y, mask, shared = fed("y", 1, "int64"), fed("mask", 1), nn.Linear(m.WIDTH, m.WIDTH)
+    values = [(0, fed("x", m.WIDTH))]
     for stage, layers in enumerate(recipe["stages"]):
         for kind, mark, *picks in layers:
             a, b = (values[-1 - pick % len(values)][1] for pick in picks)
@@ -150,12 +160,18 @@ def batch(rng, rows, step):
     return feed
 
 
+def batch_of_tokens(rng, rows, step):
+    length = (5, 4)[step]
+    feed = batch(rng, rows * length, step)
+    return {name: array.reshape(rows, length, -1) for name, array in feed.items()}
+
+
 def case_of(recipe):
     switches = [(STRATEGIES | INEXACT_STRATEGIES)[name] for name in recipe["strategies"]]
     return Case(
         json.dumps(recipe),
         partial(build, recipe),
-        batch,
+        batch_of_tokens if recipe["has_tokens"] else batch,
         recipe["ranks"],
         recipe["replicas"],
         recipe["micro_batches"],
@@ -165,6 +181,7 @@ def case_of(recipe):
         {name: value for switch in switches for name, value in switch.items()},
         tuple(map(tuple, recipe["rows"])),
         tensor=recipe["tensor"],
+        context=recipe["context"],
     )
 
 

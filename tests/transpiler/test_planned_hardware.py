@@ -40,7 +40,8 @@ def test_a_block_and_a_head_cost_what_they_do_on_an_h100(row):
         assert kept == pytest.approx(row[part]["kept_bytes"], rel=0.1)
 
 
-def test_attention_keeps_its_scores_on_a_cpu_and_not_on_an_accelerator():
+@pytest.mark.parametrize(("tokens", "scores"), [(128, 2 * 128 * 128), (1024, 0)])
+def test_only_short_attention_on_a_cpu_keeps_its_scores(tokens, scores):
     def kept_bytes(settings):
         kernels = kernels_of(graph, settings, 1)
         (gradient,) = (
@@ -48,9 +49,9 @@ def test_attention_keeps_its_scores_on_a_cpu_and_not_on_an_accelerator():
         )
         return sum(kernels.sizes[name] for name in set(gradient.inputs))
 
-    x = weight(1, 1024, 2, 16)
+    x = weight(1, tokens, 2, 16)
     graph = imported(F.scaled_dot_product_attention(x, x, x, is_causal=True).mean()).graph
-    assert kept_bytes(Settings()) - kept_bytes(ON_H100) == 2 * 1024 * 1024 * 4
+    assert kept_bytes(Settings()) - kept_bytes(ON_H100) == scores * 4
 
 
 def test_attention_that_no_device_fuses_keeps_its_ops():

@@ -24,6 +24,7 @@ from passes.errors import CheckpointError
 from transpiler.checkpoint.manifest import (
     FORMAT,
     NAME,
+    NOTE_FILE,
     SAVE_FOLDER,
     TENSOR_FILE,
     File,
@@ -161,7 +162,7 @@ def _delete_unless_needed(folder: Path) -> None:
     files = [
         path
         for path in folder.iterdir()
-        if TENSOR_FILE.fullmatch(path.name) or _UNFINISHED.fullmatch(path.name)
+        if any(kind.fullmatch(path.name) for kind in (TENSOR_FILE, NOTE_FILE, _UNFINISHED))
     ]
     with contextlib.ExitStack() as held:
         exclusive = fcntl.LOCK_EX | fcntl.LOCK_NB

@@ -61,7 +61,10 @@ def holdings(pipeline: Pipeline) -> Holdings:
 def _parts(name: str, sharding: Sharding, type: Type, mesh: Mesh) -> Iterator[LocalTensor]:
     shards = dict(sharding.shards())
     for indices in product(*(range(shard.parts) for shard in shards.values())):
-        at = {axis: [index] for axis, index in zip(shards, indices)}
+        at = {
+            axis: range(index, getattr(mesh, axis), shards[axis].parts)
+            for axis, index in zip(shards, indices)
+        }
         ranks = mesh.ranks(pipeline=sharding.pipeline, **at)
         region = Region.held(sharding, mesh.coordinates(ranks[0]), type.shape)
         if not region.is_empty:

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from passes.rewrites.precision.keep_masters import MASTER
 from passes.rewrites.update.dynamic_loss_scale import LOSS_SCALE
 from passes.rewrites.update.merge_gradients import window_of
 from transpiler.bindings.arrays import array_dtype, converted
-from transpiler.checkpoint import rank_state
+from transpiler.checkpoint import background, rank_state
 from transpiler.checkpoint.borrowing import borrowed
 from transpiler.checkpoint.folder import as_path, pinned
 from transpiler.checkpoint.holdings import Holdings, holdings
@@ -56,6 +56,7 @@ def load_checkpoint(
     With `missing_ok`, a place with no sign of a checkpoint changes nothing, and gives step 0.
     With `layer`, and for a trainer, tensors are matched by the Layer's keys.
     """
+    background.wait()
     with between_steps(_CALL), contextlib.ExitStack() as held:
         path, manifest = _find(directory, main, held)
         if manifest is not None:
@@ -106,8 +107,11 @@ def _load(path: Path, manifest: Manifest, pipeline: Pipeline, layer: Any) -> Res
         # Between them, the ranks also check the files that none of them needs.
         reader.check(list(manifest.files)[pipeline.here.rank :: pipeline.mesh.size])
         arrays = dict(_share(reader, manifest, state, pipeline))
-        saved = reader.rank_state(manifest.mesh.rank_at(pipeline.here.at))
-        if manifest.mesh != pipeline.mesh:
+        mesh = replace(
+            pipeline.mesh, tensor=pipeline.mesh.tensor * pipeline.mesh.context, context=1
+        )
+        saved = reader.rank_state(manifest.mesh.rank_at(mesh.coordinates(pipeline.here.rank)))
+        if manifest.mesh != mesh:
             saved["schedulers"] = reader.rank_state(0)["schedulers"]
         restore = rank_state.restorer(pipeline, saved)
         rates = {

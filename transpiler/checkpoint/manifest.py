@@ -17,11 +17,17 @@ NAME = "manifest.json"
 FORMAT = "paddle-pipeline-transpiler checkpoint"
 VERSION = 2  # which adds tensor ranks and parts. Without those it is still written as 1.
 SAVE_FOLDER = re.compile(r"save-[0-9a-f]{16}")
+NOTE_FILE = re.compile(r"rank-\d+\.written")
 TENSOR_FILE = re.compile(r"rank-\d+-\d+\.safetensors")
 
 
 class UnreadableError(CheckpointError):
     """The checkpoint may be whole, but this process cannot read it."""
+
+
+def note_name(rank: int) -> str:
+    """By which a rank tells the first that it has written its files in the background."""
+    return f"rank-{rank}.written"
 
 
 def file_name(rank: int, number: int) -> str:

@@ -27,8 +27,13 @@ def collective(
         except TranspileError as error:
             raise CheckpointError(str(error)) from None
         except Exception as error:
-            message = f"{call} failed: {type(error).__name__}: {error}. {advice}"
-            raise CheckpointError(message.strip()) from error
+            raise CheckpointError(failure(call, error, advice)) from error
+
+
+def failure(call: str, error: BaseException, advice: str) -> str:
+    if isinstance(error, TranspileError):
+        return str(error)
+    return f"{call} failed: {type(error).__name__}: {error}. {advice}".strip()
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:

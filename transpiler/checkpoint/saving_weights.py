@@ -67,8 +67,9 @@ def save_weights(
                 plans.own = writing.enter_context(weight_folder.new_files(path, len(writers)))
         file_names = dict(zip(writers, plans.all[0]))
         weight_map = {key: file_names[program.holders[name][0]] for key, name in names.items()}
-        our_file = file_names.get(here.at.pipeline) if here.at.data == 0 else None
-        own_file = None if here.at.tensor else our_file  # the others only give it their parts
+        our_file = file_names.get(here.at.pipeline) if 0 in pipeline.with_weights else None
+        is_writer = here.rank == here.leader and not here.at.data  # the others give it their parts
+        own_file = our_file if is_writer else None
         pending = dict.fromkeys(key for key, file in weight_map.items() if file == our_file)
         spoilt: list[str] = []
         diverged: list[str] = []

@@ -37,7 +37,7 @@ def state_dict(main: Any, layer: Any = None) -> Arrays:
 
 def _state_dict(pipeline: Pipeline, layer: Any) -> Arrays:
     here = pipeline.here
-    program, ranks = pipeline.program, here.own_replica
+    program, ranks = pipeline.program, pipeline.with_weights
     with collective("state_dict", ranks) as asked:
         here.started_scope("state_dict")
         names = names_by_key(pipeline, layer)
@@ -46,14 +46,14 @@ def _state_dict(pipeline: Pipeline, layer: Any) -> Arrays:
         wanted = sorted({name for each in asked.all for name in each})
         first = (name for name in wanted if program.holders[name][0] == here.at.pipeline)
         own = {
-            name: here.read(name)
-            for name in first
-            if not (here.holds_whole(name) and here.at.tensor)
+            n: here.read(n) for n in first if not here.holds_whole(n) or here.rank == here.leader
         }
     shares = session.current().channels.gather_arrays(ranks, "the weights", own, "state_dict")
     arrays = {}
     for name in set(names.values()):
         parts = {rank: share.pop(name) for rank, share in zip(ranks, shares) if name in share}
+        if not program.sharding_of(name).is_sharded:  # a buffer may differ between replicas
+            parts = {rank: each for rank, each in parts.items() if rank in here.own_replica}
         shape = program.types[name].shape
         arrays[name] = joined(parts, program.sharding_of(name), pipeline.mesh, shape)
     return {key: arrays[name] for key, name in names.items()}

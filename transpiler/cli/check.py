@@ -12,6 +12,7 @@ import click
 from passes.compile import compile_job
 from passes.errors import TranspileWarning
 from passes.layout import resolve_mesh
+from passes.mesh import WITHIN_REPLICA
 from transpiler.cli import script
 
 _TEXT = """\
@@ -46,11 +47,12 @@ def check(world_size: int, output: str, run: bool, **source: Any) -> None:
             compiled = compile_job(graph, settings, resolve_mesh(graph.marks, settings, world_size))
         warn_of_doubts(compiled)
     layout = compiled.plan.layout
+    inner = {x: size for x in WITHIN_REPLICA[::-1] if (size := getattr(layout.mesh, x)) > 1}
     report = {
         **asdict(compiled.summary),
         "replicas": layout.mesh.data,
         "pipeline_degree": layout.mesh.pipeline,
-        **({"tensor_degree": layout.mesh.tensor} if layout.mesh.tensor > 1 else {}),
+        **{f"{axis}_degree": size for axis, size in inner.items()},
         "stages": layout.stages,
         "micro_batches": settings.accumulate_steps,
         "schedule": settings.schedule_mode,
@@ -62,7 +64,7 @@ def check(world_size: int, output: str, run: bool, **source: Any) -> None:
     if output == "json":
         click.echo(json.dumps(report))
     else:
-        split = f" x {layout.mesh.tensor} tensor ranks" if layout.mesh.tensor > 1 else ""
+        split = "".join(f" x {size} {axis} ranks" for axis, size in inner.items())
         click.echo(
             _TEXT.format(**report, split=split).replace("Verified 1 ranks", "Verified 1 rank")
         )

@@ -1,7 +1,6 @@
 """`transpiler plan --search`: the best few layouts of a job, and the options to paste."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -66,7 +65,7 @@ def show_layouts(
 
 def _as_json(ranked: Ranked, shared: dict[str, Any]) -> dict[str, Any]:
     return {
-        "options": {n: v for n, v in (asdict(ranked.options) | shared).items() if v is not None},
+        "options": {n: v for n, v in (ranked.options.keywords | shared).items() if v is not None},
         "replicas": ranked.mesh.data,
         "step_seconds": ranked.expected.step_seconds,
         "peak_bytes": max(ranked.expected.peak_bytes),
@@ -78,6 +77,7 @@ def _table(found: list[Ranked]) -> Table:
     table = Table(box=None, pad_edge=False)
     for heading in (
         "tensor",
+        "context",
         "pipeline",
         "data",
         "micro-\nbatches",
@@ -89,12 +89,16 @@ def _table(found: list[Ranked]) -> Table:
     ):
         table.add_column(heading, justify="right")
     for each in found:
-        options, expected = each.options, each.expected
+        options, expected, stage = each.options, each.expected, each.options.sharding_stage
         table.add_row(
-            *map(str, (each.mesh.tensor, each.mesh.pipeline, each.mesh.data)),
+            *map(str, (each.mesh.tensor, each.mesh.context, each.mesh.pipeline, each.mesh.data)),
             f"{options.accumulate_steps} × {options.micro_batch_size}",
             options.schedule_mode,
-            " ".join(["recompute"] * options.recompute + ["sharding"] * options.sharding),
+            "\n".join(
+                ["recompute"] * bool(options.recompute)
+                + [f"sharding {stage}"] * bool(stage)
+                + ["offload"] * options.offload
+            ),
             format_seconds(expected.step_seconds),
             format_bytes(max(expected.peak_bytes)),
             f"{expected.idle_share:.1%}",

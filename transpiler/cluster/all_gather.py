@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from passes import errors
 from transpiler.cluster import interrupts, session
 from transpiler.comm.channels import Arrays
+
+_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -64,3 +66,15 @@ def all_gather(
             shared = getattr(errors, kind, errors.TranspileError)(who + message)
             shared.culprit = None if is_unanimous else rank
             raise shared from cause
+
+
+def in_lockstep(items: Iterator[_Item], call: str) -> Iterator[_Item]:
+    """All ranks get as many items, since one that has run out gets its last again."""
+    last = None
+    while True:
+        with all_gather(call, blame="Rank {}: ") as told:
+            item = next(items, None)
+            told.own, last = item is not None, item or last
+        if last is None or not any(told.all):
+            return
+        yield last

@@ -30,13 +30,15 @@ class BatchSampler(paddle.io.BatchSampler):
         seed: int = 0,
         *,
         tensor_degree: int = 1,
+        context_degree: int = 1,
     ) -> None:
         membership = session.current().membership
         self.batch_size = _whole("batch_size", batch_size, 1)
         pipeline = _whole("pipeline_degree", pipeline_degree, 1)
         tensor = _whole("tensor_degree", tensor_degree, 1)
+        tensor *= _whole("context_degree", context_degree, 1)  # their ranks all get the same rows
         if (mesh := Mesh.filling(membership.size, pipeline=pipeline, tensor=tensor)) is None:
-            degrees = "pipeline_degree and tensor_degree" if tensor > 1 else "pipeline_degree"
+            degrees = "degrees" if tensor > 1 else "pipeline_degree"
             raise TranspileError(
                 f"BatchSampler: the world's {membership.size} ranks do not divide into pipelines "
                 f"of {pipeline * tensor}. Give the {degrees} that the optimizer has."

@@ -40,6 +40,10 @@ class Session:
         return self._channels or self.connect()
 
     @property
+    def peers(self) -> Peers | None:
+        return self._peers
+
+    @property
     def is_inherited(self) -> bool:
         """Whether this process is a child, such as a DataLoader's worker, of one that connected."""
         return self._pid not in (None, os.getpid())

@@ -29,11 +29,8 @@ _HARMLESS = (
     "gradient_scale_configs.scale_gradient build_strategy.fuse* build_strategy.enable_* "
     "build_strategy.cache_runtime_context build_strategy.allow_cuda_graph_capture"
 ).split()
-# These change no result either, but a script may count on the memory that they save.
-_OFFLOADS = {
-    "sharding_configs.optimize_offload": "the optimizer's state",
-    "recompute_configs.enable_offload": "the checkpoints",
-}
+# It changes no result either, but a script may count on the memory that it saves.
+_OFFLOAD = "recompute_configs.enable_offload"
 _SERVERS = "mode a_sync* *_ps_* with_coordinator downpour_table_param.* fs_client_param.*"
 _INSTEAD = {
     _SERVERS: "There is no parameter-server mode. Leave it at its default.",
@@ -78,10 +75,10 @@ def options_of(strategy: Any, options: dict[str, Any]) -> dict[str, Any]:
                     "Set it in one place."
                 )
             merged[name] = [*map(value_of, value)] if name == "checkpoints" else value
-        elif field in _OFFLOADS:
+        elif field == _OFFLOAD:
             if _is_switched_on(field, strategy):
                 warnings.warn(
-                    f"strategy.{field} has no effect: the device keeps {_OFFLOADS[field]}. "
+                    f"strategy.{field} has no effect: the device keeps the checkpoints. "
                     "`transpiler plan` predicts each rank's memory.",
                     TranspileWarning,
                     stacklevel=4,

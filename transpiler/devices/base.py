@@ -83,6 +83,13 @@ class Accelerator(ABC):
             reserved=devices.memory_counter(self.place, "Reserved", peak=False),
         )
 
+    def total_memory(self) -> int:
+        """In bytes, or 0 if Paddle cannot say."""
+        try:
+            return int(paddle.device.get_device_properties().total_memory)
+        except (ValueError, RuntimeError, OSError):
+            return 0
+
     def manual_seed(self, seed: int) -> None:
         """Seeds this device's generator, and the host's, on which ops without a kernel draw."""
         for generator in self._generators:

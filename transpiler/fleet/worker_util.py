@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from passes.errors import TranspileError, TranspileWarning
-from passes.mesh import Mesh
+from passes.mesh import WITHIN_REPLICA, Mesh
 from passes.settings import COUNT
 from transpiler.cluster.world import world
 from transpiler.runtime.pipeline import Pipeline
@@ -41,24 +41,30 @@ class UtilBase:
         world().barrier()
 
     def get_file_shard(
-        self, files: list[str], pipeline_degree: int | None = None, *, tensor_degree: int = 1
+        self,
+        files: list[str],
+        pipeline_degree: int | None = None,
+        *,
+        tensor_degree: int = 1,
+        context_degree: int = 1,
     ) -> list[str]:
         """This worker's run of `files`. With `pipeline_degree`, a replica's ranks get the same."""
         if not isinstance(files, list):
             raise TranspileError(f"files is a {type(files).__name__}, but must be a list.")
         ranks = 1 if pipeline_degree is None else COUNT("pipeline_degree", pipeline_degree)
         job = world()
-        tensor = COUNT("tensor_degree", tensor_degree)
-        if pipeline_degree is None and tensor == 1:
+        inner = COUNT("context_degree", context_degree), COUNT("tensor_degree", tensor_degree)
+        replica = Mesh(1, ranks, *inner)
+        if pipeline_degree is None and replica.size == 1:
             _warn_if_pipelined()
-        if (mesh := Mesh.filling(job.size, pipeline=ranks, tensor=tensor)) is None:
+        if (mesh := Mesh.filling(job.size, pipeline=replica.size)) is None:
             raise TranspileError(
-                f"The world size, {job.size}, is not a multiple of {_degrees(ranks, tensor)}."
+                f"The world size, {job.size}, is not a multiple of {_degrees(replica)}."
             )
         each, extra = divmod(len(files), mesh.data)
-        replica = mesh.coordinates(job.rank).data
-        start = replica * each + min(replica, extra)
-        return files[start : start + each + (replica < extra)]
+        own = mesh.coordinates(job.rank).data
+        start = own * each + min(own, extra)
+        return files[start : start + each + (own < extra)]
 
     def print_on_rank(self, message: str, rank_id: int) -> None:
         if world().rank == rank_id:
@@ -72,17 +78,17 @@ def _check_workers(comm_world: str) -> None:
         )
 
 
-def _degrees(pipeline: int, tensor: int) -> str:
-    degrees = f"pipeline_degree={pipeline}"
-    return f"{degrees}, tensor_degree={tensor}" if tensor > 1 else degrees
+def _degrees(mesh: Mesh) -> str:
+    inner = (f", {axis}_degree={n}" for axis in WITHIN_REPLICA if (n := getattr(mesh, axis)) > 1)
+    return f"pipeline_degree={mesh.pipeline}{''.join(inner)}"
 
 
 def _warn_if_pipelined() -> None:
-    degrees = max(((p.mesh.pipeline, p.mesh.tensor) for p in Pipeline.alive), default=(1, 1))
-    if degrees != (1, 1):
+    mesh = max((p.mesh for p in Pipeline.alive), key=lambda x: x.size // x.data, default=Mesh())
+    if mesh.size > mesh.data:
         warnings.warn(
             "get_file_shard gives each rank other files, but the ranks of one pipeline need the "
-            f"same rows. For training data, call get_file_shard(files, {_degrees(*degrees)}).",
+            f"same rows. For training data, call get_file_shard(files, {_degrees(mesh)}).",
             TranspileWarning,
             stacklevel=3,
         )

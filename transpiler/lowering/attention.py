@@ -25,7 +25,7 @@ def lower(op: Op, types: Mapping[str, Type], operands: list[pir.Value]) -> list[
         if "flash" in op.attrs:
             gradients = _flash_grad(op, mask, *operands)
         else:
-            gradients = _plain_grad(op, *operands)
+            gradients = _plain_grad(op, mask, *operands)
         results = [gradients[position] for position in op.attrs["wanted"]]
     results = [cast(each, types[name].dtype) for name, each in zip(op.outputs, results)]
     for name, each in zip(op.outputs, results):
@@ -130,12 +130,10 @@ def _sizes(sizes: list[int | pir.Value]) -> list[int] | list[pir.Value]:
     return [each if pir.is_value(each) else paddle.full([], each, "int64") for each in sizes]
 
 
-def _plain(
-    op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
-) -> list[pir.Value]:
-    heads, groups = _heads(q), _heads(k)
-    q, k, v = (_swapped(_for_products(each)) for each in (q, k, v))
-    q = _regrouped(op, _scaled(q, op.attrs["scale"]), groups)
+def _weights(
+    op: Op, q: pir.Value, k: pir.Value, mask: pir.Value | None, heads: int | pir.Value
+) -> pir.Value:
+    """The softmax of the scores, for queries that have been scaled and regrouped."""
     scores = widen(_regrouped(op, _ops.matmul(q, k, False, True), heads))
     if op.attrs["causal"]:
         mask = _ops.triu(paddle.full(paddle.shape(scores)[2:], _MASKED, scores.dtype), 1)
@@ -144,24 +142,36 @@ def _plain(
         if accelerator().name == "cpu":  # whose `add` broadcasts slowly
             mask = _ops.expand(mask, _ops.shape64(scores))
         scores = _ops.add(scores, mask)
-    weights = used = cast(_ops.softmax(scores, -1), pir.type_of(v).dtype)
-    saved = [weights]
+    return cast(_ops.softmax(scores, -1), pir.type_of(k).dtype)
+
+
+def _plain(
+    op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
+) -> list[pir.Value]:
+    heads, groups = _heads(q), _heads(k)
+    q, k, v = (_swapped(_for_products(each)) for each in (q, k, v))
+    q = _regrouped(op, _scaled(q, op.attrs["scale"]), groups)
+    weights = used = _weights(op, q, k, mask, heads)
+    saved = [weights] if op.attrs["keeps_scores"] else []
     if rate := op.attrs["dropout"]:
         is_test = op.attrs.get("is_test", False)
         used = _ops.dropout(weights, None, rate, is_test, _DROPOUT, 0, False)
         saved.append(used.get_defining_op().result(1))
-    elif op.attrs["grouped"]:
+    elif op.attrs["grouped"] and saved:
         used = _ops.assign(weights)
     result = _ops.matmul(_regrouped(op, used, groups), v, False, False)
     return [_swapped(_regrouped(op, result, heads)), *saved]
 
 
-def _plain_grad(op: Op, *given: pir.Value) -> list[pir.Value]:
-    q, k, v, weights, *kept, gradient = given
+def _plain_grad(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
+    q, k, v, *kept, gradient = given
     heads, groups, scale = _heads(q), _heads(k), op.attrs["scale"]
     q, k, v, gradient = (_swapped(_for_products(each)) for each in (q, k, v, gradient))
     q, gradient = _regrouped(op, q, groups), _regrouped(op, gradient, groups)
-    weights = cast(weights, pir.type_of(v).dtype)
+    if op.attrs["keeps_scores"]:
+        weights = cast(kept.pop(0), pir.type_of(v).dtype)
+    else:
+        weights = _weights(op, _scaled(q, scale), k, mask, heads)
 
     def dropped(x: pir.Value) -> pir.Value:
         """Dropout is linear, so its gradient op repeats it."""

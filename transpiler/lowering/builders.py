@@ -113,6 +113,12 @@ def accumulate(
 
 
 @builder
+def addend(result: Type, x: pir.Value, gate: pir.Value | None = None) -> pir.Value:
+    """Paddle leaves the copy out if nothing else reads `x`."""
+    return copy_as(x, result.dtype) if gate is None else _unless_zero(cast(x, result.dtype), gate)
+
+
+@builder
 def add_scalars(result: Type, *scalars: pir.Value) -> pir.Value:
     if not scalars:
         return fill_constant(result, 0.0)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import paddle
 
 from passes.ir import NARROW, OPAQUE, Op, Program, Trait, Type
-from passes.mesh import FIRST, Axes
+from passes.mesh import FIRST, WITHIN_REPLICA, Axes
 from passes.ops.eager import EAGER
+from passes.ops.inserted import HEADS
 from passes.ops.nn import batch_sum_attrs
 from passes.ops.registry import forward_rule_of, is_gradient, rule_of
 from passes.sharding import UNSHARDED, Shard, Sharding
@@ -25,10 +26,11 @@ from transpiler.lowering import (
     empty_tensors,
     fast_forms,
     fast_kernels,  # noqa: F401  (it adds builders)
+    heads,
     unsafe_kernels,
 )
 from transpiler.lowering.resharding import LocalPart, as_first_addend
-from transpiler.lowering.tensor_rank import TensorRank, resized
+from transpiler.lowering.stage_rank import StageRank, resized
 
 
 class Block(NamedTuple):
@@ -45,7 +47,7 @@ class Lowering:
     originals: Sequence[Original]
     types: Mapping[str, Type]
     test_mode: bool = False
-    tensor_rank: TensorRank | None = None
+    stage_rank: StageRank | None = None
     shardings: Mapping[str, Sharding] = field(default_factory=dict)
     at: Axes = FIRST
     empty: Collection[str] = ()  # the values of which this rank's part is empty
@@ -54,18 +56,18 @@ class Lowering:
     def of(
         program: Program, imported: ImportedProgram, at: Axes, test_mode: bool = False
     ) -> "Lowering":
-        shards = program.shards_on("tensor")
-        part = TensorRank(program, shards, at.tensor) if shards else None
+        part = StageRank(program, at) if any(map(program.shards_on, WITHIN_REPLICA)) else None
         sharded = {name: each for name, each in program.shardings.items() if each.is_sharded}
         empty = {
             name
             for name, each in sharded.items()
             for _, shard in each.shards()
-            if not each.local_shape(at, program.types[name].shape)[shard.dim]
+            if not shard.length and not each.local_shape(at, program.types[name].shape)[shard.dim]
         }
         # A program with no optimizer was built in the mode that it is to run in.
         test_mode = test_mode and bool(imported.params_grads)
-        types = program.types_on(at)
+        lengths = {x.length for each in sharded.values() for _, x in each.shards() if x.period < 0}
+        types = {**program.types_on(at), **dict.fromkeys(filter(None, lengths), Type("int64"))}
         return Lowering(imported.originals, types, test_mode, part, program.shardings, at, empty)
 
     def lower(self, block: Block, on_host: Collection[str] = ()) -> pir.Program:
@@ -83,6 +85,9 @@ class Lowering:
                 for name in inputs
             }
             values.update({name: pir.declare(name, self.types[name], True) for name in state})
+            if self.stage_rank:
+                needed = self.lengths_for(ops)
+                self.stage_rank.lengths = {name: values[name] for name in needed}
             for op in ops:
                 operands = [values[name] for name in op.inputs]
                 if op.key is None:
@@ -91,7 +96,7 @@ class Lowering:
                     results = attention.lower(op, self.types, operands)
                 else:
                     results = self._clone(op, self.originals[op.key], operands)
-                if self.tensor_rank or any(map(self._is_sharded, op.outputs)):
+                if self.stage_rank or any(map(self._is_sharded, op.outputs)):
                     self._declare_shapes(op, results)
                 if self.empty and any(name in self.empty for name in op.inputs):
                     results = self._without_stand_ins(op, results)
@@ -105,6 +110,10 @@ class Lowering:
         if self.test_mode:
             pir.enter_test_mode(program)
         return program
+
+    def lengths_for(self, ops: Sequence[Op]) -> list[str]:
+        """The numbers of tokens that a block of these ops needs among its inputs."""
+        return sorted(self.stage_rank.lengths_for(ops)) if self.stage_rank else []
 
     def data_read_by(self, ops: Sequence[Op]) -> set[str]:
         """The inputs whose contents the ops need. Of the others they need only the shape."""
@@ -173,7 +182,10 @@ class Lowering:
     def _build(self, op: Op, operands: list[pir.Value]) -> list[pir.Value]:
         if op.type == "reshard":
             return [self._reshard(op, *operands)]
-        results = self.tensor_rank.build(op, operands) if self.tensor_rank else None
+        if op.type in HEADS:
+            run = self.stage_rank.words_of(op.inputs[0]) if self.stage_rank else None
+            return heads.lower(op, self.types, operands, run)
+        results = self.stage_rank.build(op, operands) if self.stage_rank else None
         results = results or builders.build(
             op, self.types.get(next(iter(op.outputs), "")), operands
         )
@@ -206,8 +218,8 @@ class Lowering:
             copy = functools.partial(batch_norm.synchronised, op, original, channels, self.at.data)
         if Trait.FAST_FORM in op.traits:
             copy = functools.partial(fast_forms.lower, op, original.op, self.types, copy)
-        if self.tensor_rank:
-            copy = functools.partial(self.tensor_rank.clone, op, copy)
+        if self.stage_rank:
+            copy = functools.partial(self.stage_rank.clone, op, copy)
         if Trait.MAY_BE_EMPTY in op.traits:
             results = empty_tensors.lower(op, original.op, operands, self.types, copy)
         else:
@@ -243,9 +255,9 @@ class Lowering:
     def _local_sizes(
         self, op: Op, original: pir.Operation, mapping: pir.Mapping
     ) -> dict[int, pir.Value]:
-        """By their places, the operands that must have this tensor rank's sizes."""
+        """By their places, the operands that must have this rank's sizes."""
         found = {}
-        for slot, resize in (self.tensor_rank.resizes(op) if self.tensor_rank else {}).items():
+        for slot, resize in (self.stage_rank.resizes(op) if self.stage_rank else {}).items():
             index = original.get_input_names().index(slot)
             given = op.attrs.get(slot) or mapping.look_up(original.operand_source(index))
             found[index] = resized(given, resize)

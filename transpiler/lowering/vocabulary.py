@@ -46,27 +46,45 @@ def _as_rows(x: pir.Value) -> pir.Value:
     return _ops.reshape(x, [-1, x.shape[-1]])
 
 
-def statistics(run: Run, logits: pir.Value, labels: pir.Value, ignore_index: int) -> pir.Value:
-    logits = widen(logits)
+def log_sum(x: pir.Value) -> pir.Value:
+    """Along the last dim. Numbers that are all -inf must count for nothing, and not for NaN."""
+    top = x.max(-1, keepdim=True).clip(min=paddle.finfo("float32").min)
+    return _ops.exp(x - top).sum(-1, keepdim=True).log() + top
+
+
+def picked_and_total(
+    run: Run, logits: pir.Value, labels: pir.Value, ignore_index: int
+) -> tuple[pir.Value, pir.Value]:
+    """For each row: its label's logit if that is in the run, and the log-sum-exp of the run's."""
     is_own, places = run.locate(labels, ignore_index)
-    # A run whose logits are all -inf must count for nothing, and not for NaN.
-    top = logits.max(-1, keepdim=True).clip(min=paddle.finfo("float32").min)
-    total = _ops.exp(logits - top).sum(-1, keepdim=True).log() + top
+    total = log_sum(logits)
     picked = _ops.index_sample(_as_rows(logits), _ops.reshape(places, [-1, 1]))
-    zeros = pir.full_like(total, 0.0)
     picked = _ops.reshape(picked, _ops.shape64(total))
     pir.set_shape(picked, total.shape)
+    return _ops.where(is_own, picked, pir.full_like(total, 0.0)), total
+
+
+def beside_others(run: Run, picked: pir.Value, total: pir.Value) -> pir.Value:
+    """With zeros in the places of the other ranks' totals."""
+    zeros = pir.full_like(total, 0.0)
     totals = [total if part == run.part else zeros for part in range(run.parts)]
-    return paddle.concat([_ops.where(is_own, picked, zeros), *totals], -1)
+    return paddle.concat([picked, *totals], -1)
+
+
+def statistics(run: Run, logits: pir.Value, labels: pir.Value, ignore_index: int) -> pir.Value:
+    return beside_others(run, *picked_and_total(run, widen(logits), labels, ignore_index))
+
+
+def loss_from(labels: pir.Value, statistics: pir.Value, ignore_index: int) -> pir.Value:
+    picked, totals = paddle.split(statistics, [1, -1], -1)
+    return _ops.where(labels != ignore_index, log_sum(totals) - picked, pir.full_like(picked, 0.0))
 
 
 def cross_entropy(
     dtype: str, logits: pir.Value, labels: pir.Value, statistics: pir.Value, ignore_index: int
 ) -> list[pir.Value]:
-    picked, totals = paddle.split(statistics, [1, -1], -1)
-    total = totals.logsumexp(-1, keepdim=True)
-    loss = _ops.where(labels != ignore_index, total - picked, pir.full_like(total, 0.0))
-    return [each.astype(dtype) for each in (_ops.exp(widen(logits) - total), loss)]
+    softmax = _ops.exp(widen(logits) - log_sum(paddle.split(statistics, [1, -1], -1)[1]))
+    return [each.astype(dtype) for each in (softmax, loss_from(labels, statistics, ignore_index))]
 
 
 def cross_entropy_grad(

@@ -1,14 +1,20 @@
 """What the ranks tell each other before a step, and what they conclude from it."""
 
+import functools
 import warnings
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import zlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from passes.analysis.sharding.tokens import TokenPlan
+from passes.compile import Compiled
 from passes.errors import FeedError, PeerError, TranspileError, TranspileWarning
 from passes.ir import Program
+from passes.ops.inserted import axis_of
+from passes.sharding import length_name
 from transpiler.runtime.feeds import fingerprint
 
 Hello = dict[str, Any]  # a rank's "program", "rates", "blank" and "inputs"
@@ -24,8 +30,13 @@ class Batch:
     micro_batches: int  # of this replica, without the empty ones
     replica_rows: tuple[int, ...] = ()  # of each replica in the exchange
     first_row: int = 0  # of this replica, among all
-    shapes: Hashable = None  # of this replica's inputs
+    shapes: frozenset[tuple[Any, ...]] = frozenset()  # each input's name, and then its sizes
     is_regular: bool = True  # every replica has rows, and their inputs differ in no other size
+
+    @functools.cached_property
+    def lengths(self) -> dict[str, int]:
+        """The size of each dim of this replica's inputs, as shards of tokens name them."""
+        return lengths_of({name: shape for name, *shape in self.shapes})
 
     @property
     def all_rows(self) -> int:
@@ -46,6 +57,19 @@ class Batch:
         return end - start
 
 
+def lengths_of(shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    sizes = ((name, *each) for name, shape in shapes.items() for each in enumerate(shape))
+    return {length_name(name, dim): size for name, dim, size in sizes}
+
+
+def splits_tokens(
+    hellos: Mapping[int, Hello], replicas: Sequence[Sequence[int]], plan: TokenPlan
+) -> bool:
+    """Whether each replica's inputs are as the plan needs them."""
+    fed = (lengths_of(_common_inputs(hellos, ranks)) for ranks in replicas)
+    return not plan.lengths or all(map(plan.suits, fed))
+
+
 def describe(arrays: Mapping[str, np.ndarray], compared: Collection[str]) -> dict[str, Any]:
     return {
         name: [a.shape, fingerprint(a) if name in compared else 0] for name, a in arrays.items()
@@ -59,6 +83,32 @@ def check_same_program(ranks: Sequence[int], program_ids: Sequence[str]) -> None
             f"Ranks {ranks[0]} and {other} are running different programs. Every rank must build "
             "the same model with the same settings, and run its programs in the same order."
         )
+
+
+def gathers_in(compiled: Compiled) -> int:
+    """A checksum of the calls in which an evaluation meets the other replicas."""
+    if not compiled.plan.replicas_share_weights:
+        return 0
+    shared = (op for op in compiled.program.ops if axis_of(op) == "data")
+    return zlib.crc32(repr([(op.section_key, op.inputs) for op in shared]).encode())
+
+
+def check_lockstep(
+    hellos: Mapping[int, Hello],
+    replicas: Sequence[Sequence[int]],
+    program: Program,
+    micro_batches: int,
+    expected: Collection[str],
+) -> None:
+    """For replicas that evaluate their own batches, but gather their weights from each other."""
+    for ranks in replicas:
+        own = {rank: hellos[rank] for rank in ranks}
+        agree(own, [ranks], ranks[0], program, micro_batches, expected)
+        if hellos[ranks[0]]["gathers"] != hellos[0]["gathers"]:
+            raise FeedError(
+                f"Ranks 0 and {ranks[0]} would go through different weights, which under sharding "
+                "stage 3 they gather together. Evaluate the same things on all replicas."
+            )
 
 
 def agree(

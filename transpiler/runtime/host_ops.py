@@ -33,6 +33,7 @@ class StepContext:
     shared_seed: int = 0  # the first rank's
     replica_rows: tuple[int, ...] = ()
     rows: tuple[int, int, int] = (0, 0, 0)  # the micro-batch's start and stop, and the batch's rows
+    lengths: Mapping[str, int] = field(default_factory=dict)  # of the feed, for `Shard.length`
     micro_batch: int = 0
     eager: EagerCode | None = None
     task: str = ""  # for messages about who waited for whom
@@ -125,11 +126,11 @@ def c_sync_comm_stream(host: Host, *, ring_id: int) -> None:
 
 
 @HOST_OPS.add
-def seed(host: Host, *, stream: int, shared: bool, split: bool) -> None:
+def seed(host: Host, *, stream: int, shared: bool, split: tuple[str, ...]) -> None:
     context = host.context
     # Replicas may be seeded differently, but what has no rows must be the same on all.
     own = (context.shared_seed,) if shared else (context.seed, host.at.data, context.micro_batch)
-    part = (host.at.tensor,) if split else ()
+    part = [getattr(host.at, axis) for axis in split]
     text = repr((context.step, stream, *own, *part)).encode()
     host.device.manual_seed(int.from_bytes(hashlib.blake2s(text).digest()[:7], "little"))
 

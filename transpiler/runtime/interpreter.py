@@ -7,12 +7,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from passes.errors import TranspileError
 from passes.ir import Op, Type
 from passes.ops.eager import EAGER
 from passes.sections import Section, SectionKey
 from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.executor import Scope
+from transpiler.bindings.gloo import HOST
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
@@ -20,6 +23,7 @@ from transpiler.lowering.executables import Runnable, build_executable
 from transpiler.lowering.lowering import Block, Lowering
 from transpiler.runtime import resharding  # noqa: F401  (it adds host ops)
 from transpiler.runtime.host_ops import Host, SectionSkipped
+from transpiler.runtime.offload import Offload, Run, on_host
 from transpiler.runtime.units import Unit
 
 Values = dict[str, Tensor]
@@ -49,7 +53,7 @@ class Instruction:
     unit: Unit
     inputs: tuple[str, ...]
     outputs: tuple[Output, ...]
-    run: Callable[[list[Tensor]], Sequence[Tensor] | None]
+    run: Run
     # In a section that runs once: what nothing reads afterwards, and what only has its shape read.
     spent: tuple[str, ...] = ()
     spent_but_shape: tuple[str, ...] = ()
@@ -62,13 +66,18 @@ class Backend(NamedTuple):
     scope: Scope
     groups: Mapping[int, Group]
     device: Accelerator
+    offload: Offload = Offload()
 
 
 class Interpreter:
     def __init__(
         self, sections: Mapping[SectionKey, list[Unit]], state: Collection[str], backend: Backend
     ) -> None:
-        lowering, self.scope, groups, self.device = backend
+        lowering, self.scope, groups, self.device, self.offload = backend
+        sections = {
+            key: list(self.offload.in_buckets(units, lowering.types))
+            for key, units in sections.items()
+        }
         self.sections, self.state, self.lowering = sections, state, lowering
         self.host = Host(
             groups, self.device, lowering.types, lowering.shardings, lowering.at, self._zeros
@@ -144,7 +153,11 @@ class Interpreter:
     ) -> None:
         for (name, readers, shape_readers), tensor in zip(instruction.outputs, results):
             if name in self.state:
-                if self.device.name != "cpu":  # an op with no kernel leaves its result on the host
+                if name in self.offload.names:
+                    tensor = on_host(tensor)
+                elif (
+                    self.device.name != "cpu"
+                ):  # an op with no kernel leaves its result on the host
                     tensor = device_memory.on_place(tensor, self.device.place)
                 tensors.store(self.scope, name, tensor)
             elif frame is None:
@@ -184,22 +197,26 @@ class Interpreter:
         if unit.on_host:
             (op,) = unit.ops
             perform = functools.partial(self.host.perform, op)
-            return Instruction(unit, unit.reads, tuple(outputs), perform)
+            run = self.offload.lending(perform, unit, unit.reads, self.host)
+            return Instruction(unit, unit.reads, tuple(outputs), run)
 
-        inputs = tuple(name for name in unit.reads if name not in self.state)
-        state = [name for name in unit.reads if name in self.state]
-        names = tuple(output.name for output in outputs)
-        block = Block(unit.ops, inputs, names, state)
+        state = [n for n in unit.reads if n in self.state and n not in self.offload.names]
+        inputs = tuple(name for name in unit.reads if name not in state)
+        names, lengths = tuple(x.name for x in outputs), self.lowering.lengths_for(unit.ops)
+        block = Block(unit.ops, (*inputs, *lengths), names, state)
         executable = self._executable((unit, names), self.lowering, block, among)
 
         def compute(given: list[Tensor]) -> list[Tensor]:
             start = time.perf_counter()
+            sizes = (np.array(self.host.context.lengths[name], "int64") for name in lengths)
+            given += [tensors.from_array(each, HOST) for each in sizes]
             results = executable.run(given)
             self.device.after_section()
             self.busy_seconds += time.perf_counter() - start
             return results
 
-        return Instruction(unit, inputs, tuple(outputs), compute)
+        run = self.offload.lending(compute, unit, inputs, self.host)
+        return Instruction(unit, inputs, tuple(outputs), run)
 
     def _eager(self, unit: Unit, given: list[Tensor]) -> list[Tensor]:
         (op,), context, start = unit.ops, self.host.context, time.perf_counter()

@@ -13,7 +13,7 @@ from passes.analysis.flops import model_flops, utilization
 from passes.analysis.means import means_in
 from passes.errors import TranspileError
 from passes.mesh import AXIS_RINGS
-from passes.sharding import REPLICATED
+from passes.sharding import REPLICATED, Shard
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import widened
 from transpiler.cluster import session
@@ -72,7 +72,7 @@ def last_step(main: Any) -> StepReport:
     if own["loss"] is None:
         loss = _of_replicas([widened(each[program.loss or ""]).item() for each in fetched], runner)
     else:
-        loss = sum(ranks[rank]["loss"] for rank in pipeline.mesh.ranks(tensor=[0]))
+        loss = sum(ranks[rank]["loss"] for rank in pipeline.mesh.ranks(tensor=[0], context=[0]))
     same_update = _sharing_update(runner, here)
 
     @functools.cache
@@ -138,6 +138,8 @@ def _squared_gradients(runner: Runner, pipeline: Pipeline) -> float:
         if program.is_distributed(name):
             copies.remove("data")
         is_first = all(getattr(here.at, axis) == getattr(first, axis) for axis in copies)
+        shard = program.sharding_of(gradient).data  # of which each group of replicas has a copy
+        is_first &= not isinstance(shard, Shard) or here.at.data < shard.parts
         return is_first and program.holders[name][0] == here.at.pipeline
 
     return sum(

@@ -8,7 +8,7 @@ import hashlib
 import re
 import warnings
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     fetched: Names = frozenset()  # for training, it need only have metrics
     trains: bool = True
     splits_rows: bool = True
+    splits_tokens: bool = True
 
 
 class Pipeline:
@@ -48,7 +49,9 @@ class Pipeline:
         self.main, self.imported, self.compiled = main, imported, compiled
         self.program, self.settings = compiled.program, compiled.plan.settings
         self.mesh, self.op_count = compiled.plan.layout.mesh, main.global_block().num_ops()
-        self.here = RankState(self.program, self.mesh, session.current().membership.rank)
+        self.here = RankState(
+            self.program, self.mesh, self.settings, session.current().membership.rank
+        )
         self.evaluation: Any = None  # made by for_test
         self.layer: Any = None  # a trainer's, and the name of the weight under each of its keys
         self.keys: dict[str, str] = {}
@@ -58,6 +61,12 @@ class Pipeline:
         self._variants: dict[Variant, Compiled] = {}
         self._variants[Variant(compiled.batch_inputs)] = compiled
         Pipeline.alive.add(self)
+
+    @property
+    def with_weights(self) -> Sequence[int]:
+        """The ranks that have all the weights between them, and so evaluate together."""
+        is_spread = self.compiled.plan.replicas_share_weights
+        return self.here.world if is_spread else self.here.own_replica
 
     def attach(self, target: Any) -> None:
         """Makes a program or a trainer stand for this pipeline."""
@@ -120,6 +129,7 @@ class Pipeline:
     def variant(self, key: Variant) -> Compiled:
         if key not in self._variants:
             plan, inputs, wanted = self.compiled.plan, key.batch_inputs, sorted(key.fetched)
+            plan = plan if key.splits_tokens else plan.with_all_tokens()
             if key.trains:
                 self._variants[key] = compile_training(plan, inputs, None, wanted, key.splits_rows)
             else:

@@ -63,16 +63,26 @@ class Region:
 
 
 def joined(
-    parts: Mapping[int, np.ndarray], sharding: Sharding, mesh: Mesh, declared: Sequence[int]
+    parts: Mapping[int, np.ndarray],
+    sharding: Sharding,
+    mesh: Mesh,
+    declared: Sequence[int],
+    lengths: Mapping[str, int] | None = None,
 ) -> np.ndarray:
     """The whole array, from the ranks' parts of it. Those give the sizes that are not declared."""
-    first, shards = next(iter(parts.values())), {each.dim: each for _, each in sharding.shards()}
-    if not shards:
+    rank, first = next(iter(parts.items()))
+    if not sharding.is_sharded:
         return first
-    shape = list(first.shape)
-    for dim, shard in shards.items():
-        shape[dim] = declared[dim] if declared[dim] >= 0 else shape[dim] * shard.parts
-    regions = (Region.held(sharding, mesh.coordinates(rank), shape) for rank in parts)
+    shape, at = list(first.shape), mesh.coordinates(rank)
+    for axis, shard in reversed([*sharding.at(at, lengths).shards()]):
+        if shard.length:
+            shape[shard.dim] //= shard.local_size(getattr(at, axis), shard.period)
+            shape[shard.dim] *= shard.period
+        else:
+            size = declared[shard.dim]
+            shape[shard.dim] = size if size >= 0 else shape[shard.dim] * shard.parts
+    ranges = (sharding.ranges(mesh.coordinates(rank), shape, lengths) for rank in parts)
+    regions = (Region(tuple(sorted(each.items()))) for each in ranges)
     return Region().assembled(zip(regions, parts.values()), shape, first.dtype)
 
 

@@ -108,9 +108,19 @@ def _cut_by_rows(host: Host, dim: int, shape: tuple[int, ...]) -> Cut:
 
 def _placement_of(host: Host, name: str) -> tuple[Shard | Rows, int]:
     axis = axis_of(host.op) or ""
-    placement = host.shardings[name].on(axis)
-    assert isinstance(placement, Shard | Rows)
-    return placement, getattr(host.at, axis)
+    sharding, index = host.shardings[name], getattr(host.at, axis)
+    placement = sharding.on(axis)
+    if isinstance(placement, Rows):
+        return placement, index
+    assert isinstance(placement, Shard)
+    shard = sharding.at(host.at, host.context.lengths).on(axis) if placement.length else placement
+    assert isinstance(shard, Shard)
+    return shard, index % shard.parts
+
+
+def _is_of_tokens(host: Host, name: str) -> bool:
+    placement, _ = _placement_of(host, name)
+    return isinstance(placement, Shard) and bool(placement.length)
 
 
 def _cut_of_whole(host: Host, shape: Sequence[int], part_name: str) -> Cut:
@@ -126,6 +136,10 @@ def _cut_of_part(host: Host, part: Tensor, part_name: str, whole_name: str) -> C
     if isinstance(placement, Rows):
         rows = host.context.replica_rows
         shape[placement.dim] = own // rows[index] * sum(rows)
+    elif placement.length:
+        shape[placement.dim] = (
+            own // placement.local_size(index, placement.period) * placement.period
+        )
     else:
         shape[placement.dim] = declared if declared >= 0 else own * placement.parts
     return _cut_of_whole(host, shape, part_name)
@@ -142,6 +156,18 @@ def cut_rows(host: Host, x: Tensor) -> list[Tensor]:
 
 
 @HOST_OPS.add
+def reshard(host: Host, x: Tensor, *, axis: str, partial: bool, tokens: bool) -> list[Tensor]:
+    place = host.device.place
+    if not partial:
+        (cut,) = _cuts_of(host, [x := memory.on_place(x, place)])
+        own = cut.own_part(cut.by_rank(x, place), place)
+        return [memory.copy_of(own)]  # a view would keep all tokens
+    cut = _cut_of_part(host, x, *host.op.inputs, *host.op.outputs)
+    cut.put(padded := memory.zeros((memory.signature(x)[0], cut.shape), place), x)
+    return [cut.whole(padded, place)]
+
+
+@HOST_OPS.add
 def view_shards(host: Host, *wholes: Tensor, axis: str) -> list[Tensor]:
     cuts = _cuts_of(host, wholes)
     place = host.device.place
@@ -155,7 +181,11 @@ def reduce_scatter(host: Host, *wholes: Tensor, ring_id: int, wire_dtype: str) -
     sent = [Parts(cut.by_rank(whole, place), cut.counts) for cut, whole in zip(cuts, wholes)]
     host.await_kernels()
     host.groups[ring_id].reduce_scatter(sent, host.context.task, wire_dtype)
-    return [cut.own_part(each.tensor, place) for cut, each in zip(cuts, sent)]
+    parts = [cut.own_part(each.tensor, place) for cut, each in zip(cuts, sent)]
+    if not _is_of_tokens(host, host.op.outputs[0]):
+        return parts
+    host.groups[ring_id].wait(host.context.task)
+    return [memory.copy_of(each) for each in parts]  # which may be kept for the backward pass
 
 
 @HOST_OPS.add

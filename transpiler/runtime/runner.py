@@ -71,6 +71,7 @@ class Runner:
         is_shared_out = compiled.plan.gradient_replicas > 1 and not compiled.phases.tail.moved
         names = [self.program.loss, self.program.scaling.factor] if is_shared_out else []
         self._objective = frozenset(filter(None, names))
+        self.lengths: dict[str, int] = {}  # of the latest step's rows of tokens
         self.record: StepRecord | None = None
         self.flops: dict[Hashable, Counter[str]] = {}  # by the shapes of a replica's inputs
         self._losses: list[dict[str, tensors.Tensor]] = []
@@ -83,6 +84,9 @@ class Runner:
         """Returns those of the wanted values that this rank computes or holds."""
         sources = {name: self._source_of(name) for name in wanted}
         keep = frozenset(filter(None, sources.values())) | self._objective
+        fed, alike = step.batch.lengths, self.compiled.plan.tokens.lengths.items()
+        self.lengths = {name: fed[each] for name, names in alike for each in names if each in fed}
+        self.interpreter.host.context.lengths = self.lengths
         given = Given(self.compiled, step.arrays, step.batch, self.device.place)
         if self.device.name != "cpu":
             given.upload(self._read)

@@ -7,26 +7,30 @@ import numpy as np
 
 from passes.errors import CheckpointError, TranspileError
 from passes.ir import Program, Type
-from passes.mesh import Mesh
+from passes.mesh import WITHIN_REPLICA, Mesh
+from passes.settings import Settings
 from passes.sharding import Sharding
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.executor import Scope
+from transpiler.bindings.gloo import HOST
 from transpiler.cluster import session
 from transpiler.devices import accelerator
 from transpiler.runtime import freshness
+from transpiler.runtime.offload import Offload
 from transpiler.runtime.regions import joined
 from transpiler.runtime.runner import Runner
 
 
 class RankState:
-    def __init__(self, program: Program, mesh: Mesh, rank: int) -> None:
+    def __init__(self, program: Program, mesh: Mesh, settings: Settings, rank: int) -> None:
         self.rank, self.at, self._program = rank, mesh.coordinates(rank), program
         self._mesh, self.world = mesh, mesh.ranks()
         self.replicas = [mesh.ranks(data=[replica]) for replica in range(mesh.data)]
         self.own_replica = self.replicas[self.at.data]
-        self.tensor_ring = mesh.along(rank, "tensor")
+        self.leader = mesh.along(rank, *WITHIN_REPLICA)[0]  # of the ranks that run its stages
         self.types = program.types_on(self.at)  # of what this rank has
+        self.offload = Offload.of(program, settings)
         self.scope: Scope | None = None  # where the startup program ran
         self.steps = self.evaluations = 0  # taken so far
         self.was_fed = False  # for training
@@ -48,12 +52,19 @@ class RankState:
     def holds_whole(self, name: str) -> bool:
         return self.holds(name) and not self._program.sharding_of(name).is_sharded
 
-    def gathered(self, part: np.ndarray, sharding: Sharding, type: Type, task: str) -> np.ndarray:
+    def gathered(
+        self,
+        part: np.ndarray,
+        sharding: Sharding,
+        type: Type,
+        task: str,
+        lengths: Mapping[str, int] | None = None,
+    ) -> np.ndarray:
         """The whole array, on the host. All the ranks that have parts of it call this."""
         ranks = self._mesh.along(self.rank, *(axis for axis, _ in sharding.shards()))
         found = session.current().channels.gather_arrays(ranks, "their parts", {"": part}, task)
         parts = {rank: arrays[""] for rank, arrays in zip(ranks, found)}
-        return joined(parts, sharding, self._mesh, type.shape)
+        return joined(parts, sharding, self._mesh, type.shape, lengths)
 
     def tear(self) -> None:
         self.is_torn = True
@@ -119,11 +130,12 @@ class RankState:
 
         The arrays of those that are `filled` are their own `memory`, and need no copy.
         """
-        scope, place = self.started_scope("loading weights"), accelerator().place
+        scope = self.started_scope("loading weights")
         was_torn, self.is_torn = self.is_torn, True
         self.loaded.update(arrays)
         freshness.mark_fresh(scope, arrays)
         for name, array in arrays.items():
             if array.size and name not in filled:
+                place = HOST if name in self.offload.names else accelerator().place
                 scope.var(name).get_tensor().set(np.asarray(array, order="C"), place)
         self.is_torn = was_torn

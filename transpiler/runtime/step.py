@@ -71,15 +71,15 @@ def run_step(
     """
     here, guess = pipeline.here, pipeline.compiled.batch_inputs
     trains, placeholders = evaluated is None, pipeline.imported.placeholders
-    replicas = here.replicas if trains else [here.own_replica]
-    ranks = here.world if trains else here.own_replica
+    ranks = here.world if trains else pipeline.with_weights
     what = "a training step" if trains else "an evaluation's inputs"
     schedulers = pipeline.imported.schedulers if trains else {}
     rates = {name: float(scheduler()) for name, scheduler in schedulers.items()}
     micro_batches = pipeline.settings.accumulate_steps
 
     def check_programs(hellos: list[handshake.Hello]) -> None:
-        handshake.check_same_program(ranks, [hello["program"] for hello in hellos])
+        own = here.world if trains else here.own_replica
+        handshake.check_same_program(own, [hellos[ranks.index(rank)]["program"] for rank in own])
 
     task = f"the opening of {what}"
     with all_gather(what, ranks, task, "Rank {}: ", check_programs, interruptible=True) as hellos:
@@ -92,6 +92,7 @@ def run_step(
         wanted = fetches()
         expected = pipeline.variant(Variant(guess, evaluated or frozenset(), trains))
         hellos.own["fetches"] = wanted
+        hellos.own["gathers"] = None if trains else handshake.gathers_in(expected)
         freshness.check_not_stale(here.scope, here.held, expected.program)
         needed = expected.feeds_by_rank[here.at.pipeline]
         arrays = read_feed(feed, expected.program, needed, micro_batches)
@@ -100,19 +101,25 @@ def run_step(
     if all(hello["blank"] for hello in hellos.all):
         raise freshness.blank_weights(placeholders)
     by_rank = dict(zip(ranks, hellos.all))
+    if not trains and len(ranks) > len(here.own_replica):
+        handshake.check_lockstep(by_rank, here.replicas, pipeline.program, micro_batches, guess)
+        by_rank = {rank: by_rank[rank] for rank in here.own_replica}
+    replicas, told = here.replicas if trains else [here.own_replica], list(by_rank.values())
     batch = handshake.agree(by_rank, replicas, here.rank, pipeline.program, micro_batches, guess)
     # The feed settles which inputs have rows. A wrong guess means compiling again.
     inputs = (guess - batch.whole) | batch.split
-    fetched = frozenset(name for hello in hellos.all for name in hello["fetches"])
+    fetched = frozenset(name for hello in told for name in hello["fetches"])
     if trains and not here.was_fed:
         here.was_fed, types = True, [pipeline.program.types[name] for name in batch.split]
         warn_if_one_micro_batch(batch.rows, types, pipeline.settings)
     if trains:
         usual = pipeline.variant(Variant(inputs))
-        metrics = frozenset(filter(usual.phases.is_metric, fetched))
+        metrics = frozenset(filter(usual.phases.is_metric, fetched)) | (fetched & usual.logits)
         variant = Variant(inputs, metrics, splits_rows=batch.is_regular or not usual.splits_rows)
     else:
         variant = Variant(inputs, fetched, trains=False)
+    splits_tokens = handshake.splits_tokens(by_rank, replicas, pipeline.compiled.plan.tokens)
+    variant = variant._replace(splits_tokens=splits_tokens)
     runner = _runner(pipeline, variant, ranks)
     handshake.check_same_inputs(by_rank, runner.compiled.phases.shared_feeds())
     if trains:
@@ -128,13 +135,12 @@ def run_step(
             tensors.store(here.scope, name, tensors.from_array(array, accelerator().place))
         # Negative step numbers keep an evaluation's draws apart from those of training.
         number = here.steps if trains else -here.evaluations
-        seeds = hellos.all[0]["seed"], by_rank[here.tensor_ring[0]]["seed"]
+        seeds = told[0]["seed"], by_rank[here.leader]["seed"]
         step = Step(arrays, batch, number, *seeds, (pipeline.id, variant), eager)
-        asked = {name for hello in hellos.all for name in hello["fetches"]}
-        shardings = {n: each for n in sorted(asked) if (each := runner.sharding_of(n)).is_sharded}
+        shardings = {n: each for n in sorted(fetched) if (each := runner.sharding_of(n)).is_sharded}
         loss = [runner.program.loss] if trains and runner.program.loss else []
         found = runner.run(step, [*wanted, *shardings, *loss])
-        found |= _gathered(found, shardings, pipeline)
+        found |= _gathered(found, shardings, pipeline, runner.lengths)
         if batch.has_empty_replica:
             found = borrow_means(found, runner.compiled, here.rank, batch.rows)
     if trains:
@@ -150,12 +156,15 @@ def run_step(
 
 
 def _gathered(
-    found: Mapping[str, np.ndarray], shardings: Mapping[str, Sharding], pipeline: Pipeline
+    found: Mapping[str, np.ndarray],
+    shardings: Mapping[str, Sharding],
+    pipeline: Pipeline,
+    lengths: Mapping[str, int],
 ) -> dict[str, np.ndarray]:
     """The whole arrays of the values of which this rank has found a part."""
     return {
         name: pipeline.here.gathered(
-            found[name], sharding, pipeline.program.types[name], "fetching"
+            found[name], sharding, pipeline.program.types[name], "fetching", lengths
         )
         for name, sharding in shardings.items()
         if name in found
@@ -170,7 +179,7 @@ def _runner(pipeline: Pipeline, key: Variant, ranks: Sequence[int]) -> Runner:
             unpipelined.note(pipeline, compiled)  # the feed has shown other inputs to have rows
         groups, test_mode = open_rings(compiled, ranks), not key.trains
         lowering = Lowering.of(compiled.program, pipeline.imported, here.at, test_mode)
-        backend = Backend(lowering, here.scope, groups, accelerator())
+        backend = Backend(lowering, here.scope, groups, accelerator(), here.offload)
         here.runners[key] = Runner(compiled, here.at, backend)
     return here.runners[key]
 

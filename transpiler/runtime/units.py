@@ -7,7 +7,7 @@ from itertools import groupby
 
 from passes.ir import Op
 from passes.ops.eager import EAGER
-from passes.ops.inserted import ON_HOST, SYNCS
+from passes.ops.inserted import SYNCS, is_on_host
 from passes.sections import SectionKey
 
 
@@ -23,7 +23,7 @@ class Unit:
 
 def units_of(ops: Iterable[Op]) -> list[Unit]:
     units = []
-    for host, run in groupby(ops, lambda op: op.type in ON_HOST or op.type in EAGER):
+    for host, run in groupby(ops, lambda op: is_on_host(op) or op.type in EAGER):
         together = tuple(run)
         parts = [(op,) for op in together] if host else [together]
         units += [_unit(part, host) for part in parts]

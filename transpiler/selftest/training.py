@@ -86,7 +86,10 @@ def checks(size: int) -> Iterator[tuple[str, Check, float]]:
         yield "stages, zero bubble", partial(train, size, schedule_mode="ZBH1"), _IN_32_BITS
         yield "replicas", partial(train, 1), _IN_32_BITS
         yield "replicas, sharded", partial(train, 1, sharding=True), _IN_32_BITS
+        lean = {"sharding": True, "sharding_configs": {"stage": 3, "offload": True}}
+        yield "replicas, stage 3 and offload", partial(train, 1, **lean), _IN_32_BITS
     if not size % 2:
+        yield "context ranks", partial(train, 1, context_degree=2), _IN_32_BITS
         yield "tensor ranks", partial(train, 1, tensor_degree=2), _IN_32_BITS
     stages, parts = (2, 2) if not size % 4 else (size, 1)
     together = partial(train, stages, tensor_degree=parts, sharding=True, recompute=True)

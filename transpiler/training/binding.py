@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from transpiler.bindings import eager_memory, tensors
 from transpiler.bindings.executor import Scope
+from transpiler.bindings.gloo import HOST
 from transpiler.bindings.tensors import Tensor
 from transpiler.checkpoint.holdings import LocalTensor
 from transpiler.devices import accelerator
@@ -26,11 +27,12 @@ class Binding:
 
     _latest: ClassVar[weakref.ref[Binding] | None] = None
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, offloaded: Collection[str]) -> None:
         if before := Binding._latest and Binding._latest():
             before.empty()
         Binding._latest = weakref.ref(self)
         self._scope = scope  # which owns the slots
+        self._offloaded = offloaded
         self._slots: dict[str, _Slot] = {}
         self._addresses: dict[str, int] = {}  # of those that are the Shares' own memory
         self._copies: list[_Slot] = []
@@ -39,12 +41,17 @@ class Binding:
     def add(self, share: Share, part: LocalTensor) -> None:
         slot = _Slot(share, part.region, self._scope.var(part.name).get_tensor())
         self._slots[part.name] = slot
-        is_plain = share.region != WHOLE or eager_memory.is_plain(share.tensor, accelerator().place)
-        if share.region == part.region and is_plain:
+        if share.region == part.region and self.can_work_in(share, [part]):
             slot.dense._share_data_nocheck_with(share.dense)
             self._addresses[part.name] = _address(slot.dense)
         else:
             self._copies.append(slot)
+
+    def can_work_in(self, share: Share, parts: Collection[LocalTensor]) -> bool:
+        """Whether a step can use the tensor's own memory."""
+        is_offloaded = any(part.name in self._offloaded for part in parts)
+        places = [accelerator().place, *([HOST] if is_offloaded else [])]
+        return share.region != WHOLE or any(eager_memory.is_plain(share.tensor, x) for x in places)
 
     def copy_constants(self) -> None:
         """Those in whose memory the executor cannot work. The script may have changed them."""

@@ -163,7 +163,7 @@ def _whole_gradients(own: Mapping[str, tensors.Tensor], pipeline: Pipeline) -> d
         array, sharding = tensors.to_array(dense), program.sharding_of(name)
         if sharding.is_sharded:
             array = here.gathered(array, sharding, program.types[name], _TASK)
-        if here.at.tensor == 0:
+        if here.rank == here.leader:
             arrays[name] = array
     found = session.current().channels.gather_arrays(here.own_replica, "gradients", arrays, _TASK)
     place = accelerator().place

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from passes.analysis.dataflow import forward_ops, needed_for
-from passes.analysis.sharding.search import find_splits
 from passes.compile import compile_job, compile_training
 from passes.errors import FeedError, TranspileError
 from passes.ir import BACKWARD, Program
@@ -67,9 +66,7 @@ def further(programs: LayerPrograms, call: TrainerCall, trace: Trace, first: Pip
     stages = plan.layout.stages
     placed = PlaceStages(stages)(cut_like(imported.graph, plan.placed, stages))
     placed = _with_idle_at_home(placed, imported.idle, programs.stages)
-    tensors = find_splits(placed, plan.tensors.parts, first.program.shards_on("tensor"))
-    plan = replace(plan, placed=placed, settings=imported.settings, tensors=tensors)
-    compiled = compile_training(plan)
+    compiled = compile_training(plan.for_graph(placed, imported.settings))
     warn_of_doubts(compiled)
     pipeline = Pipeline(trace.main, imported, compiled)
     unpipelined.note(first, compiled)

@@ -43,6 +43,7 @@ class Use:
         }
         written = {name for op in program.ops for name in op.overwrites if name in program.state}
         self.changed = written & program.given
+        self.offloaded = pipeline.here.offload.names
         self.written = [name for name in written if pipeline.here.holds(name)]
         self.read = used & program.given
 
@@ -291,12 +292,14 @@ class LayerScope:
                 self._gather()
 
     def _bind(self, use: Use) -> Binding:
-        binding = self._binding = Binding(self._scope)
+        binding = self._binding = Binding(self._scope, use.offloaded)
         rank, shares = self._here.rank, self.shares()
         for key, placement in use.state.items():
             if share := shares.get(key):
                 if not self._is_constant(key, share):
                     self._place(key, share, placement)
+                    if not binding.can_work_in(share, placement.parts):
+                        share.hold_array(WHOLE, share.read())
                 for part in placement.parts_on(rank):
                     binding.add(share, part)
         freshness.mark_fresh(self._scope, use.state)
@@ -315,8 +318,6 @@ class LayerScope:
                 "parallelize a new optimizer."
             )
         transfers.move(key, share, placement, self._here)
-        if share.region == WHOLE and not eager_memory.is_plain(share.tensor, accelerator().place):
-            share.hold_array(WHOLE, share.read())
 
     def _initialise(self, pipeline: Pipeline, use: Use) -> None:
         """Makes the state that is new with this pipeline, such as a thawed weight's moments."""
@@ -368,7 +369,7 @@ class LayerScope:
                     here.write(masters_of({key: here.read(key)}, state, here.rank))
 
     def _gather(self) -> None:
-        Binding(self._scope)  # so that the scope lets go of the parts
+        Binding(self._scope, ())  # so that the scope lets go of the parts
         self._checksums = {}
         for key, share in self.shares().items():
             if key in self._weights.tensors:

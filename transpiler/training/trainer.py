@@ -12,6 +12,7 @@ from passes.ir import Type
 from transpiler.bindings import eager
 from transpiler.bindings.precision import without_auto_cast
 from transpiler.cluster import interrupts, session
+from transpiler.cluster.all_gather import in_lockstep
 from transpiler.runtime import step
 from transpiler.runtime.evaluation import for_test
 from transpiler.runtime.pipeline import Pipeline
@@ -96,9 +97,8 @@ class Trainer:
         self, call: str, layer: Any, by_replica: bool, expected: Mapping[str, Type]
     ) -> AbstractContextManager[Pipeline]:
         """For `checkpoint.borrowing`."""
-        here = self._first.here
         self._programs.weights.take_in(layer)
-        ranks = here.own_replica if by_replica else here.world
+        ranks = self._first.with_weights if by_replica else self._first.here.world
         return self._scope.at_home(call, ranks, expected, saves=call.endswith("_checkpoint"))
 
     @contextlib.contextmanager
@@ -135,10 +135,12 @@ class Trainer:
         return fetched
 
     def _forward(self, call: TrainerCall, batch: Any) -> Any:
-        ranks = self._first.here.own_replica
-        for traced, pipeline, feed, regions in self._attempts(call, batch, [ranks]):
-            lent = self._scope.lent_to(pipeline, f"trainer.{call}", ranks)
-            with lent, _attempt(regions), eager.static_mode():
+        name, ranks, own = f"trainer.{call}", self._first.with_weights, self._first.here.own_replica
+        attempts = self._attempts(call, batch, [own])
+        for traced, pipeline, feed, regions in (
+            attempts if ranks == own else in_lockstep(attempts, name)
+        ):
+            with self._scope.lent_to(pipeline, name, ranks), _attempt(regions), eager.static_mode():
                 arrays = for_test(pipeline.main)._run(feed, traced.fetches, regions)
                 result = nests.with_values(traced.trace.result, arrays)
         return result

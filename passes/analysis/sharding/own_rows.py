@@ -9,6 +9,7 @@ from passes.analysis.sharding.gradients import Gradients
 from passes.analysis.sharding.propagation import Strategy, changes
 from passes.analysis.sizes import Extent, has_rows, over, product
 from passes.ir import FORWARD, OPAQUE, Op, Trait
+from passes.mesh import WITHIN_REPLICA
 from passes.ops import structures as s
 from passes.ops.dims import Dims, Types
 from passes.ops.inserted import axis_of
@@ -202,7 +203,7 @@ def following(op: Op, position: int, rows: Rows, types: Types) -> Strategy | Non
     if op.type == "own_rows":
         is_joined = len(op.inputs) == 2 and op.attrs == {"axis": rows.dim, "blocks": 1}
         return Strategy((rows, rows), (REPLICATED,)) if is_joined else None
-    if op.type in ("keep_own_rows", "join_batch") or axis_of(op) == "tensor":
+    if op.type in ("keep_own_rows", "join_batch") or axis_of(op) in WITHIN_REPLICA:
         return Strategy.all(op, rows)
     dims = dims_of(op, types)
     is_plain = (

@@ -5,10 +5,12 @@ from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from passes.analysis.sharding.heads import head_placements
 from passes.analysis.sizes import Extent, as_declared, as_size, over, product
 from passes.ir import FORWARD, Op, Program, Trait, Type
 from passes.ops import structures as s
 from passes.ops.dims import Dims
+from passes.ops.inserted import HEADS
 from passes.ops.registry import dims_of, rule_of
 from passes.sharding import PARTIAL, REPLICATED, Placement, Shard
 
@@ -54,6 +56,9 @@ class Propagation:
 
     def around(self, op: Op, position: int, shard: Shard) -> Strategy | None:
         """None if the op cannot work on the parts of that value."""
+        if op.key is None and op.type in HEADS:
+            found = head_placements(op, position, shard, self.types)
+            return found and Strategy(*found)
         dims, names = self.dims(op), op.inputs + op.outputs
         if dims is None or not self.fits(names[position], shard):
             return None
@@ -62,6 +67,8 @@ class Propagation:
         if isinstance(dims.structure, s.Reshape):
             return self._reshaped(op, dims.structure, position, shard)
         label = (dims.inputs + dims.outputs)[position][shard.dim]
+        if shard.length and not self._keeps_tokens(op, dims, label):
+            return None
         if label is None and rule_of(op.type).halves and len(op.inputs) == 1:
             return self._by_halves(op, shard)
         if label is None or not isinstance(dims.structure, _FOLLOWED):
@@ -93,8 +100,10 @@ class Propagation:
 
     def fits(self, name: str, shard: Shard) -> bool:
         shape = self.shape(name)
-        if shard.dim >= len(shape) or min(shard.segments) < shard.parts:
+        if shard.dim >= len(shape) or 0 <= min(shard.segments) < shard.parts:
             return False
+        if shard.length:
+            return shape[shard.dim] == -1 or self._has_whole_rows(shape[shard.dim], shard)
         if shape[shard.dim] == -1:  # a gradient, or a copy: what it was made from was checked
             return shard.is_even
         size = as_size(shape[shard.dim])
@@ -102,6 +111,26 @@ class Propagation:
             return False
         periods = size.coefficient / shard.period
         return periods > 0 and periods.denominator == 1 and all(n > 0 for _, n in size.powers)
+
+    def _has_whole_rows(self, size: Extent, tokens: Shard) -> bool:
+        length: Extent = tokens.period
+        if tokens.period < 0:
+            feed, _, dim = (tokens.length or "").rpartition(":")
+            length = self._extents[feed][int(dim)]
+        runs = as_size(over(size, length))
+        is_whole = runs.coefficient > 0 and runs.coefficient.denominator == 1
+        return is_whole and all(power > 0 for _, power in runs.powers)
+
+    def _keeps_tokens(self, op: Op, dims: Dims, label: str | None) -> bool:
+        """Whether each token's result comes from that token alone, wherever it stands."""
+        if label is None or label in dims.needed or changes(dims, label):
+            return False
+        if Trait.MAY_BE_EMPTY in op.traits or any(each.label == label for each in dims.indexes):
+            return False
+        if isinstance(dims.structure, s.Tile):
+            ends = zip((op.inputs[0], op.outputs[0]), (dims.inputs[0], dims.outputs[0]))
+            return len({label in own and self.shape(x)[own.index(label)] for x, own in ends}) == 1
+        return label in dims.summed or any(label in labels for labels in dims.outputs)
 
     def _by_label(
         self, op: Op, dims: Dims, label: str, position: int, shard: Shard
@@ -118,7 +147,9 @@ class Propagation:
             if own == 1 and len(placements) < len(op.inputs):
                 placements.append(REPLICATED)
                 continue
-            if own != size and rule.grouped and isinstance(own, int) and size == shard.period:
+            own = size if shard.length and -1 in (own, size) else own  # as of a gradient
+            is_of_heads = rule.grouped and size == shard.period and not shard.length
+            if own != size and is_of_heads and isinstance(own, int):
                 found = Shard(axis, (own,), shard.parts)
                 if not (found.is_even and shard.is_even and len(shard.segments) == 1):
                     return None
@@ -225,6 +256,8 @@ def _scaled(shard: Shard, factor: Fraction, axis: int) -> Shard | None:
     """The same cuts, counted in other units."""
     if factor == 1:
         return shard.on_dim(axis)
+    if shard.length:
+        return None
     segments = [segment * factor for segment in shard.segments]
     divide = shard.is_even and all(each > 0 and each % shard.parts == 0 for each in segments)
     return Shard(axis, tuple(map(int, segments)), shard.parts) if divide else None

@@ -22,7 +22,7 @@ from passes.analysis.shapes import infer_shapes
 from passes.analysis.sharding.gradients import Gradients
 from passes.analysis.sharding.propagation import Propagation, Strategy
 from passes.analysis.sizes import Extent
-from passes.ir import OPAQUE, Op, Program
+from passes.ir import OPAQUE, Op, Program, Type
 from passes.ops import structures as s
 from passes.ops.registry import rule_of
 from passes.sharding import REPLICATED, Placement, Shard
@@ -51,6 +51,12 @@ class SliceConstraint(NamedTuple):
 def find_splits(graph: Program, parts: int, held: Mapping[str, Shard] | None = None) -> TensorPlan:
     """With `held`, the parameters are split so already, and the others are whole."""
     return _Search(graph, parts, held).run() if parts > 1 else TensorPlan()
+
+
+def has_tensor_array(ops: Sequence[Op], types: Mapping[str, Type]) -> Op | None:
+    """The first op that makes one which another reads."""
+    read = {name for op in ops for name in op.inputs if types[name].dtype == OPAQUE}
+    return next((op for op in ops if not read.isdisjoint(op.outputs)), None)
 
 
 class _Search:
@@ -83,8 +89,7 @@ class _Search:
         self.dropped: dict[int | None, str] = {}  # the ops that may not start a region, and why
 
     def run(self) -> TensorPlan:
-        read = {name for op in self.ops for name in op.inputs}
-        if array := next((op for op in self.ops if self._is_array(op, read)), None):
+        if array := has_tensor_array(self.ops, self.types):
             reason = f"the tensor array at {array.origin} could not last across a collective"
             held = {n: shard for n, shard in (self.held or {}).items() if n in self.graph.state}
             return TensorPlan(self.parts, held, {}, self.extents, self._reasons(held, reason))
@@ -94,9 +99,6 @@ class _Search:
             self._sweep()
         reasons = self._reasons(self.shards)
         return TensorPlan(self.parts, self.shards, self.strategies, self.extents, reasons)
-
-    def _is_array(self, op: Op, read: set[str]) -> bool:
-        return any(name in read and self.types[name].dtype == OPAQUE for name in op.outputs)
 
     def _weight_of(self, op: Op) -> int | None:
         """The operand that is the table of a lookup, or the weight of a product."""

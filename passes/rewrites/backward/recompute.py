@@ -17,8 +17,9 @@ SUFFIX = "@AGAIN"
 class Recompute:
     """Runs forward ops again in the backward section, just before their results are needed.
 
-    With `everything`, a stage keeps only its inputs and the checkpoints. Control flow is always
-    run again, because the stack that it leaves for its gradient cannot be kept.
+    With `everything`, a stage keeps only its inputs and the checkpoints. Otherwise it keeps all but
+    the `dropped`. Control flow is always run again, because the stack that it leaves for its
+    gradient cannot be kept.
 
     Before: F: a = f(x)    b = g(a)    BW: a@GRAD = g_grad(a, b@GRAD)
     After:  F: a = f(x)    b = g(a)    BW: a@AGAIN = f(x)    a@GRAD = g_grad(a@AGAIN, b@GRAD)
@@ -27,6 +28,7 @@ class Recompute:
     everything: bool
     checkpoints: Collection[str] = ()
     is_split: bool = False  # over tensor ranks or replicas, which may meet after any op
+    dropped: Collection[str] = ()
 
     def __call__(self, program: Program) -> Program:
         repeatable: dict[str, int] = {}
@@ -68,9 +70,11 @@ class Recompute:
         stateful = (
             op.overwrites and not rule_of(op.type).repeatable
         ) or Trait.SNAPSHOT in op.traits
-        is_the_models = op.key is not None or Trait.CAST in op.traits
+        is_cast = Trait.CAST in op.traits and op.key is None
+        is_the_models = op.key is not None or is_cast
         kept = name in self.checkpoints or not is_the_models or op.section == Section.WHOLE
-        return self.everything and not stateful and not kept and op.type not in EAGER
+        is_chosen = self.everything or (op.inputs[0] if is_cast else name) in self.dropped
+        return is_chosen and not stateful and not kept and op.type not in EAGER
 
     @staticmethod
     def _repeat(

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from passes.ir import Program, Type
-from passes.mesh import TENSOR_RING, RingTable
-from passes.ops.inserted import axis_of
+from passes.mesh import AXIS_RINGS, GROUP_RING, WITHIN_REPLICA, RingTable
+from passes.ops.inserted import axis_of, is_sum
 from passes.rewrites.builder import at
 from passes.rewrites.sharding.redistribute import Redistributor
 from passes.sections import Section
@@ -18,8 +18,9 @@ class _Kind(NamedTuple):
     holders: tuple[int, ...]
     dtype: str
     across_replicas: bool
-    is_scattered: bool  # a replica needs only its part of the sum
-    is_split: bool  # over tensor ranks
+    is_scattered: bool  # a replica needs only its part of the sum, which it has yet to get
+    parts: int  # among replicas
+    whole_on: tuple[str, ...]  # the axes within a replica on which each rank has all of it
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class AllReduce:
     """Lays the accumulators out in flat buckets, and sums each over all copies of its parameters.
 
     A rank starts on its buckets as soon as its own last task is done, while earlier stages drain.
-    Kernels need not round alike, so tensor ranks all take the first one's gradient of a whole
-    parameter.
+    Kernels need not round alike, so the ranks of a stage all take the first one's gradient of a
+    parameter that they hold whole.
 
     Before: reduce: c@SHARD = reshard(c)
     After:  begin:  a, b = zero_bucket()    c = fill_constant(0)
@@ -40,13 +41,22 @@ class AllReduce:
     wire_dtype: str | None = None
 
     def __call__(self, program: Program) -> Program:
-        out, table = Redistributor(program, "data"), RingTable(program.rings)
+        table, shards = RingTable(program.rings), program.shards_on("data")
+        rings = {ring.id for ring in program.rings}
+        out = Redistributor(program, "data", GROUP_RING if GROUP_RING in rings else None)
+        inner = [axis for axis in WITHIN_REPLICA if AXIS_RINGS[axis] in rings]
+        ops = (op for op in program.ops if op.section == Section.REDUCE and is_sum(op))
+        summed = {(op.attrs["ring_id"], name) for op in ops for name in op.inputs}
         gradients, accumulators = set(program.gradients.values()), {}
         for op in program.ops:
             if axis_of(op) == "data" and op.outputs[0] in gradients:
                 accumulators[op.outputs[0]] = op.inputs[0]
             else:
                 out.ops.append(op)
+        cuts = (op for op in out.ops if op.section == Section.REDUCE and axis_of(op) == "context")
+        uncut = {op.outputs[0]: op.inputs[0] for op in cuts}
+        totals = {name: accumulators.get(name, name) for name in gradients}
+        totals = {name: uncut.get(each, each) for name, each in totals.items()}
         groups: dict[_Kind, list[str]] = defaultdict(list)
         for parameter, gradient in program.gradients.items():
             kind = _Kind(
@@ -54,7 +64,13 @@ class AllReduce:
                 program.types[gradient].dtype,
                 self.replicas > 1 and not program.is_distributed(parameter),
                 gradient in accumulators,
-                program.sharding_of(gradient).tensor is not REPLICATED,
+                shards[gradient].parts if gradient in shards else 1,
+                tuple(
+                    axis
+                    for axis in inner
+                    if program.sharding_of(gradient).on(axis) is REPLICATED
+                    and (AXIS_RINGS[axis], totals[gradient]) not in summed
+                ),
             )
             groups[kind].append(gradient)
         # Shared weights come last, since they must wait for the slowest of their ranks.
@@ -62,7 +78,7 @@ class AllReduce:
             for bucket in buckets(groups[kind], out.types, self.bucket_bytes):
                 sources = [accumulators.get(name, name) for name in bucket]
                 for rank in kind.holders:
-                    _clear(rank, sources, out)
+                    _clear(rank, [totals[name] for name in bucket], out)
                     self._sum(rank, sources, bucket, kind, table, out)
         if program.scaling.divisor:
             for parameter, gradient in program.gradients.items():
@@ -89,14 +105,14 @@ class AllReduce:
             out.redistribute(
                 where, sources, {name: out.declared[name] for name in results}, **attrs
             )
-            if (tied := table.joining(kind.holders, across_replicas=False)) is not None:
-                out.ops.append(where.beside("all_reduce", results, *results, ring_id=tied))
-        elif (ring_id := table.joining(kind.holders, kind.across_replicas)) is not None:
+        ring_id = table.joining(kind.holders, kind.across_replicas, kind.parts)
+        if ring_id is not None and kind.parts > 1:
+            out.ops.append(where.beside("all_reduce", results, *results, ring_id=ring_id))
+        elif ring_id is not None:
             out.add_up(where, *results, ring_id=ring_id, **attrs)
-        if not kind.is_split and any(ring.id == TENSOR_RING for ring in table.rings):
-            out.ops.append(
-                where.beside("broadcast", results, *results, ring_id=TENSOR_RING, root=0)
-            )
+        for axis in kind.whole_on:
+            agreeing = {"ring_id": AXIS_RINGS[axis], "root": 0}
+            out.ops.append(where.beside("broadcast", results, *results, **agreeing))
 
 
 def _clear(rank: int, names: list[str], out: Redistributor) -> None:

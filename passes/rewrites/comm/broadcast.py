@@ -3,8 +3,9 @@ from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import downstream, needed_for
 from passes.ir import Op, Program
-from passes.mesh import TENSOR_RING, RingTable
+from passes.mesh import AXIS_RINGS, WITHIN_REPLICA, RingTable
 from passes.rewrites.comm.all_reduce import buckets
+from passes.sharding import REPLICATED
 
 
 @dataclass(frozen=True)
@@ -21,25 +22,27 @@ class Broadcast:
 
     def __call__(self, program: Program) -> Program:
         initialised = program.given.union(*(op.outputs for op in program.startup))
-        groups: dict[tuple[tuple[int, ...], bool], list[str]] = defaultdict(list)
+        groups: dict[tuple[tuple[int, ...], bool, int], list[str]] = defaultdict(list)
+        shards = program.shards_on("data")
         for name, state in program.state.items():
             if state.kind != "optimizer" and name in initialised:
                 across = self.replicas > 1 and not program.is_distributed(name)
-                groups[program.holders[name], across].append(name)
+                parts = shards[name].parts if name in shards else 1
+                groups[program.holders[name], across, parts].append(name)
         startup, from_weights = _split_at_optimizer(program)
         table = RingTable(program.rings)
-        for (holders, across), names in groups.items():
-            ring_id = table.joining(holders, across)
+        for (holders, across, parts), names in groups.items():
+            ring_id = table.joining(holders, across, parts)
             if ring_id is not None:
                 attrs = {"ring_id": ring_id, "root": 0}
                 for bucket in map(tuple, buckets(names, program.types, self.bucket_bytes)):
                     startup += [Op("broadcast", bucket, bucket, attrs, rank=r) for r in holders]
-        for ring in (ring for ring in program.rings if ring.id == TENSOR_RING):
-            (rank,), attrs = ring.pipeline_ranks, {"ring_id": TENSOR_RING, "root": 0}
-            held = (
-                name for (holders, _), names in groups.items() if rank in holders for name in names
-            )
-            whole = [name for name in held if not program.sharding_of(name).is_sharded]
+        for ring in (ring for ring in program.rings if ring.axis in WITHIN_REPLICA):
+            if ring.id != AXIS_RINGS[axis := ring.axis or ""]:
+                continue
+            (rank,), attrs = ring.pipeline_ranks, {"ring_id": ring.id, "root": 0}
+            held = (name for key, names in groups.items() if rank in key[0] for name in names)
+            whole = [name for name in held if program.sharding_of(name).on(axis) is REPLICATED]
             for bucket in map(tuple, buckets(whole, program.types, self.bucket_bytes)):
                 startup.append(Op("broadcast", bucket, bucket, attrs, rank=rank))
         return replace(program, startup=(*startup, *from_weights), rings=tuple(table.rings))

@@ -41,15 +41,20 @@ def _is_large_last_axis_norm(op: Op, program: Program) -> bool:
     complete = len(op.inputs) == 6 and len(op.outputs) == 3 and all(op.outputs)
     last_axis = op.attrs["begin_norm_axis"] == len(x.shape) - 1 and x.shape[-1] > 0
     large = x.shape[-1] >= _WIDE_NORM or x.size >= _LARGE_NORM
-    whole = not any(program.sharding_of(name).is_sharded for name in op.inputs)
+    whole = _has_whole_features(op, program)
     return complete and last_axis and large and whole and is_full_precision(op, program.types)
 
 
 def _is_large_gain(op: Op, program: Program) -> bool:
     complete = len(op.inputs) == 3 and len(op.outputs) == 2 and all(op.outputs)
-    whole = not any(program.sharding_of(name).is_sharded for name in op.inputs)
+    whole = _has_whole_features(op, program)
     is_gain = complete and whole and second_is_vector(op, program.types)
     return is_gain and program.types[op.inputs[1]].size >= _WIDE_NORM
+
+
+def _has_whole_features(op: Op, program: Program) -> bool:
+    shards = (shard for name in op.inputs for _, shard in program.sharding_of(name).shards())
+    return all(shard.length for shard in shards)
 
 
 def _is_large_plain_adam(op: Op, program: Program) -> bool:

@@ -10,6 +10,7 @@ from passes.ir import BACKWARD, Op, Program, Trait, Type
 from passes.rewrites.graph.attention_calls import AttentionCall, attention_calls
 
 _WIDEST_HEAD, _HEAD_MULTIPLE = 256, 8  # of flash attention
+_MOST_KEPT_KEYS = 128  # beyond it, the scores outweigh a layer's other activations
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,9 @@ class _Fuser:
         """Version 3 has no dropout, and no dense mask."""
         dtype = call.attrs.get("flash") or (self._takes_flash(call) and self.settings.dtype)
         if not dtype:
-            return {"grouped": self._group(call) != 1}
+            keys = self._size(call.operands[1], 1)
+            is_short = isinstance(keys, int) and keys <= _MOST_KEPT_KEYS
+            return {"grouped": self._group(call) != 1, "keeps_scores": is_short}
         is_dense = len(call.operands) > 3 and not call.attrs.get("sparse")
         sizes = {self.types[name].shape[-1] for name in call.operands[:3]}
         takes_3 = not (is_dense or call.attrs["dropout"]) and len(sizes) == 1
@@ -171,6 +174,5 @@ class _Fuser:
             return {"SUMS": Type("float32", (rows, heads, queries)), **seed}
         dtype = self.settings.dtype if q.dtype == "float32" else None
         weights = Type(dtype or q.dtype, (rows, heads, queries, k.shape[1]))
-        if attrs["dropout"]:
-            return {"WEIGHTS": weights, "KEPT": Type("uint8", weights.shape)}
-        return {"WEIGHTS": weights}
+        saved = {"WEIGHTS": weights} if attrs["keeps_scores"] else {}
+        return saved | ({"KEPT": Type("uint8", weights.shape)} if attrs["dropout"] else {})

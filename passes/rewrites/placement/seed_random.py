@@ -9,8 +9,8 @@ class SeedRandom:
     """Seeds the generator before each random op, from the step, replica, micro-batch and op.
 
     A draw then does not depend on the schedule or the layout, and recompute repeats it. What has no
-    rows, such as noise in the optimizer, is drawn alike everywhere. Tensor ranks draw alike,
-    unless each draws for its own part.
+    rows, such as noise in the optimizer, is drawn alike everywhere. The ranks of a stage draw
+    alike, unless each draws for its own part.
 
     An op's stream is its place among the graph's random ops, which other traces of a model share.
 
@@ -26,8 +26,8 @@ class SeedRandom:
             # A stack does not outlast a seeding, so its maker and its user share the maker's.
             at = _maker_of_stack(op, ops, program) if op.random else len(ops)
             if op.random and not (at < len(ops) and ops[at].random):
-                is_split = any(program.sharding_of(name).is_sharded for name in op.outputs)
-                apart = {"split": True} if is_split else {}
+                axes = {axis for n in op.outputs for axis, _ in program.sharding_of(n).shards()}
+                apart = {"split": tuple(sorted(axes))} if axes else {}
                 stream = self.streams.get(op.key)
                 ops.insert(
                     at,

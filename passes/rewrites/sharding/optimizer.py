@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from passes.analysis.sharding.propagation import Strategy
 from passes.analysis.sharding.updates import PlainPropagation, UpdatePlan, plan_update
 from passes.ir import Op, Program
+from passes.mesh import ShardGroup
 from passes.rewrites.builder import at
 from passes.rewrites.comm.all_reduce import buckets
 from passes.rewrites.sharding.propagate import Propagator
@@ -25,13 +26,12 @@ class ShardUpdates:
                     w = all_gather_into(w, w@SHARD)
     """
 
-    replicas: int
+    group: ShardGroup
     bucket_bytes: int
 
     def __call__(self, program: Program) -> Program:
-        if self.replicas == 1:
-            return program
-        plan, out = plan_update(program, self.replicas), Redistributor(program, "data")
+        plan = plan_update(program, self.group)
+        out = Redistributor(program, self.group.axis, self.group.ring_id)
         for name, shard in plan.state.items():
             out.declare(name, shard)
         gradients = _take_gradients(plan, out)
@@ -49,7 +49,8 @@ class ShardUpdates:
             for name, names in program.aliases.items()
         }
         updating = {name: gradients.get(each, each) for name, each in program.gradients.items()}
-        return out.finish(startup=startup, gradients=updating, aliases=aliases)
+        rings = self.group.with_rings(program.rings, program.ranks)
+        return out.finish(startup=startup, gradients=updating, aliases=aliases, rings=rings)
 
     def _update_parts(
         self, gradients: dict[str, str], weights: dict[str, str], out: Redistributor

@@ -39,8 +39,9 @@ _SUFFIXES: dict[Placement, str] = {REPLICATED: "WHOLE", PARTIAL: "PARTIAL"}
 class Redistributor(Builder):
     """Knows each value's placement on one axis, and adds the ops that change it."""
 
-    def __init__(self, program: Program, axis: str) -> None:
+    def __init__(self, program: Program, axis: str, ring_id: int | None = None) -> None:
         super().__init__(program)
+        self.ring_id = AXIS_RINGS[axis] if ring_id is None else ring_id
         self.axis, self.shardings = axis, dict(program.shardings)
         recorded = ((name, each.on(axis)) for name, each in program.shardings.items())
         self.declared = {name: each for name, each in recorded if each not in (REPLICATED, OWN)}
@@ -103,7 +104,7 @@ class Redistributor(Builder):
         name. `attrs` may give a ring that reaches further, or a type for the wire.
         """
         found, wanted = self.placement(where, sources[0]), next(iter(results.values()))
-        attrs = {"ring_id": AXIS_RINGS[self.axis], **attrs}
+        attrs = {"ring_id": self.ring_id, **attrs}
         if isinstance(found, Scaled):
             operands = GLOBAL_ROWS, REPLICA_ROWS, *sources
             self.emit(where, "rescale", operands, results, powers=found.powers)
@@ -114,10 +115,10 @@ class Redistributor(Builder):
             )
         elif isinstance(wanted, Rows):
             self.emit(where, "cut_rows", sources, results)
-        elif wanted is PARTIAL:
-            self.emit(where, "reshard", sources, results, axis=self.axis, partial=True)
-        elif found is REPLICATED:
-            self.emit(where, "reshard", sources, results, axis=self.axis)
+        elif wanted is PARTIAL or found is REPLICATED:
+            how = {"partial": wanted is PARTIAL, "tokens": _is_of_tokens(found, wanted)}
+            set_ones = {name: True for name, is_set in how.items() if is_set}
+            self.emit(where, "reshard", sources, results, axis=self.axis, **set_ones)
         elif found is PARTIAL:
             type = "all_reduce" if wanted is REPLICATED else "reduce_scatter"
             self.emit(where, type, sources, results, **attrs)
@@ -157,9 +158,15 @@ class Redistributor(Builder):
         for op, placement in self._copies[name]:
             same_place = (op.stage, op.rank) == (where.stage, where.rank)
             lasts = where.section in _LASTS_FOR.get(op.section, (op.section,))
+            if wanted is REPLICATED and _is_of_tokens(self.declared.get(name)):
+                lasts = where.section == op.section  # or else all tokens would be kept
             if placement == wanted and same_place and lasts:
                 return op.outputs[0]
         return None
+
+
+def _is_of_tokens(*placements: Placement | None) -> bool:
+    return any(isinstance(each, Shard) and each.length for each in placements)
 
 
 def _is_one_step(found: Placement, wanted: Placement) -> bool:

@@ -8,10 +8,12 @@ from passes.analysis.sharding.search import TensorPlan
 from passes.analysis.sharding.updates import per_parameter
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait, Type
 from passes.ops.inserted import softmax_statistics
+from passes.ops.nn import needs_moments
 from passes.ops.registry import rule_of
 from passes.rewrites.builder import at
 from passes.rewrites.sharding.propagate import Propagator
 from passes.rewrites.sharding.redistribute import Redistributor
+from passes.rewrites.sharding.scatters import fuse_scatters
 from passes.sections import Section
 from passes.sharding import PARTIAL, REPLICATED, Placement, Shard
 
@@ -21,7 +23,8 @@ class SplitTensors:
     """Gives each tensor rank its part of the planned values, and adds up their partial sums.
 
     Types and the sizes in attributes stay those of the whole values. Gradients that are partial
-    are added to each other first, so that several products share one allreduce.
+    are added to each other first, so that several products share one allreduce. Where the ops after
+    it take each token by itself, that becomes a reduce-scatter, and an all-gather follows them.
 
     Before: h = matmul(x, a)    y = matmul(h, b)    x@GRAD, a@GRAD = matmul_grad(x, a, h@GRAD)
     After:  h = matmul(x, a)    y = matmul(h, b)    all_reduce(y, ring_id=0)
@@ -32,12 +35,14 @@ class SplitTensors:
     graph: Program
 
     def __call__(self, program: Program) -> Program:
-        return _Splitter(program, self.plan, self.graph).run()
+        return Splitter(program, self.plan, self.graph, "tensor").run()
 
 
-class _Splitter(Propagator):
-    def __init__(self, program: Program, plan: TensorPlan, graph: Program) -> None:
-        out = Redistributor(program, "tensor")
+class Splitter(Propagator):
+    """For an axis whose ranks have the same rows, and whose forward ops have been planned."""
+
+    def __init__(self, program: Program, plan: TensorPlan, graph: Program, axis: str) -> None:
+        out = Redistributor(program, axis)
         for name, shard in _lasting_shards(program, plan).items():
             out.declare(name, shard)
         super().__init__(out, program.ops)
@@ -52,7 +57,7 @@ class _Splitter(Propagator):
         self.rewritten(self.program.ops)
         if self.partly:
             self._add_up_once()
-        return self.out.finish(startup=startup)
+        return fuse_scatters(self.out.finish(startup=startup), self.out.axis)
 
     def visit(self, op: Op) -> None:
         if self._accumulates_whole(op) and self.out.placement(op, op.inputs[1]) is not REPLICATED:
@@ -63,10 +68,21 @@ class _Splitter(Propagator):
 
     def add(self, op: Op, strategy: Strategy) -> None:
         partial = (name for name, each in zip(op.inputs, strategy.inputs) if each is PARTIAL)
-        if self._multiplies_by_weight(op) or not self.summing.isdisjoint(partial):
+        if (
+            op.type == "head_grad"
+            or self._multiplies_by_weight(op)
+            or not self.summing.isdisjoint(partial)
+        ):
             self.summing.update(op.outputs)
-        if rule_of(op.type).vocabulary == 0 and self._is_by_last_dim(op, strategy.inputs[0]):
+        if (
+            rule_of(op.type).vocabulary == 0
+            and op.key is not None
+            and self._is_by_last_dim(op, strategy.inputs[0])
+        ):
             op = self._cross_entropy(op)
+        if op.type == "head_statistics" and strategy.outputs[0] is PARTIAL:  # one for each rank
+            own = self.out.types[op.outputs[0]]
+            self.out.types[op.outputs[0]] = Type(own.dtype, (*own.shape[:-1], self.plan.parts + 1))
         self.out.ops.append(op)
 
     def strategy(self, op: Op, found: list[Placement]) -> Strategy:
@@ -76,9 +92,10 @@ class _Splitter(Propagator):
         if all(each is REPLICATED for each in found):
             return whole
         if _is_gradient_op(op):
-            passing = self.gradients.on_partial_sums(op.key) or whole
-            sums = (x is not REPLICATED for x, to in zip(found, passing.inputs) if to is PARTIAL)
-            return passing if any(sums) else whole
+            passing = self._on_partial_sums(op) or whole
+            sums = [x for x, to in zip(found, passing.inputs) if to is PARTIAL]
+            is_due = any(x is PARTIAL or (isinstance(x, Shard) and not x.length) for x in sums)
+            return passing if is_due else whole
         if shard := self._shard_of_sum(op):
             return Strategy.all(op, shard)
         if _sums_gradients(op) and passes_partial_sums(op, self.program):
@@ -101,10 +118,16 @@ class _Splitter(Propagator):
         if Trait.CAST in op.traits:  # else the narrower of the two would be the one to add up
             return self._stays_partial(op, op.outputs[0])
         if _is_gradient_op(op):
-            passing = self.gradients.on_partial_sums(op.key)
+            passing = self._on_partial_sums(op)
             as_gradient = passing and {to for x, to in zip(op.inputs, passing.inputs) if x == name}
             return as_gradient == {PARTIAL} and name not in self.summing
         return super().takes_partial(op, name) and not self._shard_of_sum(op)
+
+    def _on_partial_sums(self, op: Op) -> Strategy | None:
+        """Replicas may come to share a batch norm's sums, which must be of the whole gradient."""
+        forward = self.gradients.forward.get(op.forward)
+        is_norm = forward and needs_moments(forward, self.out.types)
+        return None if is_norm else self.gradients.on_partial_sums(op.key)
 
     def _add_up_once(self) -> None:
         """All that goes into such an accumulator is made partial, and it is added up at the end."""
@@ -134,7 +157,7 @@ class _Splitter(Propagator):
     def _planned(self, op: Op) -> Strategy | None:
         if op.key is None:
             return None
-        if op.role == FORWARD:
+        if op.key in self.gradients.forward:  # also when it is computed again
             return self.plan.strategies.get(op.key)
         forward = self.plan.strategies.get(op.forward) if op.forward is not None else None
         return forward and self.gradients.strategy(op.key, forward)

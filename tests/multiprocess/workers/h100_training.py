@@ -13,6 +13,8 @@ from tests.support import layers
 from tests.support.simulated_device import decoder, h100
 from tests.support.simulated_device.decoder import Decoder, packed
 from tests.support.simulated_device.following import assert_follows_eager, default_dtype, momentum
+from transpiler.bindings import tensors
+from transpiler.runtime.pipeline import Pipeline
 
 O2 = {"amp": True, "amp_configs": {"use_pure_fp16": True, "use_pure_bf16": True}}
 STAGES, TENSORS = {"cuts": ["blocks.1"]}, {"tensor_degree": 2}
@@ -54,6 +56,30 @@ def no_axis_waits_for_the_device():
     for options in ({"cuts": ["blocks.0.o"]}, TENSORS | {"sharding": True}, {"sharding": True}):
         run = follow(**{"pipeline_degree": None if "cuts" in options else 1} | options)
         assert run.waits[1:] == [{}, {}], (options, run.waits)
+
+
+def sharded_weights_and_split_tokens():
+    stage_3 = {"sharding": True, "sharding_configs": {"stage": 3}}
+    for options in (stage_3, {"context_degree": 2}, TENSORS | stage_3):
+        run = follow(pipeline_degree=1, **options)
+        assert run.waits[1:] == [{}, {}], (options, run.waits)
+
+
+def the_optimizers_state_stays_on_the_host():
+    offload = {"sharding": True, "sharding_configs": {"offload": True}}
+    for ranks in (2, 1):
+        options = {"pipeline_degree": ranks, "fuse_grad_size_in_MB": 0, **offload}
+        trainer, _ = layers.assert_trains_as_eager(layers.Net, optimizer=layers.adamw, **options)
+        here, folder = Pipeline.find(trainer).here, os.environ["SAVE_TO"] + str(ranks)
+        batch = layers.share_of(layers.vectors(0), *transpiler.layout(trainer)[::2])
+        transpiler.save_checkpoint(folder, trainer)
+        losses = [trainer.step(batch) for _ in range(3)]
+        transpiler.load_checkpoint(folder, trainer)
+        held = filter(None, (tensors.find(here.scope, name) for name in here.offload.names))
+        assert all(each._place().is_cpu_place() for each in held)
+        assert [trainer.step(batch) for _ in range(3)] == losses
+        held = [x for name in here.offload.names if (x := tensors.find(here.scope, name))]
+        assert held and all(each._place().is_cpu_place() for each in held)
 
 
 def varying_lengths():

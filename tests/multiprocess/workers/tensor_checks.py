@@ -34,7 +34,7 @@ def trains(make, optimizer=layers.sgd, batch=text, **options):
     here, splits = pipeline.here, pipeline.program.shards_on("tensor")
     own = {name: here.read(name).tobytes().hex() for name in here.held if name not in splits}
     copies = WORLD.all_gather(own)
-    assert all(copies[rank] == own for rank in here.tensor_ring)
+    assert all(copies[rank] == own for rank in pipeline.mesh.along(here.rank, "tensor"))
     return trainer, reference
 
 

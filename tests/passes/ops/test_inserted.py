@@ -2,7 +2,7 @@
 
 import pytest
 
-from passes.ops.inserted import DECLARED, ON_HOST, Implementations, check_types
+from passes.ops.inserted import DECLARED, HEADS, ON_HOST, Implementations, check_types
 from passes.text import parse_program
 from transpiler.lowering.lowering import builders
 from transpiler.runtime.host_ops import HOST_OPS
@@ -20,8 +20,8 @@ def check(line):
 
 
 def test_each_op_is_either_built_or_performed_by_the_host():
-    assert HOST_OPS.keys() == ON_HOST
-    by_tensor_rank = {"reshard", "softmax_statistics", "split_cross_entropy"}
+    assert HOST_OPS.keys() == ON_HOST | {"reshard"}  # of tokens
+    by_tensor_rank = {"reshard", "softmax_statistics", "split_cross_entropy", *HEADS}
     assert builders.BUILDERS.keys() == DECLARED.keys() - ON_HOST - by_tensor_rank
 
 

@@ -39,7 +39,7 @@ def test_a_block_takes_two_allreduces_each_way(name):
     job = language_model(SPELLINGS[name])
     # The embedding and the cross entropy add one each, and the head one backward.
     assert (len(allreduces(job, "F")), len(allreduces(job, "BW"))) == (4, 3)
-    held = job.program.types_on(Axes(0, 0, 1))
+    held = job.program.types_on(Axes(0, 0, 0, 1))
     made = (name for op in job.program.ops for name in op.outputs if name)
     assert not [name for name in made if held[name].shape[-1:] == (19,)]
     matrices = [n for n in job.program.gradients if len(held[n].shape) == 2]
@@ -144,7 +144,7 @@ def other_axis(program, name):
         (
             lambda p: {
                 "ops": tuple(
-                    replace(op, attrs={**op.attrs, "split": False}) if op.type == "seed" else op
+                    replace(op, attrs={**op.attrs, "split": ()}) if op.type == "seed" else op
                     for op in p.ops
                 )
             },

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from passes.ir import BACKWARD, Op, Program, State, Type
-from passes.mesh import FIRST, Mesh
+from passes.mesh import FIRST, Mesh, ShardGroup
 from passes.rewrites.builder import at
 from passes.rewrites.comm.all_reduce import AllReduce
 from passes.rewrites.comm.sync_streams import SyncStreams
@@ -51,7 +51,7 @@ def update_of(program, section="update"):
 
 
 def sharded(program, replicas=2):
-    return AllReduce(replicas, BUCKET)(ShardUpdates(replicas, BUCKET)(program))
+    return AllReduce(replicas, BUCKET)(ShardUpdates(ShardGroup("data", replicas), BUCKET)(program))
 
 
 def test_stage_1_is_a_reduce_scatter_and_an_all_gather():

@@ -18,7 +18,7 @@ from tests.support.checkpointing import (
     scope_of,
 )
 from transpiler import TranspileWarning, load_checkpoint, save_checkpoint
-from transpiler.checkpoint import saving
+from transpiler.checkpoint import writing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some ops mix", "ignore:When training")
 
@@ -77,7 +77,7 @@ def test_a_running_program_rolls_back(tmp_path):
 
 
 def test_state_larger_than_a_file_is_divided(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "FILE_BYTES", 300)
+    monkeypatch.setattr(writing, "FILE_BYTES", 300)
     assert_equal(*interrupted(case(), case(), tmp_path))
     assert len(list(tmp_path.rglob("*.safetensors"))) > 5
 

@@ -83,9 +83,10 @@ def test_old_names_map_to_sharding_and_gradient_merge():
         assert not options(**on("sharding", gradient_merge_acc_step=4, pp_degree=2)).gradient_merge
 
 
-def test_offloading_gets_a_warning():
-    with pytest.warns(TranspileWarning, match="optimize_offload has no effect"):
-        assert options(**on("sharding", optimize_offload=True)) == options(**on("sharding"))
+def test_only_the_optimizers_state_is_offloaded():
+    assert options(**on("sharding", optimize_offload=True)).offloads
+    with pytest.warns(TranspileWarning, match="enable_offload has no effect"):
+        assert options(**on("recompute", enable_offload=True)) == options(**on("recompute"))
 
 
 def test_configs_need_their_switch():
@@ -106,7 +107,7 @@ def test_configs_need_their_switch():
         (on("amp", decr_ratio=1.0), "decr_ratio"),
         (on("gradient_merge", k_steps=0), "k_steps"),
         (on("localsgd", begin_step=-1), "begin_step"),
-        (on("sharding", stage=2), "only stage 1"),
+        (on("sharding", stage=4), "stage"),
         (on("sharding", gradient_merge_acc_step=2) | on("gradient_merge"), "in one place"),
         (on("sharding", mp_degree=4) | degrees(mp_degree=2), "mp_degree"),
         (on("sharding") | on("localsgd"), "localsgd cannot be combined with sharding"),

@@ -14,8 +14,9 @@ HONOURED = re.compile(
     r"|fuse_grad_size_in_MB|recompute_configs\.checkpoints|(localsgd|gradient_merge)_configs\..*"
     r"|amp_configs\.(?!use_optimizer_fp16).*"
     r"|pipeline_configs\.(micro_batch_size|accumulate_steps|schedule_mode)"
-    r"|(sharding|hybrid)_configs\.(pp|dp|mp|sharding)_degree|.*\.tensor_parallel_degree"
-    r"|sharding_configs\.(hybrid_dp|_dp_as_optimizer_sharding|gradient_merge_acc_step)"
+    r"|(sharding|hybrid)_configs\.(pp|dp|mp|sep|sharding)_degree|.*\.tensor_parallel_degree"
+    r"|sharding_configs\.(stage|hybrid_dp|_dp_as_optimizer_sharding|gradient_merge_acc_step)"
+    r"|sharding_configs\.optimize_offload"
 )
 # Fusions, streams, timers, buffer sizes and the choice of kernels.
 HARMLESS = re.compile(
@@ -24,7 +25,7 @@ HARMLESS = re.compile(
     r"|build_strategy\.(?!reduce_strategy|debug_graphviz_path).*|pipeline_configs\..*"
     r"|.*\.(segment_broadcast_MB|pp_allreduce_in_optimize|enable_optimizer_timer|scale_gradient)"
     r"|.*pp_configs\.(use_batch_p2p_comm|delay_scale_loss|enable_dynamic_shape|clear_every.*)"
-    r"|sharding_configs\.(optimize_.*|.*segment_.*|enable_tuning)"
+    r"|sharding_configs\.(optimize_cast|.*segment_.*|enable_tuning)"
     r"|recompute_configs\.(enable_offload|enable_tuning|checkpoint_shape)"
     r"|tensor_parallel|.*\.tensor_init_seed|hybrid_configs\.mp_configs\..*"
 )

@@ -25,6 +25,7 @@ def render(listing: Listing) -> str:
             "replica": rank.replica,
             "stages": rank.stages,
             **({} if rank.tensor_rank is None else {"tensor_rank": rank.tensor_rank}),
+            **({} if rank.context_rank is None else {"context_rank": rank.context_rank}),
             **programs[rank.rank if rank.same_as is None else rank.same_as],
             "order": [
                 {name: value for name, value in task._asdict().items() if value is not None}

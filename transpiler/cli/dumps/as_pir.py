@@ -20,10 +20,15 @@ def render(listing: Listing, whole: Listing, imported: ImportedProgram) -> str:
     lines, unfiltered = [], {rank.rank: rank for rank in whole.ranks}
     for rank in listing.ranks:
         same = "" if rank.same_as is None else f" (as rank {rank.same_as})"
-        same = same.replace(")", ", on its own parts)") if rank.tensor_rank else same
+        same = (
+            same.replace(")", ", on its own parts)")
+            if rank.tensor_rank or rank.context_rank
+            else same
+        )
         lines += [f"// ===== {rank.title}{same} =====", ""]
         if rank.same_as is None:
             at = replace(FIRST, data=rank.replica or 0, tensor=rank.tensor_rank or 0)
+            at = replace(at, context=rank.context_rank or 0)
             lowering = Lowering.of(listing.program, imported, at)
             lines += _sections(rank, unfiltered[rank.rank], listing.program, lowering)
     return "\n".join(lines).rstrip()
@@ -48,6 +53,7 @@ def _sections(
                     "which PIR cannot show. Choose a later pass, or another format."
                 )
             inputs = [name for name in unit.reads if name not in program.state]
+            inputs += lowering.lengths_for(unit.ops)
             state = [name for name in unit.reads if name in program.state]
             outputs = [name for name in unit.defines if name in wanted]
             yield str(lowering.lower(Block(unit.ops, inputs, outputs, state))).rstrip()

@@ -8,7 +8,16 @@ import click
 
 from passes.analysis.sharding.summary import summary_lines
 from passes.ir import Op, Program
-from passes.mesh import PIPELINE_RING, REPLICAS_RING, TENSOR_RING, WORLD_RING, Ring
+from passes.mesh import (
+    ACROSS_GROUPS_RING,
+    CONTEXT_RING,
+    GROUP_RING,
+    PIPELINE_RING,
+    REPLICAS_RING,
+    TENSOR_RING,
+    WORLD_RING,
+    Ring,
+)
 from passes.ops.inserted import COMMUNICATION, TRANSFERS
 from passes.sections import Section
 from passes.text import format_call
@@ -37,6 +46,9 @@ _RINGS = {
     WORLD_RING: "all ranks",
     REPLICAS_RING: "the replicas of one pipeline rank",
     PIPELINE_RING: "the ranks of one replica",
+    CONTEXT_RING: "the context ranks of one pipeline rank",
+    GROUP_RING: "replicas that share one copy of the state",
+    ACROSS_GROUPS_RING: "replicas that have the same part of the state",
 }
 
 

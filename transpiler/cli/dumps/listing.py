@@ -49,7 +49,8 @@ class RankListing:
     order: tuple[Issued, ...]
     same_as: int | None  # an earlier rank of the listing that runs the same ops
     hides_startup: bool = False
-    tensor_rank: int | None = None  # if there are several
+    tensor_rank: int | None = None  # these two if there are several
+    context_rank: int | None = None
 
     @property
     def shown_sections(self) -> tuple[ListedSection, ...]:
@@ -59,7 +60,8 @@ class RankListing:
     def title(self) -> str:
         if self.replica is None:
             return f"rank {self.rank}: the whole graph, not yet cut"
-        part = "" if self.tensor_rank is None else f", tensor rank {self.tensor_rank}"
+        part = "" if self.context_rank is None else f", context rank {self.context_rank}"
+        part += "" if self.tensor_rank is None else f", tensor rank {self.tensor_rank}"
         return f"rank {self.rank}: replica {self.replica}, {name_stages(self.stages)}{part}"
 
 
@@ -137,6 +139,7 @@ def list_ranks(
         if is_cut:
             stages, order = program.stages_on(at.pipeline), _order(program, mesh, rank, sections)
             listing = RankListing(rank, at.data, tuple(stages), sections, order, same_as)
+            listing = replace(listing, context_rank=at.context if mesh.context > 1 else None)
             listed.append(replace(listing, tensor_rank=at.tensor if mesh.tensor > 1 else None))
         else:
             listed.append(RankListing(rank, None, (), sections, (), same_as))
