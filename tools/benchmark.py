@@ -259,18 +259,18 @@ def fitting() -> None:
         "The same at stage 3": (DEEP_LLAMA, 4, STAGE_3),
         "Long rows, one rank": (long_rows, 1, {}),
         "The same on 2 context ranks": (long_rows, 2, {"context_degree": 2}),
-        "The same on one rank, within 96 MiB": (
+        "The same on one rank, within 128 MiB": (
             long_rows,
             1,
-            {"recompute": "auto", "memory_limit": 96 * MIB},
+            {"recompute": "auto", "memory_limit": 128 * MIB},
         ),
         "A large head": (head, 1, {}),
     }
-    print("| Llama | Peak above idle, MiB | Planned, MiB |\n|---|--:|--:|")
+    print("| Llama | Peak above idle, MiB | Of tensors | Planned |\n|---|--:|--:|--:|")
     for name, (workload, ranks, options) in cases.items():
         results = measure("fitting.train", ranks, workload, **options)
-        peak, planned = (max(each[key] for each in results) / MIB for key in ("peak", "planned"))
-        print(f"| {name} | {peak:.0f} | {planned:.0f} |", flush=True)
+        sizes = (max(each[key] for each in results) for key in ("peak", "tensors", "planned"))
+        print(f"| {name} |", *(f"{size / MIB:.0f} |" for size in sizes), flush=True)
 
 
 @click.command(help=__doc__)

@@ -6,6 +6,7 @@ are marked "fitted", and off the smallest and the largest of its "rowwise" ones.
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import paddle
 from paddle import nn
@@ -56,12 +57,11 @@ def transformer(width, tokens, rows, vocabulary, **_):
             x = block(x, width)
         with device_guard("gpu:2"):
             logits = nn.Linear(width, vocabulary, bias_attr=False)(x)
-            # The measured head has all its logits. A second reader keeps ours out of chunks too.
-            return (
-                F.cross_entropy(logits, data("y", [-1, tokens], "int64")) + logits.detach()[0, 0, 0]
-            )
+            return F.cross_entropy(logits, data("y", [-1, tokens], "int64"))
 
-    planner = planner_of(build, rows, **O2)
+    # The measured head has all its logits at once.
+    with mock.patch("passes.planner.kernels.heads_in", return_value=()):
+        planner = planner_of(build, rows, **O2)
     choice = planner.choose()
     stages, kept = forecast(planner, choice).stages, choice.estimate.costs.memory
     return {"block": (stages[1].seconds, kept[1]), "head": (stages[2].seconds, kept[2])}

@@ -2,7 +2,7 @@
 
 python -m tools.search_benchmark [--model llama|distilgpt2|resnet18] [--rounds N] [--small]
 
-Every layout without recompute gets two timed steps. The fastest few and the first choice then take
+Each layout below stage 2 gets two timed steps. The fastest few and the first choice then take
 turns.
 """
 
@@ -12,7 +12,6 @@ import argparse
 import json
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
@@ -33,8 +32,8 @@ def layouts(model):
     found = cuts.imported(model, None)
     search = LayoutSearch(found.graph, found.settings, cuts.RANKS, model.rows * model.micro_batches)
     first = search.best(lambda plan: None)[0].options
-    others = (each for each in search.candidates if each != first and not each.recompute)
-    return [asdict(each) for each in (first, *others)]
+    others = (each for each in search.candidates if each != first and each.sharding_stage < 2)
+    return [each.keywords for each in (first, *others)]
 
 
 def measure(model, folder, rounds):

@@ -177,14 +177,19 @@ class LayoutSearch:
             ):
                 moves_marks = self.graph.marks and 1 < degree * chunks != self._own_stages
                 # A W task would hold on to what recompute has just made.
-                recompute: bool | str = False if mode.startswith("ZB") else "auto"
-                if settings.checkpoints and settings.recompute is True:
-                    recompute = bool(recompute)
-                if not moves_marks and (recompute or not settings.checkpoints):
+                may_recompute = not mode.startswith("ZB")
+                recompute = self._recompute() if may_recompute else False
+                if not moves_marks and (may_recompute or not settings.checkpoints):
                     passes = size, rows // size, mode, chunks
                     yield Candidate(
                         mesh.tensor, mesh.context, degree, *passes, recompute, *sharding
                     )
+
+    def _recompute(self) -> bool | str:
+        """A script that names checkpoints has chosen for itself."""
+        if self.settings.checkpoints:
+            return self.settings.recompute
+        return "auto" if self.settings.memory_limit else False
 
     def _meshes(self) -> Iterator[Mesh]:
         """Tensor ranks stay within a node. They and context ranks need something to split."""

@@ -20,10 +20,12 @@ from passes.planner.remade import Remade
 from passes.planner.segments import Segments
 from passes.planner.timings import Timings, joins_gradients, weight_gradients
 from passes.planner.whole_batch import whole_costs
+from passes.rewrites.graph.fuse_attention import runs_of_heads
 from passes.rewrites.graph.heads import chunk_of
 from passes.settings import Settings
 
 Uses = defaultdict[str, set[int]]  # the segments that use each name
+_SCORES_AT_ONCE = 4  # the scores, their mask, their softmax and its gradient
 _CHUNKS_AT_ONCE = 4  # a head's logits, their softmax, their gradient and its 16-bit copy
 
 
@@ -134,7 +136,9 @@ class Workload:
             fresh = [name for name in op.outputs if name and name not in graph.state]
             read = [storage.get(name, name) for name in kernels.read[index]]
             touched = {*read, *(storage.get(name, name) for name in fresh)}
-            self.scratch[segment] = max(self.scratch[segment], self._working(touched))
+            self.scratch[segment] = max(
+                self.scratch[segment], self._working(touched) + _scores(op, kernels)
+            )
             if op.role == FORWARD:
                 made.update(fresh)
                 if op.type == REGION:
@@ -211,6 +215,15 @@ class Workload:
         if self.recomputes:
             size += min(max(self._remade[start:end]), self.kept.within(start, end))
         return size
+
+
+def _scores(op: Op, kernels: Kernels) -> float:
+    """The bytes that attention works in, where no flash kernel runs."""
+    if "keeps_scores" not in op.attrs or op.type.startswith("flash"):
+        return 0.0
+    (rows, queries, heads, _), (_, keys, key_heads, _) = (kernels.shapes[n] for n in op.inputs[:2])
+    runs = 1 if op.attrs["keeps_scores"] else runs_of_heads(key_heads)
+    return _SCORES_AT_ONCE * rows * heads * queries * keys * Type("float32").item_bytes / runs
 
 
 def _spread(total: float, shares: list[float]) -> list[float]:

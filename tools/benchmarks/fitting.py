@@ -34,4 +34,5 @@ def train(workload: Workload, steps: int = 0, **options: Any) -> dict[str, Any]:
     pipeline = Pipeline.find(trainer)
     assert pipeline
     planned = max(peak_memory(pipeline.compiled.plan.schedule, pipeline.compiled.plan.costs))
+    result["tensors"] = transpiler.accelerator().memory().peak_allocated
     return result | {"peak": resident_bytes("VmHWM") - idle, "planned": planned}

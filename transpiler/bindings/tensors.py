@@ -13,6 +13,7 @@ Tensor = Any
 
 # By the older numbers, which tensors still use.
 DTYPE_NAMES = {paddle_type_to_proto_type[dtype]: name for dtype, name in DTYPES.items()}
+_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 
 def from_array(array: np.ndarray, place: Any) -> Tensor:
@@ -55,9 +56,19 @@ def alias_of(tensor: Tensor) -> Tensor:
 
 def without_data(tensor: Tensor) -> Tensor:
     """A tensor of the same shape and dtype that holds no memory."""
-    hollow = alias_of(tensor)
-    hollow._clear()
-    return hollow
+    alias = alias_of(tensor)
+    alias._clear()
+    return alias
+
+
+def hollow(dtype: str, shape: list[int]) -> Tensor:
+    """As `without_data` gives."""
+    tensor = core.DenseTensor()
+    tensor._set_dims([1])
+    tensor._mutable_data(core.CPUPlace(), paddle_type_to_proto_type[_BY_NAME[dtype]])
+    tensor._clear()
+    tensor._set_dims(shape)
+    return tensor
 
 
 def find(scope: Any, name: str) -> Tensor | None:

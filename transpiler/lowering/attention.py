@@ -1,10 +1,12 @@
 """Builds the ops of `fuse-attention`: from the device's flash kernel, or else from single ops."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import paddle
 
 from passes.ir import Op, Type
+from passes.rewrites.graph.fuse_attention import runs_of_heads
 from transpiler.bindings import pir
 from transpiler.bindings.precision import cast, set_dtype, widen
 from transpiler.devices import accelerator
@@ -19,13 +21,13 @@ _ops = pir.ops
 
 def lower(op: Op, types: Mapping[str, Type], operands: list[pir.Value]) -> list[pir.Value]:
     if op.type == "attention":
-        results = _flash(op, *operands) if "flash" in op.attrs else _plain(op, *operands)
+        results = _flash(op, *operands) if "flash" in op.attrs else _plain_by_heads(op, *operands)
     else:
         mask = operands.pop(3) if op.attrs["masked"] else None
         if "flash" in op.attrs:
             gradients = _flash_grad(op, mask, *operands)
         else:
-            gradients = _plain_grad(op, mask, *operands)
+            gradients = _plain_grad_by_heads(op, mask, *operands)
         results = [gradients[position] for position in op.attrs["wanted"]]
     results = [cast(each, types[name].dtype) for name, each in zip(op.outputs, results)]
     for name, each in zip(op.outputs, results):
@@ -143,6 +145,49 @@ def _weights(
             mask = _ops.expand(mask, _ops.shape64(scores))
         scores = _ops.add(scores, mask)
     return cast(_ops.softmax(scores, -1), pir.type_of(k).dtype)
+
+
+def _runs_of_heads(op: Op, q: pir.Value, k: pir.Value) -> int:
+    """Long attention takes a few heads at a time, so that fewer scores exist at once."""
+    if op.attrs["keeps_scores"] or min(q.shape[2], k.shape[2]) < 1:
+        return 1
+    return runs_of_heads(k.shape[2])
+
+
+def _cut(x: pir.Value | None, dim: int, runs: int) -> list[Any]:
+    """A mask may be the same for all heads."""
+    if x is None or x.ndim < -dim or x.shape[dim] == 1:
+        return [x] * runs
+    return list(paddle.split(x, runs, dim))
+
+
+def _plain_by_heads(
+    op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
+) -> list[pir.Value]:
+    runs = _runs_of_heads(op, q, k)
+    if runs == 1 or _has_unknown_heads(mask):
+        return _plain(op, q, k, v, mask)
+    parts = zip(*(_cut(each, -2, runs) for each in (q, k, v)), _cut(mask, -3, runs))
+    results, *kept = zip(*(_plain(op, *each) for each in parts))
+    return [paddle.concat(results, 2), *(paddle.concat(each, 1) for each in kept)]
+
+
+def _plain_grad_by_heads(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
+    q, k, v, *kept, gradient = given
+    runs = _runs_of_heads(op, q, k)
+    if runs == 1 or _has_unknown_heads(mask):
+        return _plain_grad(op, mask, *given)
+    parts = zip(
+        _cut(mask, -3, runs),
+        *(_cut(each, -2, runs) for each in (q, k, v)),
+        *(_cut(each, -3, runs) for each in kept),
+        _cut(gradient, -2, runs),
+    )
+    return [paddle.concat(each, 2) for each in zip(*(_plain_grad(op, *each) for each in parts))]
+
+
+def _has_unknown_heads(mask: pir.Value | None) -> bool:
+    return mask is not None and mask.ndim > 2 and mask.shape[-3] < 0
 
 
 def _plain(

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from transpiler.lowering.lowering import Block, Lowering
 from transpiler.runtime import resharding  # noqa: F401  (it adds host ops)
 from transpiler.runtime.host_ops import Host, SectionSkipped
 from transpiler.runtime.offload import Offload, Run, on_host
+from transpiler.runtime.shapes_alone import is_worth_it, shape_name, with_shapes
 from transpiler.runtime.units import Unit
 
 Values = dict[str, Tensor]
@@ -203,14 +204,26 @@ class Interpreter:
         state = [n for n in unit.reads if n in self.state and n not in self.offload.names]
         inputs = tuple(name for name in unit.reads if name not in state)
         names, lengths = tuple(x.name for x in outputs), self.lowering.lengths_for(unit.ops)
-        block = Block(unit.ops, (*inputs, *lengths), names, state)
-        executable = self._executable((unit, names), self.lowering, block, among)
+        types = self.lowering.types
+        hollow = {
+            place: types[x.name].dtype
+            for place, x in enumerate(outputs)
+            if not x.readers and x.name not in self.state and is_worth_it(types[x.name])
+        }
+        ops = tuple(with_shapes(unit.ops, {names[place] for place in hollow}))
+        returned = [shape_name(x) if place in hollow else x for place, x in enumerate(names)]
+        block = Block(ops, (*inputs, *lengths), returned, state)
+        shapes = {returned[n]: Type("int64", (len(types[names[n]].shape),)) for n in hollow}
+        lowering = replace(self.lowering, types=ChainMap(shapes, types))  # type: ignore[arg-type]
+        executable = self._executable((unit, names), lowering, block, among)
 
         def compute(given: list[Tensor]) -> list[Tensor]:
             start = time.perf_counter()
             sizes = (np.array(self.host.context.lengths[name], "int64") for name in lengths)
             given += [tensors.from_array(each, HOST) for each in sizes]
             results = executable.run(given)
+            for place, dtype in hollow.items():
+                results[place] = tensors.hollow(dtype, tensors.to_array(results[place]).tolist())
             self.device.after_section()
             self.busy_seconds += time.perf_counter() - start
             return results

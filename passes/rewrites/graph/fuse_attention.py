@@ -176,3 +176,8 @@ class _Fuser:
         weights = Type(dtype or q.dtype, (rows, heads, queries, k.shape[1]))
         saved = {"WEIGHTS": weights} if attrs["keeps_scores"] else {}
         return saved | ({"KEPT": Type("uint8", weights.shape)} if attrs["dropout"] else {})
+
+
+def runs_of_heads(key_heads: int) -> int:
+    """Without a flash kernel, long attention is computed in this many equal parts."""
+    return next(runs for runs in (4, 3, 2, 1) if not key_heads % runs)

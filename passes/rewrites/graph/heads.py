@@ -8,7 +8,6 @@ from typing import Any
 
 from passes.analysis.dataflow import producers
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait
-from passes.rewrites.cpu.patterns import second_is_vector
 
 _LEAST_CHUNK, _MOST_CHUNKS, _LEAST_CHUNKS, _MULTIPLE = 4096, 16, 4, 128
 _PASSING = ("reshape", "flatten", "cast")
@@ -68,7 +67,7 @@ def _head_before(loss: Op, program: Program, makers: dict[str, Op]) -> Head | No
     types, forward, bias = program.types, [loss], list[str]()
     words = types[loss.inputs[0]].shape[-1]
     while (op := makers.get(forward[0].inputs[0])) and op.type in (*_PASSING, "add"):
-        if op.type == "add" and not bias and second_is_vector(op, types):
+        if op.type == "add" and not bias and types[op.inputs[1]].shape == (words,):
             bias = [op.inputs[1]]
         elif op.type == "add" or len(op.inputs) > 1:
             return None

@@ -172,22 +172,28 @@ def composing(options):
     assert_same_weights(transpiler.state_dict(trainer), weights_of(reference), 1e-3)
 
 
+def within_budgets(**options):
+    """The weights that stay gathered under the least memory that will do, and under plenty."""
+    options = {"pipeline_degree": 1, "recompute": "auto", **options}
+    with pytest.raises(transpiler.TranspileError, match="Nothing fits") as refusal:
+        start(*built(DEEP, adam), memory_limit=1, **options)
+    least = int(re.search(r"needs (\d+) bytes", str(refusal.value))[1])
+    for limit in (least, 100 * least):
+        trainer, _ = trains(DEEP, adam, memory_limit=limit, steps=2, **options)
+        ops = Pipeline.find(trainer).program.ops
+        assert any("@AGAIN" in name for op in ops for name in op.outputs) == (limit == least)
+        yield sum(len(op.inputs) for op in calls_in(trainer, "all_gather") if op.section == "begin")
+
+
 def one_budget():
-    """The least memory that will do, and plenty."""
-    make, found = partial(DEEP, blocks=4), []
-    for options in (stage(3), CONTEXT | stage(3), {"pipeline_degree": 2}):
-        options = {"pipeline_degree": 1, "recompute": "auto", **options}
-        with pytest.raises(transpiler.TranspileError, match="Nothing fits") as refusal:
-            start(*built(make, adam), memory_limit=1, **options)
-        least = int(re.search(r"needs (\d+) bytes", str(refusal.value))[1])
-        for limit in (least, 100 * least):
-            trainer, _ = trains(make, adam, memory_limit=limit, steps=2, **options)
-            ops = Pipeline.find(trainer).program.ops
-            repeats = any("@AGAIN" in name for op in ops for name in op.outputs)
-            assert repeats == (limit == least)
-            gathers = [op for op in ops if op.type == "all_gather" and op.section == "begin"]
-            found.append(sum(len(op.inputs) for op in gathers))
-    assert found[0] < found[1] and found[2] < found[3]
+    tight, ample = within_budgets(**stage(3))
+    assert tight < ample
+
+
+def one_budget_on_other_axes():
+    tight, ample = within_budgets(**CONTEXT, **stage(3))
+    assert tight < ample
+    assert list(within_budgets(pipeline_degree=2)) == [0, 0]
 
 
 def context_ranks_at_each_stage():

@@ -41,4 +41,4 @@ for options in map(json.loads, sys.argv[1:]):
         trainer, _ = layers.assert_trains_as_eager(partial(Words, is_tied), batch, **options)
         program = Pipeline.find(trainer).program
         made = (program.types[name].shape for op in program.ops for name in op.outputs if name)
-        assert not [shape for shape in made if shape[-1:] == (WORDS,) and -1 in shape]
+        assert not [shape for shape in made if shape[-1:] == (WORDS,) and -1 in shape], options
