@@ -33,6 +33,11 @@ def test_offload(passes):
 
 
 @pytest.mark.slow
+def test_offload_and_budgets_beside_other_options(passes):
+    passes("offload_beside_other_options", "automatic_recompute_needs_a_budget", ranks=2)
+
+
+@pytest.mark.slow
 def test_sharded_weights_and_split_tokens(passes):
     passes("sharded_weights_and_split_tokens", ranks=4)
 

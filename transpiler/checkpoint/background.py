@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,11 +26,14 @@ from transpiler.comm.peers import Peers
 from transpiler.runtime.whole_steps import between_steps
 
 _POLL_SECONDS = 0.05
+_GRACE_SECONDS = 30.0  # for the other ranks to finish writing, once the job has failed
 _pending: list[tuple[Save, Future[list[str]]]] = []
+_is_hopeless = threading.Event()  # some rank could not even leave its note
 
 
 def start(save: Save, copies: list[Arrays], held: contextlib.ExitStack) -> None:
     """`held` has the lock on the save's subfolder. Python joins the thread before it exits."""
+    _is_hopeless.clear()
     pool = ThreadPoolExecutor(1, "checkpoint")
     _pending.append((save, pool.submit(_finish, save, copies, held, session.current().peers)))
     pool.shutdown(wait=False)
@@ -37,13 +41,24 @@ def start(save: Save, copies: list[Arrays], held: contextlib.ExitStack) -> None:
 
 def wait() -> None:
     """Returns when the last save is the checkpoint, or raises its error. Every rank calls it."""
-    if _pending:
-        with between_steps(CALL), collective(CALL, advice=ADVICE) as ended:
-            save, result = _pending[0]
-            result.exception()  # a Ctrl-C during this wait leaves the save pending
+    if not _pending:
+        return
+    save, result = _pending[0]
+    with between_steps(CALL):
+        with collective(CALL) as written:
+            error = result.exception() if save.rank else None
+            written.own = (
+                error and f"Rank {save.rank} could not write. {failure(CALL, error, ADVICE)}"
+            )
+        if any(written.all):
+            _is_hopeless.set()
+        with collective(CALL, advice=ADVICE) as ended:
+            result.exception()  # a Ctrl-C up to here leaves the save pending
             _pending.clear()
+            for message in filter(None, written.all):
+                raise CheckpointError(message)
             ended.own = result.result()
-        warn_of_nan(ended.all[0], save.path)
+    warn_of_nan(ended.all[0], save.path)
 
 
 def _finish(
@@ -70,12 +85,14 @@ def _finish(
 
 
 def _notes(save: Save, peers: Peers | None) -> Iterator[Any]:
-    began = time.monotonic()
+    deadline = time.monotonic() + (peers.timeout if peers else 0.0)
     for rank in range(save.ranks):
         path = save.target / note_name(rank)
         while True:
-            has_failed = peers and peers.fault and peers.fault.rank == rank and peers.fault.fatal
-            is_late = has_failed or (peers and time.monotonic() - began > peers.timeout)
+            if peers and peers.fault and peers.fault.fatal:
+                grace = 0.0 if peers.fault.rank == rank else _GRACE_SECONDS
+                deadline = min(deadline, time.monotonic() + grace)
+            is_late = time.monotonic() >= deadline or _is_hopeless.is_set()
             # Listing the folder makes a network file system look again.
             with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):
                 if path.name in os.listdir(save.target):

@@ -46,6 +46,12 @@ if ENDING == "well":
     with pytest.raises(CheckpointError, match=r"Rank 1 could not write.*No space left"):
         wait()
     assert len(list(FOLDER.glob("save-*"))) == 1
+    with pytest.MonkeyPatch.context() as patch:
+        if WORLD.rank == 1:
+            patch.setattr(Path, "write_text", full_on_rank_1)
+        wait = transpiler.save_checkpoint(FOLDER, trainer, "lost with its note", wait=False)
+        with pytest.raises(CheckpointError, match=r"Rank 1 could not write.*No space left"):
+            wait()
     assert tuple(transpiler.load_checkpoint(FOLDER, trainer)) == (1, "first")
 folder.write_tensors = {
     "well": write_tensors,

@@ -82,6 +82,24 @@ def the_optimizers_state_stays_on_the_host():
         assert held and all(each._place().is_cpu_place() for each in held)
 
 
+def offload_beside_other_options():
+    for configs in ({}, {"stage": 3}):
+        offload = {"sharding": True, "sharding_configs": {"offload": True, **configs}}
+        run = follow(pipeline_degree=1, **offload)  # with masters for its 16-bit weights
+        assert Pipeline.find(run.trainer).here.offload.names
+        layers.assert_trains_as_eager(layers.Net, optimizer=lamb, pipeline_degree=1, **offload)
+
+
+def lamb(model):
+    return paddle.optimizer.Lamb(0.02, epsilon=1e-3, parameters=model.parameters())
+
+
+def automatic_recompute_needs_a_budget():
+    with pytest.raises(transpiler.TranspileError, match="Give memory_limit"):
+        transpiler.parallelize(*layers.built(layers.Net), layers.vectors(0), recompute="auto")
+    follow(recompute="auto", hardware="h100", **STAGES)
+
+
 def varying_lengths():
     def batch(step):
         return packed(step, length=(6, 9, 5)[step])
