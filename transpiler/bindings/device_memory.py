@@ -12,7 +12,14 @@ from paddle.base import core
 
 from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.devices import kind_and_index
-from transpiler.bindings.tensors import DTYPE_NAMES, Tensor, alias_of, from_array, to_array
+from transpiler.bindings.tensors import (
+    DTYPE_NAMES,
+    Tensor,
+    alias_of,
+    from_array,
+    memory_of,
+    to_array,
+)
 
 Signature = tuple[int, Sequence[int]]  # Paddle's number for the dtype, and the shape
 
@@ -154,6 +161,11 @@ def join_columns(tensors: Sequence[Tensor], rows: int, place: Any) -> Tensor:
     """Takes each tensor for a matrix of so many rows, and puts them side by side."""
     if len(tensors) == 1:
         return tensors[0]
+    if isinstance(place, paddle.CPUPlace):
+        width = sum(each._numel() for each in tensors) // rows
+        joined = empty((int(tensors[0]._dtype()), [rows, width]), place)
+        np.concatenate([_matrix(each, rows) for each in tensors], 1, out=_matrix(joined, rows))
+        return joined
     with paddle.base.dygraph.guard(place):
         matrices = [_eager(each, [rows, each._numel() // rows]) for each in tensors]
         return _dense(paddle.concat(matrices, axis=1))
@@ -163,9 +175,21 @@ def split_columns(tensor: Tensor, widths: Sequence[int], place: Any) -> list[Ten
     """The reverse of `join_columns`. No width is 0."""
     if len(widths) == 1:
         return [tensor]
+    if isinstance(place, paddle.CPUPlace):
+        rows = tensor._numel() // sum(widths)
+        source = _matrix(tensor, rows)
+        parts = [empty((int(tensor._dtype()), [rows, width]), place) for width in widths]
+        for part, stop, width in zip(parts, accumulate(widths), widths):
+            _matrix(part, rows)[...] = source[:, stop - width : stop]
+        return parts
     with paddle.base.dygraph.guard(place):
         matrix = _eager(tensor, [tensor._numel() // sum(widths), sum(widths)])
         return [_dense(each.contiguous()) for each in paddle.split(matrix, list(widths), axis=1)]
+
+
+def _matrix(tensor: Tensor, rows: int) -> np.ndarray:
+    """A host tensor's own memory. NumPy copies it with far less overhead than an eager op."""
+    return memory_of(tensor, dtype_of(signature(tensor))).reshape(rows, -1)
 
 
 def _eager(tensor: Tensor, shape: Sequence[int]) -> Any:

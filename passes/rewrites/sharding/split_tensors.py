@@ -96,7 +96,7 @@ class Splitter(Propagator):
             sums = [x for x, to in zip(found, passing.inputs) if to is PARTIAL]
             is_due = any(x is PARTIAL or (isinstance(x, Shard) and not x.length) for x in sums)
             return passing if is_due else whole
-        if shard := self._shard_of_sum(op):
+        if (shard := self._shard_of_sum(op)) and not (shard.length and PARTIAL in found):
             return Strategy.all(op, shard)
         if _sums_gradients(op) and passes_partial_sums(op, self.program):
             return Strategy.all(op, PARTIAL)
@@ -121,7 +121,8 @@ class Splitter(Propagator):
             passing = self._on_partial_sums(op)
             as_gradient = passing and {to for x, to in zip(op.inputs, passing.inputs) if x == name}
             return as_gradient == {PARTIAL} and name not in self.summing
-        return super().takes_partial(op, name) and not self._shard_of_sum(op)
+        shard = self._shard_of_sum(op)  # by tokens, one reduce-scatter then serves all addends
+        return super().takes_partial(op, name) and (not shard or bool(shard.length))
 
     def _on_partial_sums(self, op: Op) -> Strategy | None:
         """Replicas may come to share a batch norm's sums, which must be of the whole gradient."""

@@ -172,6 +172,13 @@ def composing(options):
     assert_same_weights(transpiler.state_dict(trainer), weights_of(reference), 1e-3)
 
 
+def partial_gradients_are_added_before_they_travel():
+    trainer, _ = trains(SPELLINGS["separate"], steps=1, tensor_degree=2)
+    summed = {name for op in calls_in(trainer, "all_reduce") for name in op.outputs}
+    assert calls_in(trainer, "reduce_scatter") and calls_in(trainer, "add_n")
+    assert not [op for op in calls_in(trainer, "add_n") if len(summed & {*op.inputs}) > 1]
+
+
 def within_budgets(**options):
     """The weights that stay gathered under the least memory that will do, and under plenty."""
     options = {"pipeline_degree": 1, "recompute": "auto", **options}
