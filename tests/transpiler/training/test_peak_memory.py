@@ -12,6 +12,7 @@ MIB = 2**20
 
 
 def growth_of_a_step(make, batch):
+    paddle.disable_static()
     trainer, _ = layers.assert_trains_as_eager(
         make, lambda step: batch, steps=1, pipeline_degree=1, accumulate_steps=1, tolerance=1e-3
     )
