@@ -62,7 +62,8 @@ def _speed(planner: Planner, seconds: float) -> tuple[float, float | None, float
     graph, settings, mesh = planner.graph, planner.settings, planner.layout.mesh
     size, seconds = settings.micro_batch_size or 1, seconds or math.inf
     shapes, count = likely_shapes(graph, size), settings.accumulate_steps * mesh.data
-    inputs = [name for name in graph.feeds if name in likely_batch_inputs(graph)]
+    with_rows = likely_batch_inputs(graph)
+    inputs = [name for name in graph.feeds if name in with_rows]
     rows = count * (shapes[inputs[0]][graph.batch_axis(inputs[0]) or 0] if inputs else 1)
     words = (n for n in inputs if "int" in graph.types[n].dtype and len(shapes[n]) == 2)
     tokens = count * max((math.prod(shapes[name]) for name in words), default=0)

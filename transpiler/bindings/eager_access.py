@@ -3,9 +3,10 @@
 Without this, some of Paddle's calls would take such a tensor for an empty one.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import paddle
@@ -39,6 +40,16 @@ class Absent(TranspileError):
             "`with trainer.gathered():`, which every rank enters."
         )
         self.name = name
+
+
+@contextlib.contextmanager
+def overlooking_writes() -> Iterator[None]:
+    """Those of the block are not the script's."""
+    before = set(written)
+    try:
+        yield
+    finally:
+        written.intersection_update(before)
 
 
 def on_op(name: str, plain: Plain, /, *args: Any, **kwargs: Any) -> Any:

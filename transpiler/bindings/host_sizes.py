@@ -8,14 +8,12 @@ import paddle
 
 from transpiler.bindings import guards, pir
 
-_SHAPES = ("pd_op.shape", "pd_op.shape64")
-
 
 def keep_sizes_on_host(program: pir.Program) -> None:
     on_host: set[int] = set()
     with guards.unmarked(), paddle.static.program_guard(program, paddle.static.Program()):
         for op in list(pir.walk(program.global_block().ops)):
-            if op.name() in _SHAPES or _is_made_on_host(op):
+            if op.name() in pir.SHAPES or _is_made_on_host(op):
                 on_host.update(map(pir.identity, op.results()))
                 continue
             others = [x for x in op.operands() if pir.identity(x.source()) not in on_host]

@@ -21,6 +21,7 @@ _NAMES = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 com
 DTYPES = {getattr(core.DataType, name.upper()): name for name in _NAMES.split()}
 _DATA_TYPES = {name: dtype for dtype, name in DTYPES.items()}
 # Paddle keeps these beside a parameter, where a clone does not find them.
+SHAPES = ("pd_op.shape", "pd_op.shape64")
 _PARAMETER_PROPERTIES = ("optimize_attr", "regularizer", "do_model_average")
 PARAMETER_SETTINGS = (*_PARAMETER_PROPERTIES, "need_clip", "is_distributed")
 

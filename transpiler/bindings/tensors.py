@@ -7,13 +7,12 @@ import numpy as np
 from paddle.base import core
 from paddle.base.framework import paddle_type_to_proto_type
 
-from transpiler.bindings.pir import DTYPES
+from transpiler.bindings.pir import DTYPES, data_type
 
 Tensor = Any
 
 # By the older numbers, which tensors still use.
 DTYPE_NAMES = {paddle_type_to_proto_type[dtype]: name for dtype, name in DTYPES.items()}
-_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 
 def from_array(array: np.ndarray, place: Any) -> Tensor:
@@ -65,7 +64,7 @@ def hollow(dtype: str, shape: list[int]) -> Tensor:
     """As `without_data` gives."""
     tensor = core.DenseTensor()
     tensor._set_dims([1])
-    tensor._mutable_data(core.CPUPlace(), paddle_type_to_proto_type[_BY_NAME[dtype]])
+    tensor._mutable_data(core.CPUPlace(), paddle_type_to_proto_type[data_type(dtype)])
     tensor._clear()
     tensor._set_dims(shape)
     return tensor

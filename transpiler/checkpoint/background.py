@@ -47,9 +47,7 @@ def wait() -> None:
     with between_steps(CALL):
         with collective(CALL) as written:
             error = result.exception() if save.rank else None
-            written.own = (
-                error and f"Rank {save.rank} could not write. {failure(CALL, error, ADVICE)}"
-            )
+            written.own = error and _not_written(save, error)
         if any(written.all):
             _is_hopeless.set()
         with collective(CALL, advice=ADVICE) as ended:
@@ -70,7 +68,7 @@ def _finish(
             try:
                 note = save.write(copies.pop(0) for _ in range(len(copies)))
             except Exception as error:
-                note = f"Rank {save.rank} could not write. {failure(CALL, error, ADVICE)}"
+                note = _not_written(save, error)
             (save.target / note_name(save.rank)).write_text(json.dumps(note))
             if save.rank:
                 return []
@@ -82,6 +80,10 @@ def _finish(
     finally:
         if not save.rank:
             folder.tidy(save.path)
+
+
+def _not_written(save: Save, error: BaseException) -> str:
+    return f"Rank {save.rank} could not write. {failure(CALL, error, ADVICE)}"
 
 
 def _notes(save: Save, peers: Peers | None) -> Iterator[Any]:

@@ -77,9 +77,7 @@ def described_pieces(model: Any, shapes: Mapping[str, Shape]) -> dict[str, list[
         for key, shape in shapes.items():
             if statement.sources == [_NOTHING] or (numbers := statement.numbers_for(key)) is None:
                 continue
-            sources = [
-                _PLACEHOLDER.sub(lambda m: numbers.get(m[0], m[0]), x) for x in statement.sources
-            ]
+            sources = statement.sources_with(numbers)
             names = [source.removesuffix(_TURNED) for source in sources]
             regions = _regions(statement, shape)
             if regions is None or any(_is_made(name, statements[:number]) for name in names):

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from passes.errors import TranspileError
@@ -38,6 +38,11 @@ class Session:
     @property
     def channels(self) -> Channels:
         return self._channels or self.connect()
+
+    @property
+    def live_ranks(self) -> Sequence[int]:
+        """Offline, no other rank runs."""
+        return [self.membership.rank] if self.offline else range(self.membership.size)
 
     @property
     def peers(self) -> Peers | None:

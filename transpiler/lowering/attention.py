@@ -105,7 +105,7 @@ def _flash_grad(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.V
     return [_scaled(of_q, _excess_scale(op, q)), of_k, of_v]
 
 
-def _for_products(x: pir.Value) -> pir.Value:
+def for_products(x: pir.Value) -> pir.Value:
     return widen(x) if lacks_kernel("matmul", pir.type_of(x).dtype) else x
 
 
@@ -147,9 +147,9 @@ def _weights(
     return cast(_ops.softmax(scores, -1), pir.type_of(k).dtype)
 
 
-def _runs_of_heads(op: Op, q: pir.Value, k: pir.Value) -> int:
+def _runs_of_heads(op: Op, q: pir.Value, k: pir.Value, mask: pir.Value | None) -> int:
     """Long attention takes a few heads at a time, so that fewer scores exist at once."""
-    if op.attrs["keeps_scores"] or min(q.shape[2], k.shape[2]) < 1:
+    if op.attrs["keeps_scores"] or min(q.shape[2], k.shape[2]) < 1 or _has_unknown_heads(mask):
         return 1
     return runs_of_heads(k.shape[2])
 
@@ -164,8 +164,8 @@ def _cut(x: pir.Value | None, dim: int, runs: int) -> list[Any]:
 def _plain_by_heads(
     op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
 ) -> list[pir.Value]:
-    runs = _runs_of_heads(op, q, k)
-    if runs == 1 or _has_unknown_heads(mask):
+    runs = _runs_of_heads(op, q, k, mask)
+    if runs == 1:
         return _plain(op, q, k, v, mask)
     parts = zip(*(_cut(each, -2, runs) for each in (q, k, v)), _cut(mask, -3, runs))
     results, *kept = zip(*(_plain(op, *each) for each in parts))
@@ -174,8 +174,8 @@ def _plain_by_heads(
 
 def _plain_grad_by_heads(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
     q, k, v, *kept, gradient = given
-    runs = _runs_of_heads(op, q, k)
-    if runs == 1 or _has_unknown_heads(mask):
+    runs = _runs_of_heads(op, q, k, mask)
+    if runs == 1:
         return _plain_grad(op, mask, *given)
     parts = zip(
         _cut(mask, -3, runs),
@@ -194,7 +194,7 @@ def _plain(
     op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
 ) -> list[pir.Value]:
     heads, groups = _heads(q), _heads(k)
-    q, k, v = (_swapped(_for_products(each)) for each in (q, k, v))
+    q, k, v = (_swapped(for_products(each)) for each in (q, k, v))
     q = _regrouped(op, _scaled(q, op.attrs["scale"]), groups)
     weights = used = _weights(op, q, k, mask, heads)
     saved = [weights] if op.attrs["keeps_scores"] else []
@@ -211,7 +211,7 @@ def _plain(
 def _plain_grad(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
     q, k, v, *kept, gradient = given
     heads, groups, scale = _heads(q), _heads(k), op.attrs["scale"]
-    q, k, v, gradient = (_swapped(_for_products(each)) for each in (q, k, v, gradient))
+    q, k, v, gradient = (_swapped(for_products(each)) for each in (q, k, v, gradient))
     q, gradient = _regrouped(op, q, groups), _regrouped(op, gradient, groups)
     if op.attrs["keeps_scores"]:
         weights = cast(kept.pop(0), pir.type_of(v).dtype)

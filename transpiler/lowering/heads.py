@@ -8,8 +8,8 @@ from passes.ir import Op, Type
 from passes.rewrites.graph.heads import chunk_of
 from transpiler.bindings import pir
 from transpiler.bindings.precision import cast, widen
-from transpiler.frontend.amp import lacks_kernel
 from transpiler.lowering import vocabulary
+from transpiler.lowering.attention import for_products
 from transpiler.lowering.vocabulary import Run
 
 _ops = pir.ops
@@ -103,5 +103,4 @@ class _Head:
             yield Run(start + first, start + last, before, 1 + before + after), weight, logits
 
     def _rounded(self, x: pir.Value) -> pir.Value:
-        x = cast(x, dtype := self.op.attrs["dtype"])
-        return widen(x) if lacks_kernel("matmul", dtype) else x
+        return for_products(cast(x, self.op.attrs["dtype"]))

@@ -54,12 +54,11 @@ def last_step(main: Any) -> StepReport:
     if runner is None or runner.record is None:
         raise TranspileError("last_step has no step to report on. Run the main program first.")
     program, interpreter, record = runner.program, runner.interpreter, runner.record
-    loss_scale, found_inf = program.scaling.loss_scale or "", program.scaling.found_inf or ""
-    overflow = interpreter.values.get(found_inf)
+    loss_scale = program.scaling.loss_scale or ""
     own = {
         "squares": _squared_gradients(runner, pipeline),
         "scale": here.read(loss_scale).item() if here.holds(loss_scale) else None,
-        "skipped": overflow is not None and bool(tensors.to_array(overflow).any()),
+        "skipped": runner.has_overflowed(),
         "seconds": here.last_seconds,
         "loss": runner.share_of_loss(),
         "shapes": record.shapes,

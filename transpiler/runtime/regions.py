@@ -18,8 +18,10 @@ class Region:
     cuts: tuple[tuple[int, Ranges], ...] = ()  # each dim that is not whole, with its ranges
 
     @staticmethod
-    def held(sharding: Sharding, at: Axes, shape: Sequence[int]) -> "Region":
-        return Region(tuple(sorted(sharding.ranges(at, shape).items())))
+    def held(
+        sharding: Sharding, at: Axes, shape: Sequence[int], lengths: Mapping[str, int] | None = None
+    ) -> "Region":
+        return Region(tuple(sorted(sharding.ranges(at, shape, lengths).items())))
 
     @property
     def is_empty(self) -> bool:
@@ -81,8 +83,7 @@ def joined(
         else:
             size = declared[shard.dim]
             shape[shard.dim] = size if size >= 0 else shape[shard.dim] * shard.parts
-    ranges = (sharding.ranges(mesh.coordinates(rank), shape, lengths) for rank in parts)
-    regions = (Region(tuple(sorted(each.items()))) for each in ranges)
+    regions = (Region.held(sharding, mesh.coordinates(rank), shape, lengths) for rank in parts)
     return Region().assembled(zip(regions, parts.values()), shape, first.dtype)
 
 

@@ -123,6 +123,11 @@ class Runner:
             del self.interpreter.values[name]  # `last_step` reads only those
         return {name: array for name, array in found.items() if array is not None}
 
+    def has_overflowed(self) -> bool:
+        """Whether the latest step did."""
+        flag = self.interpreter.values.get(self.program.scaling.found_inf or "")
+        return flag is not None and bool(tensors.to_array(flag).any())
+
     def share_of_loss(self) -> float | None:
         """What this replica has added to the loss of all, if they take it a micro-batch at a time.
 

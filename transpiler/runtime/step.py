@@ -51,11 +51,8 @@ def has_updated(pipeline: Pipeline) -> bool:
     """Whether the latest step was due for an update, and did not overflow."""
     here = pipeline.here
     assert here.last_runner is not None
-    overflow = here.last_runner.interpreter.values.get(
-        here.last_runner.program.scaling.found_inf or ""
-    )
     is_due = here.steps % pipeline.settings.gradient_merge_configs.k_steps == 0
-    return is_due and (overflow is None or not tensors.to_array(overflow).any())
+    return is_due and not here.last_runner.has_overflowed()
 
 
 def run_step(

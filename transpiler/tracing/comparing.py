@@ -7,7 +7,6 @@ from typing import Any
 
 from transpiler.bindings import pir
 from transpiler.frontend.attributes import is_random, plain_attributes, source_line
-from transpiler.tracing.folding import SHAPES
 from transpiler.tracing.recording import VIEWS, Recording
 from transpiler.tracing.untraceable import Untraceable
 
@@ -63,7 +62,8 @@ class Digests:
         own = [(each.name(), plain_attributes(raw)) for each, raw in [(op, attrs), *inner]]
         digest = _hash(own, attrs.get("stop_gradient"), [self._digest(each) for each in operands])
         varies = any(is_random(name.removeprefix("pd_op."), plain) for name, plain in own) or (
-            op.name() not in SHAPES and not self._varying.isdisjoint(map(pir.identity, operands))
+            op.name() not in pir.SHAPES
+            and not self._varying.isdisjoint(map(pir.identity, operands))
         )
         for index, result in enumerate(op.results()):
             self._of[pir.identity(result)] = digest + b"%d" % index
@@ -84,7 +84,7 @@ def check_overwrites(run: Recording, ops: Described, results: Iterable[Any]) -> 
                 continue
             later = (op for op in alias.all_used_ops() if op.id() > last_op)
             outlives = pir.identity(alias) in returned or pir.identity(alias) in run.state_names
-            if outlives or any(op.name() not in SHAPES for op in later):
+            if outlives or any(op.name() not in pir.SHAPES for op in later):
                 raise Untraceable(
                     "This changes a tensor in place that shares its memory with another, as a "
                     "slice or a reshape does, and the other is used afterwards",

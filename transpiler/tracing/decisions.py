@@ -121,7 +121,7 @@ def _source_of(run: Recording, result: pir.Value, how: str) -> _Source:
             or is_random(op.name().removeprefix("pd_op."), op.attrs())
         ):
             refuse_to_read(run, value, how)
-        elif op.name() in folding.SHAPES and pir.type_of(x := op.operand_source(0)).is_static:
+        elif op.name() in pir.SHAPES and pir.type_of(x := op.operand_source(0)).is_static:
             source.constants[f"shape {identity}"] = (
                 value,
                 np.array(x.shape, pir.dtype_name(value.dtype)),

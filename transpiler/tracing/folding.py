@@ -13,7 +13,6 @@ from transpiler.tracing.callers import users_line
 from transpiler.tracing.recording import Recording
 from transpiler.tracing.untraceable import Untraceable
 
-SHAPES = ("pd_op.shape", "pd_op.shape64")
 _MOST_SIZES = 16
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -46,7 +45,7 @@ def _result(name: str, op: pir.Operation) -> np.ndarray | None:
     def operand(index: int) -> np.ndarray:
         return folded(op.operand_source(index))
 
-    if op.name() in SHAPES:
+    if op.name() in pir.SHAPES:
         return np.array([np.nan if n < 0 else n for n in pir.type_of(op.operand_source(0)).shape])
     if name in _SAME:
         return np.trunc(operand(0)) if pir.type_of(op.result(0)).dtype != "bool" else None

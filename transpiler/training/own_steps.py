@@ -189,9 +189,8 @@ def _with_gradients(parameters: Mapping[str, Any], gradients: Mapping[str, Any])
 @contextlib.contextmanager
 def _as_the_trainers(parameters: Collection[Any]) -> Iterator[None]:
     """The writes are not the script's, which the ranks would have to compare."""
-    written = set(eager_access.written)
     try:
-        yield
+        with eager_access.overlooking_writes():
+            yield
     finally:
-        eager_access.written.intersection_update(written)
         Share.overlook_changes(parameters)

@@ -78,9 +78,7 @@ class Batches:
 
     def agree_on_example(self, given: Any) -> GlobalBatch:
         """The replicas are not known yet. Each rank may have its own, but all trace one program."""
-        job, call = session.current(), "parallelize"
-        ranks = [job.membership.rank] if job.offline else range(job.membership.size)
-        replicas = [[rank] for rank in ranks]
+        call, replicas = "parallelize", [[rank] for rank in session.current().live_ranks]
         batch, parts = self._describe(call, given, replicas)
         return self._put_together(call, batch, parts, replicas, is_example=True)
 

@@ -16,15 +16,15 @@ from transpiler.tracing.nests import Trail
 
 def lists_in(batch: ModelBatch) -> dict[Trail, list[Any]]:
     """The outermost ones, within the batch, whose items are alike and hold arrays."""
-
-    def kind_of(trail: Trail) -> set[Any]:
-        own = (each for each in batch.inputs.items() if each[0][: len(trail)] == trail)
-        return {(at[len(trail) :], x.dtype, batch.arrays[x.name].ndim) for at, x in own}
+    kind_of: dict[Trail, set[Any]] = defaultdict(set)
+    for at, x in batch.inputs.items():
+        for depth in range(len(at) + 1):
+            kind_of[at[:depth]].add((at[depth:], x.dtype, batch.arrays[x.name].ndim))
 
     def search(nest: Any, trail: Trail) -> Iterator[tuple[Trail, list[Any]]]:
         is_list = isinstance(nest, list | tuple)
         if is_list and trail:
-            kinds = [kind_of((*trail, index)) for index in range(len(nest))]
+            kinds = [kind_of[(*trail, index)] for index in range(len(nest))]
             if all(each and each == kinds[0] for each in kinds):
                 yield trail, list(nest)
                 return

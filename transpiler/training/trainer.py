@@ -41,11 +41,10 @@ class Trainer:
     def __init__(self, programs: LayerPrograms, example: Any, cuts: Sequence[str] | None) -> None:
         self._programs, self._batches = programs, Batches(programs.settings.batch_axes or {})
         call = TrainerCall.STEP if programs.optimizers else TrainerCall.PREDICT
-        job = session.current()
         traced, _ = self._traced(
             call,
             "parallelize",
-            [job.membership.rank] if job.offline else range(job.membership.size),
+            session.current().live_ranks,
             lambda: self._batches.agree_on_example(example),
             lambda trace: pipelines.first(programs, trace, cuts),
             lambda _: pipelines.refusing_together("parallelize"),

@@ -29,9 +29,7 @@ class Loan:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        writes = set(eager_access.written)
-        with contextlib.ExitStack() as stack:
-            stack.callback(eager_access.written.intersection_update, writes)  # none is the script's
+        with eager_access.overlooking_writes(), contextlib.ExitStack() as stack:
             for name, tensor in self._own.items():
                 stack.enter_context(eager_memory.lent(tensor, self.memory[name]))
             yield
