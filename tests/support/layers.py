@@ -72,6 +72,15 @@ def sgd(model):
     return paddle.optimizer.SGD(0.1, parameters=model.parameters())
 
 
+def adam(model):
+    clip = nn.ClipGradByGlobalNorm(0.1)
+    return paddle.optimizer.Adam(0.02, epsilon=1e-3, parameters=model.parameters(), grad_clip=clip)
+
+
+def lamb(model):
+    return paddle.optimizer.Lamb(0.02, epsilon=1e-3, parameters=model.parameters())
+
+
 def adamw(model):
     decayed = {p.name for p in model.parameters() if p.ndim > 1}
     return paddle.optimizer.AdamW(

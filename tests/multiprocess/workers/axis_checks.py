@@ -10,19 +10,24 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from paddle import nn
 
 import transpiler
 from tests.support import layers
+from tests.support.block_training import (
+    assert_merges_gradients,
+    assert_resumes_under_each,
+    start,
+    step,
+)
 from tests.support.blocks import AWKWARD, SPELLINGS, Model, fused, sliced, text
-from tests.support.layers import assert_same_weights, built, weights_of
+from tests.support.layers import adam, assert_same_weights, built, lamb, weights_of
 from transpiler.runtime.pipeline import Pipeline
 
 FOLDER, WORLD = Path(sys.argv[1]), transpiler.world()
 WORLD.barrier()
 paddle.set_device("cpu")  # for the eager reference; the ranks keep their devices
 DEEP = partial(Model, blocks=2, project=sliced, attend=fused, keys=2, gated=True)
-CONTEXT, MERGE = {"context_degree": 2}, {"k_steps": 2}
+CONTEXT = {"context_degree": 2}
 
 
 def stage(number, **configs):
@@ -32,23 +37,6 @@ def stage(number, **configs):
 def trains(make=DEEP, optimizer=layers.sgd, batch=text, **options):
     options = {"pipeline_degree": 1, "tolerance": 5e-4, **options}
     return layers.assert_trains_as_eager(make, batch, optimizer, **options)
-
-
-def start(model, optimizer, **options):
-    return transpiler.parallelize(model, optimizer, text(0), accumulate_steps=2, **options)
-
-
-def step(trainer, number):
-    return trainer.step(layers.share_of(text(number), *transpiler.layout(trainer)[::2]))
-
-
-def adam(model):
-    clip = nn.ClipGradByGlobalNorm(0.1)
-    return paddle.optimizer.Adam(0.02, epsilon=1e-3, parameters=model.parameters(), grad_clip=clip)
-
-
-def lamb(model):
-    return paddle.optimizer.Lamb(0.02, epsilon=1e-3, parameters=model.parameters())
 
 
 def calls_in(trainer, type):
@@ -109,17 +97,9 @@ def gradient_norm():
 
 
 def checkpoints():
-    """Each layout takes one step, and hands on to the next."""
-    reference, optimizer = built(DEEP, adam)
     split = {"tensor_degree": 2}
     layouts = [stage(3), CONTEXT | stage(1), split | stage(3), CONTEXT, stage(2, sharding_degree=2)]
-    for number, layout in enumerate(layouts):
-        layers.eager_step(reference, optimizer, text(number))
-        trainer = start(*built(DEEP, adam), **layout)
-        assert transpiler.load_checkpoint(FOLDER / "saved", trainer, missing_ok=True).step == number
-        step(trainer, number)
-        transpiler.save_checkpoint(FOLDER / "saved", trainer)
-        assert_same_weights(transpiler.state_dict(trainer), weights_of(reference), 1e-3)
+    assert_resumes_under_each(DEEP, layouts, FOLDER / "saved")
 
 
 def weights():
@@ -161,15 +141,7 @@ def composing(options):
     for is_pure in (False, True):
         configs = {"use_pure_bf16": True, "use_pure_fp16": is_pure}
         trains(amp=True, amp_configs=configs, tolerance=0.3, **pipelined | {"steps": 1})
-    reference, optimizer = built(DEEP, adam)
-    trainer = start(
-        *built(DEEP, adam), gradient_merge=True, gradient_merge_configs=MERGE, **options
-    )
-    for number in range(2):
-        step(trainer, number)
-        (layers.eager_loss(reference, text(number)) / 2).backward()
-    optimizer.step()
-    assert_same_weights(transpiler.state_dict(trainer), weights_of(reference), 1e-3)
+    assert_merges_gradients(DEEP, **options)
 
 
 def partial_gradients_are_added_before_they_travel():

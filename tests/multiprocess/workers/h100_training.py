@@ -87,11 +87,9 @@ def offload_beside_other_options():
         offload = {"sharding": True, "sharding_configs": {"offload": True, **configs}}
         run = follow(pipeline_degree=1, **offload)  # with masters for its 16-bit weights
         assert Pipeline.find(run.trainer).here.offload.names
-        layers.assert_trains_as_eager(layers.Net, optimizer=lamb, pipeline_degree=1, **offload)
-
-
-def lamb(model):
-    return paddle.optimizer.Lamb(0.02, epsilon=1e-3, parameters=model.parameters())
+        layers.assert_trains_as_eager(
+            layers.Net, optimizer=layers.lamb, pipeline_degree=1, **offload
+        )
 
 
 def automatic_recompute_needs_a_budget():

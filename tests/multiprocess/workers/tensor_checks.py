@@ -16,8 +16,14 @@ from safetensors.numpy import load_file
 import transpiler
 from passes.errors import CheckpointError, PeerError
 from tests.support import layers
+from tests.support.block_training import (
+    assert_merges_gradients,
+    assert_resumes_under_each,
+    start,
+    step,
+)
 from tests.support.blocks import AWKWARD, SPELLINGS, Model, sliced, text
-from tests.support.layers import assert_same_weights, built, weights_of
+from tests.support.layers import assert_same_weights, built, lamb
 from transpiler.checkpoint.exporting import export_weights
 from transpiler.runtime.pipeline import Pipeline
 
@@ -45,24 +51,6 @@ def spelling(make):
     np.testing.assert_allclose(trainer.predict(batch), wanted, atol=2e-4)
 
 
-def start(model, optimizer, **options):
-    return transpiler.parallelize(model, optimizer, text(0), accumulate_steps=2, **options)
-
-
-def step(trainer, number):
-    replica, _, replicas = transpiler.layout(trainer)
-    return trainer.step(layers.each(text(number), lambda a: np.array_split(a, replicas)[replica]))
-
-
-def adam(model):
-    clip = nn.ClipGradByGlobalNorm(0.1)
-    return paddle.optimizer.Adam(0.02, epsilon=1e-3, parameters=model.parameters(), grad_clip=clip)
-
-
-def lamb(model):
-    return paddle.optimizer.Lamb(0.02, epsilon=1e-3, parameters=model.parameters())
-
-
 def momentum(model):
     clip = nn.ClipGradByNorm(0.05)
     return paddle.optimizer.Momentum(0.1, 0.9, model.parameters(), weight_decay=0.1, grad_clip=clip)
@@ -82,18 +70,10 @@ def gradient_norm():
 
 
 def checkpoints():
-    """Each layout takes one step, and hands on to the next."""
     make = partial(FUSED, blocks=2, vocabulary=101)
-    reference, optimizer = built(make, adam)
     sharded = {"tensor_degree": 2, "sharding": True}
     layouts = [sharded, {"pipeline_degree": 2}, {"tensor_degree": WORLD.size}, sharded]
-    for number, layout in enumerate(layouts):
-        layers.eager_step(reference, optimizer, text(number))
-        trainer = start(*built(make, adam), **layout)
-        assert transpiler.load_checkpoint(FOLDER / "saved", trainer, missing_ok=True).step == number
-        step(trainer, number)
-        transpiler.save_checkpoint(FOLDER / "saved", trainer)
-        assert_same_weights(transpiler.state_dict(trainer), weights_of(reference), 1e-3)
+    trainer = assert_resumes_under_each(make, layouts, FOLDER / "saved")
     file = FOLDER / f"exported{WORLD.rank}.safetensors"
     export_weights(FOLDER / "saved", file)
     assert_same_weights(load_file(file), transpiler.state_dict(trainer), 0)
@@ -190,14 +170,7 @@ def strategies():
 
 
 def gradient_merge():
-    reference, optimizer = built(FUSED, adam)
-    merge = {"gradient_merge": True, "gradient_merge_configs": {"k_steps": 2}}
-    trainer = start(*built(FUSED, adam), tensor_degree=2, sharding=True, **merge)
-    for number in range(2):
-        step(trainer, number)
-        (layers.eager_loss(reference, text(number)) / 2).backward()
-    optimizer.step()
-    assert_same_weights(transpiler.state_dict(trainer), weights_of(reference), 1e-3)
+    assert_merges_gradients(FUSED, tensor_degree=2, sharding=True)
 
 
 def three_axes():

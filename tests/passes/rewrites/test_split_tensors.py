@@ -61,7 +61,9 @@ def test_a_model_with_little_to_split_gets_a_warning():
     for job, count in ((split(build), 1), (compiled("split-words"), 0)):
         warnings = list(too_little(job.plan.placed, job.plan.tensors))
         assert len(warnings) == count
-        assert all("`conv2d` at tests/passes/rewrites/test_split" in each for each in warnings)
+        assert all(
+            "`conv2d` at tests/passes/rewrites/test_split_tensors.py" in each for each in warnings
+        )
 
 
 def test_an_op_with_no_use_for_parts_gets_the_whole():

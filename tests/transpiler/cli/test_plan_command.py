@@ -59,9 +59,10 @@ def test_json_describes_stages_and_tasks(plan):
     assert json.loads(plan("--format", "json", size=1).stdout)["placement"] == [0, 1]
 
 
-def test_the_other_formats(plan):
+def test_the_other_formats(plan, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # so that the table folds no path
     text = plan().stdout
-    assert "Predicted step" in text and "tests/support/" in text and "noise" not in text
+    assert "Predicted step" in text and "tests/support/models.py:" in text and "noise" not in text
     assert "taken to have 1 row" in text
     assert ElementTree.fromstring(plan("--format", "svg").stdout).tag.endswith("svg")
     events = json.loads(plan("--format", "trace").stdout)["traceEvents"]
