@@ -39,6 +39,8 @@ from passes.rewrites.loss.gather_rows import GatherRows
 from passes.rewrites.loss.hoist_state import HoistState
 from passes.rewrites.loss.scale_loss import ScaleLoss
 from passes.rewrites.loss.weigh_loss import WeighLoss
+from passes.rewrites.offload.activations import OffloadActivations
+from passes.rewrites.offload.optimizer import OffloadOptimizer
 from passes.rewrites.placement.copy_shared import CopyShared
 from passes.rewrites.placement.cut_sections import CutSections
 from passes.rewrites.placement.hold_state import HoldState
@@ -191,8 +193,9 @@ def _training_passes(
     is_split = (
         mesh.tensor * mesh.context > 1 or bool(rows.strategies) or settings.sharding_stage > 1
     )
-    checkpoints = frozenset(settings.checkpoints)
-    yield Recompute(settings.recompute is True, checkpoints, is_split, plan.recomputed.values)
+    chosen = plan.recomputed
+    everything = settings.recompute is True and not chosen.level
+    yield Recompute(everything, frozenset(settings.checkpoints), is_split, chosen.values)
     if any(task.kind == Section.W for task in plan.schedule.ranks[0]):
         yield SplitBackward()
     yield HoldState()
@@ -207,10 +210,14 @@ def _training_passes(
         yield ShardUpdates(weights.group, settings.bucket_bytes)
     if settings.cpu_speedups:
         yield from (FuseLinear(), FasterKernels(), FastForms())
+    if chosen.offloaded:
+        yield OffloadActivations(chosen.offloaded, chosen.blocks)
     yield SeedRandom(random_streams(plan.placed))
     yield SendRecv()
     yield AllReduce(plan.gradient_replicas, settings.bucket_bytes, wire_dtype)
     yield Broadcast(mesh.data, settings.bucket_bytes)
+    if settings.offloads_optimizer:
+        yield OffloadOptimizer(settings.bucket_bytes)
     yield SyncStreams()
     yield OrderTransfers(plan.costs)
 

@@ -179,6 +179,7 @@ class State:
 
     kind: str  # "parameter", "buffer" or "optimizer"
     stage: int | None = None  # the guard that it was created under
+    on_host: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -150,6 +150,7 @@ class Settings:
     checkpoints: tuple[str, ...] = option(
         (), list_of("values of the program", _ANY.accepts), "recompute_configs.checkpoints"
     )
+    enable_offload: bool = option(False, _FLAG, "recompute_configs.enable_offload")
     memory_limit: float | None = option(None, _AMOUNT)
     plan: str | None = option(None, _PLAN)
     hardware: Hardware | None = option(None, read_hardware)
@@ -199,9 +200,14 @@ class Settings:
         return self.sharding_configs.stage if self.sharding else 0
 
     @property
-    def offloads(self) -> bool:
-        """Whether the optimizer's state is on the host."""
-        return self.sharding_configs.offload or self.sharding_configs.optimize_offload
+    def can_offload(self) -> bool:
+        """Whether the device has memory of its own, or is planned as one that has."""
+        return self.on_accelerator or self.rates.is_accelerator
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        configs = self.sharding_configs
+        return self.can_offload and (configs.offload or configs.optimize_offload)
 
     @property
     def usable_bytes(self) -> float | None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import networkx as nx
 
 from passes.ir import FORWARD, Op, Program
+from passes.ops.registry import forward_rule_of
 
 
 def producers(ops: Iterable[Op]) -> dict[str, Op]:
@@ -40,6 +41,19 @@ def fed_ops(program: Program) -> list[Op]:
 
 def forward_ops(program: Program) -> list[Op]:
     return [op for op in program.ops if op.role == FORWARD]
+
+
+def data_read(graph: Program) -> list[tuple[str, ...]]:
+    """By op: the operands of which it needs more than the shape."""
+    operands = {op.key: op.inputs for op in graph.ops if op.role == FORWARD}
+    read = []
+    for op in graph.ops:
+        unread: Sequence[str] = ()
+        if op.forward in operands and forward_rule_of(op.type).gradient_needs_only_shapes:
+            floats = (name for name in operands[op.forward] if graph.types[name].is_float)
+            unread = [name for name in floats if op.inputs.count(name) == 1]
+        read.append(tuple(name for name in op.inputs if name not in unread))
+    return read
 
 
 def random_streams(graph: Program) -> dict[int | None, int]:

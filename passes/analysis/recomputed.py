@@ -1,7 +1,8 @@
-"""The values that `recompute="auto"` drops, on a scale from none to nearly all.
+"""The values that `recompute="auto"` drops, on a scale from none to nearly all, or offloads.
 
 The forward pass is divided into blocks, whose results are kept. A block stands on one of the rungs:
 it keeps everything, or drops what is cheap to compute, or also its products, or also attention.
+What is offloaded is not dropped on any rung.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -17,6 +18,10 @@ RUNGS = 3
 class Recomputed(NamedTuple):
     level: float = 0.0  # at 1.25, the first quarter of the blocks is on rung 2, and the rest on 1
     values: frozenset[str] = frozenset()
+    # With a share, the blocks' results are offloaded, and that share of their products' bytes.
+    share: float | None = None
+    offloaded: frozenset[int | None] = frozenset()  # the keys of the ops
+    blocks: Mapping[int | None, int] = {}  # by the key of an op
 
 
 class Ladder:
@@ -25,6 +30,7 @@ class Ladder:
     def __init__(
         self, graph: Program, sizes: Mapping[str, int], checkpoints: Collection[str] = ()
     ) -> None:
+        self._sizes = sizes
         self._ends = set(checkpoints) or set(_narrow_places(graph, sizes))
         self._blocks: list[list[Op]] = [[]]
         for op in forward_ops(graph):
@@ -37,16 +43,39 @@ class Ladder:
         count = len(self._blocks)
         return [step / count for step in range(RUNGS * count + 1)]
 
-    def at(self, level: float) -> Recomputed:
+    def at(self, level: float, share: float | None = None) -> Recomputed:
         rung, climbed = divmod(round(level * len(self._blocks)), len(self._blocks))
+        offloaded = frozenset(() if share is None else (op.key for op in self._offloaded(share)))
         values = (
             name
             for number, block in enumerate(self._blocks)
             for op in block
-            if _rung_of(op) <= rung + (number < climbed)
+            if _rung_of(op) <= rung + (number < climbed) and op.key not in offloaded
             for name in op.outputs
         )
-        return Recomputed(level, frozenset(values) - self._ends)
+        blocks = {op.key: number for number, block in enumerate(self._blocks) for op in block}
+        blocks.pop(None, None)
+        return Recomputed(level, frozenset(values) - self._ends, share, offloaded, blocks)
+
+    def _offloaded(self, share: float) -> Iterator[Op]:
+        """The dearest to compute come first. Each block gets as much, to copy during the next."""
+        ops = [op for block in self._blocks for op in block]
+        yield from (op for op in ops if not self._ends.isdisjoint(op.outputs))
+        dear = [op for op in ops if _rung_of(op) > 1 and self._ends.isdisjoint(op.outputs)]
+        left = share * sum(map(self._bytes, dear))
+        for rung in range(RUNGS, 1, -1):
+            own = [op for op in dear if _rung_of(op) == rung]
+            total, allowed = sum(map(self._bytes, own)), 0.0
+            rate = min(left / (total or 1), 1.0)
+            left -= rate * total
+            for op in own:
+                allowed += rate * self._bytes(op)
+                if allowed >= self._bytes(op) > 0:
+                    allowed -= self._bytes(op)
+                    yield op
+
+    def _bytes(self, op: Op) -> int:
+        return sum(self._sizes[name] for name in op.outputs if name)
 
 
 def _rung_of(op: Op) -> int:

@@ -26,6 +26,7 @@ RESHARDING = (
     "view_shards",
 )  # each result is an operand, placed otherwise
 CONSUMING = ("reduce_scatter", "view_shards")  # their results take over their operands' memory
+OFFLOADING = ("offload", "offload_into", "prefetch", "reload")  # their results are copies
 HEADS = ("head_statistics", "head_loss", "head_grad")
 COMMUNICATION = (*TRANSFERS, *COLLECTIVES)
 GATES = ("skip_if", "skip_unless_due")  # each may end its section early
@@ -33,7 +34,7 @@ SYNCS = ("c_sync_calc_stream", "c_sync_comm_stream")
 NO_VALUES = frozenset((*COMMUNICATION, *SYNCS, *GATES, "seed"))  # they compute nothing
 _ON_ROWS = ("no_rows", "collect_rows", "keep_own_rows", "join_batch", "own_rows", "cut_rows")
 ON_HOST = NO_VALUES.union(
-    _ON_ROWS, ["zero_bucket", "view_shards"]
+    _ON_ROWS, OFFLOADING, ["zero_bucket", "view_shards"]
 )  # the executor does not run these
 DECLARED: dict[str, Callable[..., Any]] = {}
 
@@ -121,6 +122,13 @@ def _computed_in(result: Type, x: Type, *scalars: Type) -> Type:
     if any(scalar.size != 1 for scalar in scalars):
         raise TypeError(f"it needs one number, not {max(scalars, key=lambda each: each.size)}")
     return Type(result.dtype, x.shape)
+
+
+def _targets_among(tensors: Sequence[Type]) -> Sequence[Type]:
+    targets, sources = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    if targets != sources:
+        raise TypeError("it needs a source of the same type for each target")
+    return targets
 
 
 @_declare
@@ -402,6 +410,30 @@ def zero_bucket(result: Type) -> None:
 
 
 @_declare
+def offload(result: Type, *tensors: Type) -> Sequence[Type]:
+    """Starts a copy of each to the host."""
+    return tensors
+
+
+@_declare
+def offload_into(result: Type, *tensors: Type) -> Sequence[Type]:
+    """Takes state that is kept on the host, and then the value on the device to store in each."""
+    return _targets_among(tensors)
+
+
+@_declare
+def prefetch(result: Type, *tensors: Type) -> Sequence[Type]:
+    """Starts a copy of each from the host to the device."""
+    return tensors
+
+
+@_declare
+def reload(result: Type, *tensors: Type) -> Sequence[Type]:
+    """The copies that `prefetch` has started, once they have arrived."""
+    return tensors
+
+
+@_declare
 def send_v2(result: Type, *tensors: Type, ring_id: int, peer: int) -> Sequence[Type]:
     return ()
 
@@ -431,10 +463,7 @@ def all_gather(result: Type, *parts: Type, ring_id: int) -> Sequence[Type]:
 @_declare
 def all_gather_into(result: Type, *tensors: Type, ring_id: int) -> Sequence[Type]:
     """Takes the whole tensors to overwrite, and then this rank's part for each."""
-    wholes, parts = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
-    if wholes != parts:
-        raise TypeError("it needs a part of the same type for each whole")
-    return wholes
+    return _targets_among(tensors)
 
 
 @_declare

@@ -16,6 +16,7 @@ from passes.mesh import Mesh
 from passes.ops.eager import regions_in
 from passes.planner.estimate import Estimate, estimate
 from passes.planner.kernels import kernels_of
+from passes.planner.network import HOST_BYTES_PER_SECOND
 from passes.planner.plans_with_casts import migrated_cuts
 from passes.planner.saved import AGAIN, SavedPlan, fingerprint, rates_of
 from passes.planner.search import CutSearch, splits_backward
@@ -112,13 +113,17 @@ class Planner:
     def choose(self) -> Choice:
         """The fastest that fits the memory limit, or else the one that comes closest.
 
-        `work` then says what it recomputes, and which weights it keeps gathered.
+        `work` then says what it recomputes and offloads, and which weights it keeps gathered.
         """
         self._share_out()
-        tried = []
-        for level in self._levels_to_try():
-            self._recompute(level)
-            tried.append((self._stages(), self.work))
+        tried: list[tuple[Choice, Workload]] = []
+        for share in self._shares_to_try():
+            for level in self._levels_to_try(share):
+                self._recompute(level, share)
+                tried.append((self._stages(), self.work))
+            # Offload cannot beat recomputing what is cheap, and less of it saves only memory.
+            if any(self.fits(x) and (share or work.recomputed.level <= 1) for x, work in tried):
+                break
         fitting = [each for each in tried if self.fits(each[0])] or tried[-1:]
         choice, self.work = fitting[_fastest([choice for choice, _ in fitting])]
         return self._with_gathered(choice)
@@ -126,12 +131,17 @@ class Planner:
     def can_fit(self) -> bool:
         """Quicker than `choose`, since it does not look for the fastest."""
         self._share_out()
-        self._recompute(RUNGS)
+        self._recompute(RUNGS, self.least_share)
         return self._can_fit()
 
     @functools.cached_property
     def ladder(self) -> Ladder:
         return Ladder(self.graph, self.kernels.sizes, self.settings.checkpoints)
+
+    @functools.cached_property
+    def least_share(self) -> float | None:
+        """That of `Recomputed` with which the device holds least."""
+        return [*self._shares_to_try()][-1]
 
     def _share_out(self) -> None:
         """Context ranks take the stage that was asked for, unless the job then does not fit."""
@@ -144,19 +154,44 @@ class Planner:
                 self.work = work.holding(lean)
             self.limit = limit
 
-    def _recompute(self, level: float) -> None:
-        if self.settings.recompute == "auto" and level != self.work.recomputed.level:
-            self.work = self.work.dropping(self.ladder.at(level))
+    def _recompute(self, level: float, share: float | None) -> None:
+        now = self.work.recomputed
+        is_planned = self.settings.recompute == "auto" or share is not None
+        if is_planned and (level, share) != (now.level, now.share):
+            self.work = self.work.dropping(self.ladder.at(level, share))
 
-    def _levels_to_try(self) -> list[float]:
+    def _shares_to_try(self) -> Iterator[float | None]:
+        """No offload, as much as the forward pass hides, and only the blocks' results."""
+        settings, work = self.settings, self.work
+        is_asked = bool(settings.enable_offload and settings.recompute and settings.can_offload)
+        if not is_asked:
+            yield None
+        if settings.recompute == "auto" and settings.can_offload:
+            least, most = (work.offloaded_bytes(self.ladder.at(0, share)) for share in (0, 1))
+            room = self._room_on_the_host()
+            hidden = min(work.forward[-1] * HOST_BYTES_PER_SECOND, room)
+            if min(hidden, most) > least:
+                yield min((hidden - least) / (most - least), 1.0)
+            is_asked |= least <= room
+        if is_asked:
+            yield 0.0
+
+    def _room_on_the_host(self) -> float:
+        """For all stages of one micro-batch. A host is taken to have as much as its devices."""
+        ranks, in_flight = self.layout.degree, self.settings.accumulate_steps
+        if self.settings.schedule_mode != "F-then-B" and not self.work.whole.seconds:
+            in_flight = min(in_flight, 2 * ranks - 1)
+        return self.settings.rates.memory_bytes * ranks / in_flight
+
+    def _levels_to_try(self, share: float | None) -> list[float]:
         """The lowest that fits. It may need uneven stages, so a pipeline also tries higher ones."""
 
         def fits_at(level: float) -> bool:
-            self._recompute(level)
+            self._recompute(level, share)
             return self.fits(self._stages()) if self._saved else self._can_fit()
 
         if self.settings.recompute != "auto" or self.limit is None:
-            return [0.0]
+            return [RUNGS if self.settings.recompute is True else 0.0]
         levels = self.ladder.levels
         lowest = 0.0 if fits_at(0.0) else levels[bisect_left(levels[:-1], True, key=fits_at)]
         if self._saved or not self.layout.planned or not (lowest or self._is_held_back()):

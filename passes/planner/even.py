@@ -34,9 +34,14 @@ class EvenStages:
     def _within_budget(
         self, price: Callable[[Workload, Settings, Mesh], Price], settings: Settings, mesh: Mesh
     ) -> Price:
-        """Automatic recompute stops between two rungs, where the memory is just enough."""
+        """Automatic recompute stops between two rungs, where the memory is just enough.
+
+        One more rung stands for offload.
+        """
         seconds, size = price(self._work(settings, 0), settings, mesh)
-        for rung in range(1, RUNGS + 1 if settings.recompute == "auto" else 0):
+        for rung in range(
+            1, RUNGS + 1 + settings.can_offload if settings.recompute == "auto" else 0
+        ):
             if (limit := settings.budget) is None or size <= limit:
                 break
             slower, smaller = price(self._work(settings, rung), settings, mesh)
@@ -53,7 +58,8 @@ class EvenStages:
             self._uncut[key] = Planner(self._graph, whole, mesh, found=self._found)
         planner = self._uncut[key]
         if rung and (key, rung) not in self._on_rung:
-            self._on_rung[key, rung] = planner.work.dropping(planner.ladder.at(rung))
+            chosen = planner.ladder.at(min(rung, RUNGS), 0.0 if rung > RUNGS else None)
+            self._on_rung[key, rung] = planner.work.dropping(chosen)
         return self._on_rung[key, rung] if rung else planner.work
 
 

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from passes.analysis.parameters import parameters_of
 from passes.ir import OPTIMIZE, Program
-from passes.planner.network import Network
+from passes.planner.network import HOST_BYTES_PER_SECOND, Network
 from passes.planner.timings import Timings
-
-_HOST_BYTES_PER_SECOND = 1e10  # assumed, for copies from and to memory that is not pinned
 
 
 class Held(NamedTuple):
@@ -35,7 +33,7 @@ class Whole(NamedTuple):
         size = self.weight / weights + self.gradient / gradients + is_gathered * self.read
         seconds = self.update_seconds
         if network.offloads:
-            seconds += 2 * self.optimizer / _HOST_BYTES_PER_SECOND
+            seconds += self.optimizer / HOST_BYTES_PER_SECOND
         else:
             size += self.optimizer / updates
         return Held(size, self.gradient, seconds / updates)

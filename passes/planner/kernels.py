@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from passes.analysis.dataflow import producers
+from passes.analysis.dataflow import data_read, producers
 from passes.analysis.likely_shapes import Shape, likely_shapes
 from passes.ir import BACKWARD, FORWARD, Op, Program, Trait, Type
 from passes.ops.registry import forward_rule_of, rule_of
@@ -22,7 +22,7 @@ class Kernels:
     shapes: Mapping[str, Shape]  # for one micro-batch
     sizes: Mapping[str, int]  # in bytes
     storage: Mapping[str, str]  # for a value with no memory of its own, the one whose it uses
-    read: Sequence[tuple[str, ...]]  # by op: the operands of which it needs more than the shape
+    read: Sequence[tuple[str, ...]]  # as `data_read` has it
     amp: AmpConfigs
     heads: Sequence[Head] = ()  # these run in chunks
 
@@ -58,18 +58,6 @@ def kernels_of(graph: Program, settings: Settings, rows: int) -> Kernels:
     sizes.update(dict.fromkeys(dropped, 0))
     heads = list(heads_in(graph, rows))
     return Kernels(graph, shapes, sizes, storage, data_read(graph), settings.amp_configs, heads)
-
-
-def data_read(graph: Program) -> list[tuple[str, ...]]:
-    operands = {op.key: op.inputs for op in graph.ops if op.role == FORWARD}
-    read = []
-    for op in graph.ops:
-        unread: Sequence[str] = ()
-        if op.forward in operands and forward_rule_of(op.type).gradient_needs_only_shapes:
-            floats = (name for name in operands[op.forward] if graph.types[name].is_float)
-            unread = [name for name in floats if op.inputs.count(name) == 1]
-        read.append(tuple(name for name in op.inputs if name not in unread))
-    return read
 
 
 def _as_flash(op: Op, dropped: set[str]) -> Op:

@@ -12,6 +12,7 @@ from passes.mesh import Mesh, ShardGroup
 from passes.settings import Settings
 
 _EXPOSED = 1 / 8  # of overlapped traffic: a task's first bucket, and what its kernels lose to it
+HOST_BYTES_PER_SECOND = 2.5e10  # assumed: each way, for pinned memory on a link that two GPUs share
 
 
 class Network:
@@ -23,7 +24,7 @@ class Network:
         self.replicas = [mesh.along(first, "data") for first in firsts]  # as ranks of the job
         self._context = mesh.along(0, "context")
         self.groups = shard_groups(settings, mesh)
-        self.offloads = settings.offloads and settings.rates.is_accelerator
+        self.offloads = settings.offloads_optimizer
         self._links: dict[tuple[int, int], Interconnect] = {}
 
     def with_lean_context(self) -> Network:

@@ -71,9 +71,10 @@ class Plan:
         gathered = frozenset(name for each in self.weights for name in each.gathered)
         weights = plan_weights(placed, tensors.shards, groups, gathered)
         tokens, recomputed = find_token_splits(placed, self.layout.mesh, tensors), Recomputed()
-        if self.recomputed.level:
+        level, share = self.recomputed.level, self.recomputed.share
+        if level or share is not None:
             sizes = kernels_of(placed, settings, settings.micro_batch_size or 1).sizes
-            recomputed = Ladder(placed, sizes, settings.checkpoints).at(self.recomputed.level)
+            recomputed = Ladder(placed, sizes, settings.checkpoints).at(level, share)
         chosen = tensors, tokens, weights, recomputed
         return Plan(placed, self.layout, self.schedule, self.costs, settings, *chosen)
 

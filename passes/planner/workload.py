@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from passes.analysis.dataflow import forward_ops
 from passes.analysis.recomputed import Recomputed
@@ -14,7 +14,7 @@ from passes.mesh import Mesh
 from passes.ops.eager import REGION, regions_in, tape_elements
 from passes.planner.held import Unshared
 from passes.planner.kernels import Kernels
-from passes.planner.network import Network
+from passes.planner.network import HOST_BYTES_PER_SECOND, Network
 from passes.planner.prefix_sums import PrefixSums
 from passes.planner.remade import Remade
 from passes.planner.segments import Segments
@@ -89,15 +89,21 @@ class Workload:
                 whole_bytes[segment] += self.whole.bytes[index]
                 continue
             seconds, is_forward = timings.seconds[index], ops[index].role == FORWARD
-            is_repeated = index in self._repeated or ops[index].key in products
+            is_repeated = index in self.repeated or ops[index].key in products
             forward[segment] += seconds if is_forward else 0.0
             backward[segment] += seconds if is_repeated or not is_forward else 0.0
             weight[segment] += timings.weight_seconds[index]
         gathers, scatters = self._traffic()
         both = [a + b for a, b in zip(gathers, scatters)]
-        for tasks, traffic, beside in ((forward, gathers, 0.0), (backward, both, sum(weight))):
-            share = self.network.exposed(sum(traffic), sum(tasks) + beside)
-            tasks[:] = [own + share * added for own, added in zip(tasks, traffic)]
+        copies = [(b - a) / HOST_BYTES_PER_SECOND for a, b in pairwise(self.on_host.before)]
+        for tasks, between_ranks, beside in (
+            (forward, gathers, 0.0),
+            (backward, both, sum(weight)),
+        ):
+            work = sum(tasks) + beside
+            for traffic in (between_ranks, copies):
+                share = self.network.exposed(sum(traffic), work)
+                tasks[:] = [own + share * added for own, added in zip(tasks, traffic)]
         self.forward, self.backward, self.weight, self.whole_seconds, self.whole_bytes = (
             list(accumulate(each, initial=0.0))
             for each in (forward, backward, weight, whole_seconds, whole_bytes)
@@ -168,15 +174,35 @@ class Workload:
         return size + sum([self._sizes[n] for n in touched - self._logits if n not in state])
 
     def _drop(self, dropped: Collection[str]) -> None:
-        self._repeated: Collection[int] = ()
-        self.recomputes = bool(dropped)
+        self.repeated: Collection[int] = ()
+        self.recomputes, saved = bool(dropped), dict(self._needed)
         if dropped:
             # A region is never run again.
             results = {name for op in regions_in(self._kernels.graph) for name in op.outputs}
             remade = Remade(self._kernels, self.located, self._needed, set(dropped) - results)
             saved = remade.saved | {name: self._needed[name] for name in self._tapes}
-            self._saved = PrefixSums(self.count, saved, self._sizes)
-            self._repeated, self._remade = remade.ops, remade.live(self._sizes, self.count)
+            self.repeated, self._remade = remade.ops, remade.live(self._sizes, self.count)
+        self._offloaded, by_block = (
+            self._results_of(self.recomputed),
+            defaultdict[int, float](float),
+        )
+        on_host = {name: saved.pop(name) for name in self._offloaded if name in saved}
+        for name in on_host:
+            by_block[self._offloaded[name]] += self._sizes[name]
+        self._on_their_way = 2 * max(by_block.values(), default=0.0)
+        self.on_host = PrefixSums(self.count, on_host, self._sizes)
+        is_plain = not (dropped or on_host)
+        self._saved = self.kept if is_plain else PrefixSums(self.count, saved, self._sizes)
+
+    def offloaded_bytes(self, recomputed: Recomputed) -> float:
+        """Of a micro-batch, at most."""
+        return sum(self._sizes[name] for name in self._results_of(recomputed))
+
+    def _results_of(self, recomputed: Recomputed) -> dict[str, int]:
+        """What it offloads, with the block of each."""
+        ops = (op for op in forward_ops(self._kernels.graph) if op.key in recomputed.offloaded)
+        storage, blocks = self._kernels.storage, recomputed.blocks
+        return {storage.get(n, n): blocks[op.key] for op in ops for n in op.outputs if n}
 
     def _hold_state(self) -> None:
         self.held = self.unshared.buffers | {
@@ -204,14 +230,17 @@ class Workload:
         """The bytes that a stage keeps for each micro-batch between its two passes."""
         received = self.values.entering(start, end)
         if self.recomputes:
-            return self._saved.within(start, end) + sum([link.size for link in received])
+            stay = [link.size for link in received if link.name not in self._offloaded]
+            return self._saved.within(start, end) + sum(stay)
         # A head that a cut parts is not chunked.
         logits = sum([link.size for link in received if link.name in self._logits])
-        return self.kept.within(start, end) + logits
+        return self._saved.within(start, end) + logits
 
     def transient(self, start: int, end: int) -> float:
         """The bytes that a stage needs only while one of its tasks runs."""
         size = max(self.scratch[start:end]) + max(self._in_transit[start:end])
+        if self._on_their_way:
+            size += min(self._on_their_way, self.on_host.within(start, end))
         if self.recomputes:
             size += min(max(self._remade[start:end]), self.kept.within(start, end))
         return size

@@ -11,7 +11,7 @@ from passes.analysis.sharding.propagation import Propagation, Strategy
 from passes.analysis.sharding.updates import PlainPropagation
 from passes.errors import VerificationError
 from passes.ir import BACKWARD, FORWARD, GLOBAL_ROWS, OPTIMIZE, REPLICA_ROWS, Op, Program, Trait
-from passes.ops.inserted import RESHARDING, axis_of, sums_of
+from passes.ops.inserted import OFFLOADING, RESHARDING, axis_of, sums_of
 from passes.ops.nn import needs_moments
 from passes.ops.registry import rule_of
 from passes.planner.plan import Plan
@@ -60,6 +60,9 @@ class AxisRules:
         if op.key is None and op.type in RESHARDING:
             is_own = axis_of(op) == self.axis
             yield self._resharding(op, given, declared) if is_own else self._passing(op, given)
+        elif op.key is None and op.type in OFFLOADING:
+            sources = given[-len(op.outputs) :]
+            yield Strategy(sources * (len(given) // len(sources)), sources)
         elif op.key is None and op.type in ANY_PLACEMENT:
             yield None if PARTIAL in given else Strategy(given, declared)
         else:

@@ -14,6 +14,7 @@ from passes.verifier import results, structure
 from passes.verifier.deadlock import Matcher, simulate_blocking
 from passes.verifier.environment import TermEnvironment
 from passes.verifier.execution import Process, execute
+from passes.verifier.offload import check_offload
 from passes.verifier.operators import Operators
 from passes.verifier.orders import Timetable, calls_of
 from passes.verifier.reference import Reference
@@ -93,6 +94,7 @@ def _verify(
     for rank, table in zip(ranks, tables):
         check_streams(rank.once([Section.STARTUP]))
         check_streams(rank.step(chain.from_iterable(table.routes)))
+        check_offload(rank.step(table.first_route), program)
 
     completed = check_shardings(program, plan, phases, tables)
     check_startup(program, plan, ranks, held, completed)

@@ -24,7 +24,7 @@ def check_declarations(program: Program, graph: Program, ranks: int) -> None:
             raise VerificationError(f"`{name}` was {type}, but the program now has {declared}.")
     for name, state in graph.state.items():
         is_same = program.is_distributed(name) == graph.is_distributed(name)
-        if program.state.get(name) != state or not is_same:
+        if program.state.get(name) not in (state, replace(state, on_host=True)) or not is_same:
             raise VerificationError(f"`{name}` is no longer declared as the state that it was.")
     if program.feeds != graph.feeds:
         raise VerificationError(f"The inputs were {graph.feeds}, but are now {program.feeds}.")

@@ -29,12 +29,17 @@ def test_more_ranks_than_stages(passes):
 
 
 def test_offload(passes):
-    passes("the_optimizers_state_stays_on_the_host", ranks=2)
+    cases = [
+        "the_optimizers_state_stays_on_the_host",
+        "offloaded_activations_need_no_wait",
+    ]
+    passes(*cases, ranks=2)
 
 
 @pytest.mark.slow
 def test_offload_and_budgets_beside_other_options(passes):
     passes("offload_beside_other_options", "automatic_recompute_needs_a_budget", ranks=2)
+    passes("offloaded_activations_leave_the_device", ranks=1)
 
 
 @pytest.mark.slow

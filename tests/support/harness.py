@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -48,6 +49,7 @@ class Case:
     after: Callable | None = None  # (Run) -> more arrays for the result, after the last step
     tensor: int = 1  # the tensor ranks of each pipeline rank
     context: int = 1
+    ladder: tuple = ()  # the arguments of `on_ladder`
 
     def __str__(self):
         return self.name
@@ -97,6 +99,16 @@ class Run:
         return {key: value for key, value in zip(self.values, fetched) if value is not None}
 
 
+@contextlib.contextmanager
+def on_ladder(level=None, share=None):
+    """Decides for `recompute="auto"`, since no budget could make a tiny graph take each rung."""
+    from passes.planner.choose import Planner
+
+    choices = {"_levels_to_try": lambda *_: [level], "_shares_to_try": lambda _: [share]}
+    with contextlib.nullcontext() if level is None else mock.patch.multiple(Planner, **choices):
+        yield
+
+
 def distribute(case, optimizer, options):
     from transpiler import fleet
 
@@ -110,6 +122,8 @@ def distribute(case, optimizer, options):
     strategy.tensor_parallel_configs = {"tensor_parallel_degree": case.tensor}
     if case.context > 1:
         options = {"context_degree": case.context, **options}
+    if case.ladder:
+        options = {"recompute": "auto", **options}
     for name, value in case.strategy.items():
         setattr(strategy, name, value)
     return fleet.distributed_optimizer(optimizer, strategy, **case.options, **options)
@@ -131,7 +145,8 @@ def started(case, rank=None):
             scheduler = optimizer._learning_rate
             if rank is not None:
                 optimizer = distribute(case, optimizer, options)
-            optimizer.minimize(values["loss"])
+            with on_ladder(*case.ladder):
+                optimizer.minimize(values["loss"])
         executor = paddle.static.Executor(paddle.CPUPlace() if rank is None else None)
         executor.run(startup)
         replica = None if rank is None else rank // (case.world_size // case.replicas)

@@ -19,6 +19,7 @@ from passes.ops.registry import forward_rule_of
 from passes.sections import AFTER_TASKS
 
 PRIME = 2**61 - 1
+AWAY, COMING = 3**30, 5**20  # factors that spoil a value on the host, and on its way back
 signature = functools.cache(inspect.signature)
 
 
@@ -70,6 +71,10 @@ def reshard(at, x, axis, partial, tokens):
 # These get the rank's coordinates. Unlike the verifier, this gives each its own numbers.
 ON_PARTS = Implementations(
     reshard=reshard,
+    offload=lambda _, *values: [x * AWAY for x in values],
+    offload_into=lambda _, *operands: [x * AWAY for x in operands[len(operands) // 2 :]],
+    prefetch=lambda _, *values: [ratio(x * COMING, AWAY) for x in values],
+    reload=lambda _, *values: [ratio(x, COMING) for x in values],
     cut_rows=lambda at, x: [part_of(x, at.data)],
     rescale=lambda _, rows, of, x, powers: [x * digest(rows, of, powers)],
     view_shards=lambda at, *wholes, axis: [part_of(x, getattr(at, axis)) for x in wholes],

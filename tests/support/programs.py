@@ -11,7 +11,7 @@ from paddle.static import data
 from passes.compile import compile_job
 from passes.layout import resolve_mesh
 from tests.support import models as m
-from tests.support.harness import Case, distribute
+from tests.support.harness import Case, distribute, on_ladder
 from tests.support.ir_checks import check_ir
 from transpiler import fleet  # noqa: F401 (it must see the guards)
 from transpiler.cluster import session
@@ -31,7 +31,8 @@ def compile_case(case):
     graph, settings = imported.graph, imported.settings.on_device(True, False)
     check_ir("import", graph)
     mesh = resolve_mesh(graph.marks, settings, case.world_size)
-    return compile_job(graph, settings, mesh, observe=check_ir)
+    with on_ladder(*case.ladder):
+        return compile_job(graph, settings, mesh, observe=check_ir)
 
 
 def skips():
@@ -183,6 +184,7 @@ LOCAL = {"localsgd": True, "localsgd_configs": {"k_steps": 2, "begin_step": 1}}
 SHARDED = {"sharding": True, "sharding_configs": {"stage": 1}}
 SCATTERED, SPREAD = ({"sharding": True, "sharding_configs": {"stage": n}} for n in (2, 3))
 GROUPS = {"sharding": True, "sharding_configs": {"stage": 3, "sharding_degree": 2}}
+OFFLOAD = {"sharding": True, "sharding_configs": {"optimize_offload": True}}
 AHEAD = {"hardware": "h100"}
 CASES = {
     case.name: case
@@ -221,6 +223,23 @@ CASES = {
         _case("stage-3-in-groups", m.chain, 1, 4, optimizer=m.adamw_recipe, strategy=GROUPS),
         _case("context", attending, 2, 1, context=2),
         _case("context-and-sequence", attending, 2, 1, context=2, tensor=2, strategy=SHARDED),
+        _case(
+            "offloaded",
+            attending,
+            2,
+            1,
+            tensor=2,
+            schedule="ZBH1",
+            ladder=(1.5, 1.0),
+            options=AHEAD,
+        ),
+        _case(
+            "offloaded-state",
+            m.chain,
+            optimizer=m.adamw_recipe,
+            strategy=OFFLOAD | MERGE,
+            options=AHEAD | {"fuse_grad_size_in_MB": 0},
+        ),
         _case("masters", narrow, optimizer=m.adamw_recipe),
         _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
         _case("split-words", split_words, 2, 1, tensor=2, optimizer=m.clipped_sgd),

@@ -80,6 +80,7 @@ STRATEGIES = {
     "sharding": {"sharding": True, "sharding_configs": {"stage": 1}},
     "stage-2": {"sharding": True, "sharding_configs": {"stage": 2}},
     "stage-3": {"sharding": True, "sharding_configs": {"stage": 3}},
+    "offload": {"sharding": True, "sharding_configs": {"stage": 2, "optimize_offload": True}},
     "unfused": {"fuse_all_reduce_ops": False},
 }
 INEXACT_STRATEGIES = {
@@ -103,6 +104,8 @@ def recipes(draw, layouts, exact=False, tensor=1, context=1):
     lone = st.tuples(st.tuples(st.sampled_from(list(LONE_TERMS)), earlier))
     switches = st.sampled_from([*STRATEGIES, *(() if exact else INEXACT_STRATEGIES)])
     rows = st.lists(st.integers(2, 9), min_size=replicas, max_size=replicas)
+    strategies = draw(st.lists(switches, unique=True, max_size=3).filter(go_together))
+    ladder = st.tuples(st.sampled_from([0, 0.5, 1.5, 3]), st.sampled_from([None, 0, 0.5, 1]))
     return {
         "ranks": ranks,
         "replicas": replicas,
@@ -116,13 +119,14 @@ def recipes(draw, layouts, exact=False, tensor=1, context=1):
         "stages": [draw(st.lists(layer, max_size=3)) for _ in range(ranks * chunks)],
         "terms": draw(st.one_of(terms, terms, lone)),
         "optimizer": draw(st.sampled_from(list(OPTIMIZERS))),
-        "strategies": draw(st.lists(switches, unique=True, max_size=3).filter(go_together)),
+        "strategies": strategies,
+        "ladder": () if "recompute" in strategies else draw(st.just(()) | ladder),
         "rows": [draw(rows), draw(rows)],
     }
 
 
 def go_together(strategies):
-    return len({"local", "sharding", "stage-2", "stage-3"}.intersection(strategies)) < 2
+    return len({"local", "sharding", "stage-2", "stage-3", "offload"}.intersection(strategies)) < 2
 
 
 def build(recipe):
@@ -168,6 +172,7 @@ def batch_of_tokens(rng, rows, step):
 
 def case_of(recipe):
     switches = [(STRATEGIES | INEXACT_STRATEGIES)[name] for name in recipe["strategies"]]
+    offloads = "offload" in recipe["strategies"] or recipe["ladder"]
     return Case(
         json.dumps(recipe),
         partial(build, recipe),
@@ -177,11 +182,16 @@ def case_of(recipe):
         recipe["micro_batches"],
         recipe["schedule"],
         OPTIMIZERS[recipe["optimizer"]],
-        {"pipeline_degree": recipe["ranks"], "chunks": recipe["chunks"]},
+        {
+            "pipeline_degree": recipe["ranks"],
+            "chunks": recipe["chunks"],
+            "hardware": "h100" if offloads else None,
+        },
         {name: value for switch in switches for name, value in switch.items()},
         tuple(map(tuple, recipe["rows"])),
         tensor=recipe["tensor"],
         context=recipe["context"],
+        ladder=tuple(recipe["ladder"]),
     )
 
 

@@ -6,9 +6,10 @@ from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import data
 
+from passes.analysis.dataflow import data_read
 from passes.ir import FORWARD
 from passes.ops.registry import types_with
-from passes.planner.kernels import data_read, kernels_of
+from passes.planner.kernels import kernels_of
 from passes.planner.layouts import LayoutSearch
 from passes.settings import Settings
 from tests.support.scripting import fresh_programs, sgd

@@ -104,6 +104,10 @@ def is_on(tensor: Tensor, place: Any) -> bool:
     return tensor._place()._equals(place)
 
 
+def has_data(tensor: Tensor) -> bool:
+    return bool(tensor._is_initialized() and tensor._numel() > 0)
+
+
 def is_on_host(tensor: Tensor) -> bool:
     """False for one that holds no memory, and so has no place."""
     return bool(tensor._is_initialized()) and tensor._place().is_cpu_place()
@@ -131,6 +135,11 @@ def copy_into(target: Tensor, source: Tensor) -> None:
         target.set(to_array(source), paddle.CPUPlace())
     else:
         target._copy_from(source, target._place())
+
+
+def start_copy(target: Tensor, source: Tensor) -> None:
+    """As `copy_into`, on the current stream. It may still run when this returns."""
+    target._copy_from(source, target._place())
 
 
 def cast(tensor: Tensor, dtype: str, place: Any) -> Tensor:

@@ -62,6 +62,10 @@ def notes_on(planner: Planner, expected: Forecast) -> list[str]:
         + f": {each['cause']}."
         for each in regions_of(planner)
     ]
+    if repeated := len(planner.work.repeated):
+        notes.append(f"The backward pass computes {repeated} {plural('op', repeated)} again.")
+    if offloaded := planner.work.on_host.before[-1]:
+        notes.append(f"The host keeps {format_bytes(offloaded)} of each micro-batch.")
     notes += basis(graph, settings, measured)
     if not measured and not settings.rates.is_accelerator:
         notes.append("--profile measures the times on this machine.")

@@ -1,11 +1,10 @@
 """Reads Paddle's `DistributedStrategy` into keyword options, and refuses what it cannot honour."""
 
-import warnings
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from passes.errors import TranspileError, TranspileWarning
+from passes.errors import TranspileError
 from passes.schema import options_in
 from passes.settings import Settings
 from transpiler.config.graph_values import value_of
@@ -29,8 +28,6 @@ _HARMLESS = (
     "gradient_scale_configs.scale_gradient build_strategy.fuse* build_strategy.enable_* "
     "build_strategy.cache_runtime_context build_strategy.allow_cuda_graph_capture"
 ).split()
-# It changes no result either, but a script may count on the memory that it saves.
-_OFFLOAD = "recompute_configs.enable_offload"
 _SERVERS = "mode a_sync* *_ps_* with_coordinator downpour_table_param.* fs_client_param.*"
 _INSTEAD = {
     _SERVERS: "There is no parameter-server mode. Leave it at its default.",
@@ -75,14 +72,6 @@ def options_of(strategy: Any, options: dict[str, Any]) -> dict[str, Any]:
                     "Set it in one place."
                 )
             merged[name] = [*map(value_of, value)] if name == "checkpoints" else value
-        elif field == _OFFLOAD:
-            if _is_switched_on(field, strategy):
-                warnings.warn(
-                    f"strategy.{field} has no effect: the device keeps the checkpoints. "
-                    "`transpiler plan` predicts each rank's memory.",
-                    TranspileWarning,
-                    stacklevel=4,
-                )
         elif _is_feature_config(field):
             if _is_switched_on(field, strategy) or merged.get(field.partition("_configs.")[0]):
                 _merge_config(merged, field, value)

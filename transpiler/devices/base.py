@@ -1,6 +1,7 @@
 """What the runtime, and a training script, may ask of any device."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import paddle
@@ -46,6 +47,11 @@ class Accelerator(ABC):
         return devices.device_count(self.name)
 
     @property
+    def host_place(self) -> Any:
+        """Where offloaded tensors are kept."""
+        return paddle.CPUPlace()
+
+    @property
     def dtypes(self) -> frozenset[str]:
         """The floating-point types that Paddle supports on this hardware."""
         return frozenset({"float32", "float64"} | devices.half_precision_types(self.place))
@@ -69,6 +75,10 @@ class Accelerator(ABC):
     def stream(self) -> Any:
         """A new `paddle.device.Stream`."""
         return paddle.device.Stream(self.place)
+
+    def issuing_on(self, stream: Any) -> AbstractContextManager[None]:
+        """Makes it the current stream for a block."""
+        return paddle.device.stream_guard(stream)
 
     def event(self, enable_timing: bool = False) -> Any:
         """A new `paddle.device.Event`."""

@@ -1,5 +1,6 @@
 """The kinds of device that Paddle itself knows."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
@@ -29,6 +30,9 @@ class Cpu(Accelerator):
     def stream(self) -> HostStream:
         return HostStream()
 
+    def issuing_on(self, stream: Any) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def event(self, enable_timing: bool = False) -> HostEvent:
         return HostEvent()
 
@@ -48,6 +52,11 @@ class Gpu(Accelerator):
 
     def place_of(self, index: int) -> Any:
         return paddle.CUDAPlace(index)
+
+    @property
+    def host_place(self) -> Any:
+        """Only with pinned memory does a copy leave the host free to go on."""
+        return paddle.CUDAPinnedPlace()
 
 
 class Xpu(Accelerator):

@@ -1,9 +1,11 @@
-"""The ops that the host performs: transfers, stream syncs, seeds, gates and gradient buckets."""
+"""The ops that the host performs: transfers, stream syncs, seeds, gates, offload and buckets."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 from passes.analysis.steady_shapes import Edge
 from passes.ir import Op, Type
@@ -11,12 +13,13 @@ from passes.mesh import Axes
 from passes.ops.inserted import Implementations
 from passes.sections import Section
 from passes.sharding import Sharding
-from transpiler.bindings import tensors
+from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
 from transpiler.devices.base import orders_transfers
 from transpiler.runtime.eager_code import EagerCode
+from transpiler.runtime.offload import Copier
 from transpiler.runtime.row_parts import ALL_ROWS, RowParts, cut_rows
 
 
@@ -56,6 +59,10 @@ class Host:
     op: Op = field(default=Op(""))  # the one that it is performing
     arrivals: dict[int, list[Callable[[], None]]] = field(default_factory=dict)  # by micro-batch
 
+    @functools.cached_property
+    def copier(self) -> Copier:
+        return Copier(self.device)
+
     def perform(self, op: Op, inputs: list[Tensor]) -> list[Tensor] | None:
         """Returns the values that the op defines."""
         self.op = op
@@ -67,6 +74,8 @@ class Host:
         if self.groups:
             next(iter(self.groups.values())).before_host_copy(self.context.task)
         self.device.synchronize()
+        if "copier" in vars(self):
+            self.copier.finish()
 
     def await_kernels(self) -> None:
         """Makes the transfer that follows wait for the kernels that have been issued."""
@@ -188,6 +197,45 @@ def own_rows(
     host.drain()
     own = cut_rows(tensors.to_array(x), axis, blocks, bounds)
     return [tensors.from_array(own, host.device.place)]
+
+
+@HOST_OPS.add
+def offload(host: Host, *values: Tensor) -> list[Tensor]:
+    copies = [_room_for(each, host.device.host_place) for each in values]
+    host.await_kernels()
+    host.copier.to_host(copies, values)
+    return copies
+
+
+@HOST_OPS.add
+def offload_into(host: Host, *operands: Tensor) -> None:
+    targets, place = operands[: len(operands) // 2], host.device.host_place
+    sources = [*map(device_memory.alias, operands[len(targets) :])]
+    for target in targets:
+        if not device_memory.is_on(target, place):  # it is new, or the script has made it
+            target._share_data_nocheck_with(_room_for(target, place))
+    host.await_kernels()
+    host.copier.to_host(targets, sources)
+
+
+@HOST_OPS.add
+def prefetch(host: Host, *values: Tensor) -> list[Tensor]:
+    copies = [_room_for(each, host.device.place) for each in values]
+    host.await_kernels()
+    host.copier.to_device(copies, values)
+    return copies
+
+
+@HOST_OPS.add
+def reload(host: Host, *values: Tensor) -> list[Tensor]:
+    host.copier.await_arrival(values)
+    return list(values)
+
+
+def _room_for(tensor: Tensor, place: Any) -> Tensor:
+    """One that holds nothing stands for its own copy."""
+    is_full = device_memory.has_data(tensor)
+    return device_memory.empty(device_memory.signature(tensor), place) if is_full else tensor
 
 
 @HOST_OPS.add

@@ -23,11 +23,11 @@ from transpiler.lowering.executables import Runnable, build_executable
 from transpiler.lowering.lowering import Block, Lowering
 from transpiler.runtime import resharding  # noqa: F401  (it adds host ops)
 from transpiler.runtime.host_ops import Host, SectionSkipped
-from transpiler.runtime.offload import Offload, Run, on_host
 from transpiler.runtime.shapes_alone import is_worth_it, shape_name, with_shapes
 from transpiler.runtime.units import Unit
 
 Values = dict[str, Tensor]
+Run = Callable[[list[Tensor]], Sequence[Tensor] | None]
 _KEPT = None  # stands for the caller among the readers of a value
 
 
@@ -67,18 +67,13 @@ class Backend(NamedTuple):
     scope: Scope
     groups: Mapping[int, Group]
     device: Accelerator
-    offload: Offload = Offload()
 
 
 class Interpreter:
     def __init__(
         self, sections: Mapping[SectionKey, list[Unit]], state: Collection[str], backend: Backend
     ) -> None:
-        lowering, self.scope, groups, self.device, self.offload = backend
-        sections = {
-            key: list(self.offload.in_buckets(units, lowering.types))
-            for key, units in sections.items()
-        }
+        lowering, self.scope, groups, self.device = backend
         self.sections, self.state, self.lowering = sections, state, lowering
         self.host = Host(
             groups, self.device, lowering.types, lowering.shardings, lowering.at, self._zeros
@@ -154,11 +149,7 @@ class Interpreter:
     ) -> None:
         for (name, readers, shape_readers), tensor in zip(instruction.outputs, results):
             if name in self.state:
-                if name in self.offload.names:
-                    tensor = on_host(tensor)
-                elif (
-                    self.device.name != "cpu"
-                ):  # an op with no kernel leaves its result on the host
+                if self.device.name != "cpu":  # an op with no kernel leaves its result on the host
                     tensor = device_memory.on_place(tensor, self.device.place)
                 tensors.store(self.scope, name, tensor)
             elif frame is None:
@@ -198,10 +189,9 @@ class Interpreter:
         if unit.on_host:
             (op,) = unit.ops
             perform = functools.partial(self.host.perform, op)
-            run = self.offload.lending(perform, unit, unit.reads, self.host)
-            return Instruction(unit, unit.reads, tuple(outputs), run)
+            return Instruction(unit, unit.reads, tuple(outputs), perform)
 
-        state = [n for n in unit.reads if n in self.state and n not in self.offload.names]
+        state = [n for n in unit.reads if n in self.state]
         inputs = tuple(name for name in unit.reads if name not in state)
         names, lengths = tuple(x.name for x in outputs), self.lowering.lengths_for(unit.ops)
         types = self.lowering.types
@@ -228,8 +218,7 @@ class Interpreter:
             self.busy_seconds += time.perf_counter() - start
             return results
 
-        run = self.offload.lending(compute, unit, inputs, self.host)
-        return Instruction(unit, inputs, tuple(outputs), run)
+        return Instruction(unit, inputs, tuple(outputs), compute)
 
     def _eager(self, unit: Unit, given: list[Tensor]) -> list[Tensor]:
         (op,), context, start = unit.ops, self.host.context, time.perf_counter()

@@ -1,71 +1,89 @@
-"""Keeps the optimizer's state on the host, and lends the device one bucket of it at a time."""
+"""Copies between the device and the host's memory, on streams beside the one that computes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from passes.ir import Op, Program, Type
-from passes.sections import Section
-from passes.settings import Settings
-from transpiler.bindings import device_memory, tensors
-from transpiler.bindings.gloo import HOST
+from transpiler.bindings import device_memory as memory
 from transpiler.bindings.tensors import Tensor
-from transpiler.runtime.host_ops import Host
-from transpiler.runtime.units import Unit, units_of
-
-Run = Callable[[list[Tensor]], Sequence[Tensor] | None]
+from transpiler.devices import Accelerator
+from transpiler.devices.base import orders_transfers
 
 
-class Offload(NamedTuple):
-    names: frozenset[str] = frozenset()
-    bucket_bytes: int = 0
+@dataclass(eq=False)
+class _Batch:
+    """Copies that were issued together. It holds their memory, so that nothing reuses that."""
 
-    @staticmethod
-    def of(program: Program, settings: Settings) -> "Offload":
-        """Scalars stay on the device, and so does what any task reads."""
-        if not (settings.offloads and settings.on_accelerator):
-            return Offload()
-        in_use = {n for op in program.ops if op.section != Section.UPDATE for n in op.inputs}
-        own = (name for name, state in program.state.items() if state.kind == "optimizer")
-        large = frozenset(name for name in own if program.types[name].size > 1)
-        return Offload(large - in_use, settings.bucket_bytes)
-
-    def in_buckets(self, units: Iterable[Unit], types: Mapping[str, Type]) -> Iterator[Unit]:
-        for unit in units:
-            if self.names.isdisjoint((*unit.reads, *unit.defines)):
-                yield unit
-                continue
-            ops: list[Op] = []
-            size = 0
-            for op in unit.ops:
-                ops.append(op)
-                touched = self.names.intersection((*op.inputs, *op.outputs))
-                size += sum(types[name].size * types[name].item_bytes for name in touched)
-                if touched and size >= self.bucket_bytes:
-                    yield from units_of(ops)
-                    ops, size = [], 0
-            yield from units_of(ops)
-
-    def lending(self, run: Run, unit: Unit, inputs: Sequence[str], host: Host) -> Run:
-        """Runs the unit on copies, and brings back those that it has changed."""
-        places = [place for place, name in enumerate(inputs) if name in self.names]
-        written = {name for op in unit.ops for name in op.outputs}
-
-        def with_copies(given: list[Tensor]) -> Sequence[Tensor] | None:
-            held = {place: given[place] for place in places}
-            copies = {n: device_memory.on_place(x, host.device.place) for n, x in held.items()}
-            for place, copy in copies.items():
-                given[place] = device_memory.alias(copy)
-            results = run(given)
-            host.drain()
-            for place, tensor in held.items():
-                if tensor._numel() and not device_memory.is_on_host(tensor):  # the script made it
-                    tensor._share_data_nocheck_with(on_host(copies[place]))
-                elif inputs[place] in written:
-                    device_memory.copy_into(tensor, copies[place])
-            return results
-
-        return with_copies if places else run
+    done: Any  # an event
+    targets: list[Tensor]
+    sources: list[Tensor]
 
 
-def on_host(tensor: Tensor) -> Tensor:
-    return tensors.from_array(tensors.to_array(tensor), HOST)
+class Copier:
+    """The host waits for no copy until `finish`, and kernels wait only for what they need."""
+
+    def __init__(self, device: Accelerator) -> None:
+        self._device = device
+        self._outward, self._inward = device.stream(), device.stream()
+        self._computed = device.event()
+        self._leaving: list[_Batch] = []
+        self._coming: list[_Batch] = []
+        self._spare_events: list[Any] = []  # freeing an event would wait for it
+
+    def to_host(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """Later kernels wait for the batch before this one, and so may have its memory."""
+        self._take_back_memory()
+        self._leaving.append(self._issue(self._outward, targets, sources))
+
+    def to_device(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        for batch in _writing(sources, self._leaving):
+            self._inward.wait_event(batch.done)
+        self._coming.append(self._issue(self._inward, targets, sources))
+
+    def await_arrival(self, tensors: Sequence[Tensor]) -> None:
+        """Holds up later kernels."""
+        for batch in _writing(tensors, self._coming):
+            self._hold_up_kernels(batch)
+            batch.targets.clear()
+
+    def finish(self) -> None:
+        for batch in (*self._leaving, *self._coming):
+            batch.done.synchronize()
+        self._forget_finished()
+
+    def _take_back_memory(self) -> None:
+        if self._leaving and self._leaving[-1].sources:
+            self._hold_up_kernels(self._leaving[-1])
+            self._leaving[-1].sources.clear()
+
+    def _issue(self, stream: Any, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> _Batch:
+        self._forget_finished()
+        # Kernels may still write the sources, or use the memory that the targets have been given.
+        self._computed.record(self._device.current_stream())
+        stream.wait_event(self._computed)
+        event = self._spare_events.pop() if self._spare_events else self._device.event()
+        batch = _Batch(event, [], [])
+        with self._device.issuing_on(stream):
+            for target, source in zip(targets, sources):
+                if memory.has_data(source):
+                    memory.start_copy(target, source)
+                    batch.targets.append(memory.alias(target))
+                    batch.sources.append(memory.alias(source))
+        event.record(stream)
+        return batch
+
+    def _hold_up_kernels(self, batch: _Batch) -> None:
+        if orders_transfers(self._device):
+            self._device.current_stream().wait_event(batch.done)
+        else:
+            batch.done.synchronize()
+
+    def _forget_finished(self) -> None:
+        for batches in (self._leaving, self._coming):
+            while batches and batches[0].done.query():
+                self._spare_events.append(batches.pop(0).done)
+
+
+def _writing(tensors: Sequence[Tensor], batches: Sequence[_Batch]) -> list[_Batch]:
+    addresses = {each._ptr() for each in filter(memory.has_data, tensors)}
+    return [batch for batch in batches if any(x._ptr() in addresses for x in batch.targets)]

@@ -49,9 +49,7 @@ class Pipeline:
         self.main, self.imported, self.compiled = main, imported, compiled
         self.program, self.settings = compiled.program, compiled.plan.settings
         self.mesh, self.op_count = compiled.plan.layout.mesh, main.global_block().num_ops()
-        self.here = RankState(
-            self.program, self.mesh, self.settings, session.current().membership.rank
-        )
+        self.here = RankState(self.program, self.mesh, session.current().membership.rank)
         self.evaluation: Any = None  # made by for_test
         self.layer: Any = None  # a trainer's, and the name of the weight under each of its keys
         self.keys: dict[str, str] = {}

@@ -96,11 +96,7 @@ def initialise(pipeline: Pipeline, scope: Scope, names: Collection[str]) -> None
     """Gives some state its first values, in a scope that has been started. It needs no peer."""
     if ops := needed_for([op for op in _own_ops(pipeline) if not _is_transfer(op)], names):
         lowering = Lowering.of(pipeline.program, pipeline.imported, pipeline.here.at)
-        run_once(
-            ops,
-            pipeline.program,
-            Backend(lowering, scope, {}, accelerator(), pipeline.here.offload),
-        )
+        run_once(ops, pipeline.program, Backend(lowering, scope, {}, accelerator()))
 
 
 def _is_transfer(op: Op) -> bool:
@@ -133,7 +129,7 @@ def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:
     groups = open_rings(pipeline.compiled, here.world)
     lowering = Lowering.of(program, pipeline.imported, here.at)
     with aborting_on_error():
-        run_once(ops, program, Backend(lowering, scope, groups, accelerator(), here.offload))
+        run_once(ops, program, Backend(lowering, scope, groups, accelerator()))
     here.scope, here.last_runner, here.runners = scope, None, {}
     here.reach(0)
     here.loaded.clear()

@@ -8,29 +8,26 @@ import numpy as np
 from passes.errors import CheckpointError, TranspileError
 from passes.ir import Program, Type
 from passes.mesh import WITHIN_REPLICA, Mesh
-from passes.settings import Settings
 from passes.sharding import Sharding
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import array_dtype
 from transpiler.bindings.executor import Scope
-from transpiler.bindings.gloo import HOST
 from transpiler.cluster import session
 from transpiler.devices import accelerator
 from transpiler.runtime import freshness
-from transpiler.runtime.offload import Offload
 from transpiler.runtime.regions import joined
 from transpiler.runtime.runner import Runner
 
 
 class RankState:
-    def __init__(self, program: Program, mesh: Mesh, settings: Settings, rank: int) -> None:
+    def __init__(self, program: Program, mesh: Mesh, rank: int) -> None:
         self.rank, self.at, self._program = rank, mesh.coordinates(rank), program
         self._mesh, self.world = mesh, mesh.ranks()
         self.replicas = [mesh.ranks(data=[replica]) for replica in range(mesh.data)]
         self.own_replica = self.replicas[self.at.data]
         self.leader = mesh.along(rank, *WITHIN_REPLICA)[0]  # of the ranks that run its stages
         self.types = program.types_on(self.at)  # of what this rank has
-        self.offload = Offload.of(program, settings)
+        self.offloaded = frozenset(name for name, each in program.state.items() if each.on_host)
         self.scope: Scope | None = None  # where the startup program ran
         self.steps = self.evaluations = 0  # taken so far
         self.was_fed = False  # for training
@@ -130,12 +127,12 @@ class RankState:
 
         The arrays of those that are `filled` are their own `memory`, and need no copy.
         """
-        scope = self.started_scope("loading weights")
+        scope, device = self.started_scope("loading weights"), accelerator()
         was_torn, self.is_torn = self.is_torn, True
         self.loaded.update(arrays)
         freshness.mark_fresh(scope, arrays)
         for name, array in arrays.items():
             if array.size and name not in filled:
-                place = HOST if name in self.offload.names else accelerator().place
+                place = device.host_place if name in self.offloaded else device.place
                 scope.var(name).get_tensor().set(np.asarray(array, order="C"), place)
         self.is_torn = was_torn

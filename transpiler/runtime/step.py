@@ -176,7 +176,7 @@ def _runner(pipeline: Pipeline, key: Variant, ranks: Sequence[int]) -> Runner:
             unpipelined.note(pipeline, compiled)  # the feed has shown other inputs to have rows
         groups, test_mode = open_rings(compiled, ranks), not key.trains
         lowering = Lowering.of(compiled.program, pipeline.imported, here.at, test_mode)
-        backend = Backend(lowering, here.scope, groups, accelerator(), here.offload)
+        backend = Backend(lowering, here.scope, groups, accelerator())
         here.runners[key] = Runner(compiled, here.at, backend)
     return here.runners[key]
 

@@ -8,7 +8,6 @@ from typing import ClassVar, NamedTuple
 
 from transpiler.bindings import eager_memory, tensors
 from transpiler.bindings.executor import Scope
-from transpiler.bindings.gloo import HOST
 from transpiler.bindings.tensors import Tensor
 from transpiler.checkpoint.holdings import LocalTensor
 from transpiler.devices import accelerator
@@ -50,7 +49,7 @@ class Binding:
     def can_work_in(self, share: Share, parts: Collection[LocalTensor]) -> bool:
         """Whether a step can use the tensor's own memory."""
         is_offloaded = any(part.name in self._offloaded for part in parts)
-        places = [accelerator().place, *([HOST] if is_offloaded else [])]
+        places = [accelerator().place, *([accelerator().host_place] if is_offloaded else [])]
         return share.region != WHOLE or any(eager_memory.is_plain(share.tensor, x) for x in places)
 
     def copy_constants(self) -> None:

@@ -72,7 +72,7 @@ class Home(Pipeline):
         self.program = replace(first.program, ops=ops, given=given, **tables)
         schedulers = {name: rate.scheduler for name, rate in self._rates.items() if rate.scheduler}
         self.imported = replace(first.imported, graph=self.program, schedulers=schedulers)
-        self.here = RankState(self.program, self.mesh, first.settings, first.here.rank)
+        self.here = RankState(self.program, self.mesh, first.here.rank)
         self.attach(self)
 
     def name_of(self, tensor: Any) -> str | None:

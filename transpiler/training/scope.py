@@ -43,7 +43,7 @@ class Use:
         }
         written = {name for op in program.ops for name in op.overwrites if name in program.state}
         self.changed = written & program.given
-        self.offloaded = pipeline.here.offload.names
+        self.offloaded = pipeline.here.offloaded
         self.written = [name for name in written if pipeline.here.holds(name)]
         self.read = used & program.given
 

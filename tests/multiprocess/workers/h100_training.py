@@ -9,7 +9,9 @@ import paddle
 import pytest
 
 import transpiler
+from passes.ops.inserted import OFFLOADING
 from tests.support import layers
+from tests.support.harness import on_ladder
 from tests.support.simulated_device import decoder, h100
 from tests.support.simulated_device.decoder import Decoder, packed
 from tests.support.simulated_device.following import assert_follows_eager, default_dtype, momentum
@@ -75,10 +77,10 @@ def the_optimizers_state_stays_on_the_host():
         transpiler.save_checkpoint(folder, trainer)
         losses = [trainer.step(batch) for _ in range(3)]
         transpiler.load_checkpoint(folder, trainer)
-        held = filter(None, (tensors.find(here.scope, name) for name in here.offload.names))
+        held = filter(None, (tensors.find(here.scope, name) for name in here.offloaded))
         assert all(each._place().is_cpu_place() for each in held)
         assert [trainer.step(batch) for _ in range(3)] == losses
-        held = [x for name in here.offload.names if (x := tensors.find(here.scope, name))]
+        held = [x for name in here.offloaded if (x := tensors.find(here.scope, name))]
         assert held and all(each._place().is_cpu_place() for each in held)
 
 
@@ -86,10 +88,41 @@ def offload_beside_other_options():
     for configs in ({}, {"stage": 3}):
         offload = {"sharding": True, "sharding_configs": {"offload": True, **configs}}
         run = follow(pipeline_degree=1, **offload)  # with masters for its 16-bit weights
-        assert Pipeline.find(run.trainer).here.offload.names
+        assert Pipeline.find(run.trainer).here.offloaded
+        assert run.waits[1:] == [{}, {}], (configs, run.waits)
         layers.assert_trains_as_eager(
             layers.Net, optimizer=layers.lamb, pipeline_degree=1, **offload
         )
+
+
+def copies_in(run):
+    return {op.type for op in Pipeline.find(run.trainer).program.ops} & set(OFFLOADING)
+
+
+def offloaded_activations_need_no_wait():
+    with on_ladder(1.5, 0.5):
+        run = follow(recompute="auto", hardware="h100", **STAGES)
+    assert copies_in(run) == {"offload", "prefetch", "reload"}
+    assert run.waits[1:] == [{}, {}], run.waits
+
+
+def offloaded_activations_leave_the_device():
+    def make():
+        body = paddle.nn.Sequential(*(paddle.nn.Linear(256, 256) for _ in range(32)))
+        return layers.Net(lambda net, h: net.b(net.body(h.tile([1, 64]))[:, :4]), body=body)
+
+    def peak(**options):
+        batch = layers.vectors(0, 1024)
+        trainer = transpiler.parallelize(*layers.built(make), batch, pipeline_degree=1, **options)
+        trainer.step(batch)
+        paddle.device.reset_peak_memory_stats()
+        before = transpiler.accelerator().memory().allocated
+        trainer.step(batch)
+        return transpiler.accelerator().memory().peak_allocated - before
+
+    with on_ladder(0, 1.0):
+        offloading = peak(recompute="auto", hardware="h100")
+    assert offloading < 0.7 * peak(), offloading
 
 
 def automatic_recompute_needs_a_budget():

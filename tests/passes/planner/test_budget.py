@@ -6,7 +6,7 @@ import pytest
 
 from passes.analysis.recomputed import RUNGS
 from passes.errors import TranspileError
-from passes.hardware import H100
+from passes.hardware import H100, Flops
 from passes.settings import Settings, ShardingConfigs
 from tests.support.planner_graphs import Net, plan_for, planner_for
 
@@ -73,6 +73,31 @@ def test_without_a_limit_the_budget_is_the_devices_memory():
     assert chosen(recompute="auto", hardware=small)[1].recomputes
     assert not chosen(recompute="auto", hardware=H100)[1].recomputes
     assert not chosen(recompute="auto")[1].recomputes
+
+
+def test_offload_takes_the_place_of_dear_recomputing():
+    slow = replace(H100, flops_per_second=Flops(1e9, 1e9, 1e9))
+    job = {"recompute": "auto", "memory_limit": 0.45 * chosen(hardware=slow)[0].peak_bytes}
+    choice, work = chosen(hardware=slow, **job)
+    assert choice.peak_bytes <= job["memory_limit"] and work.on_host.before[-1]
+    assert not [i for i in work.repeated if GRAPH.ops[i].type == "matmul"]
+    assert not chosen(**job)[1].recomputed.offloaded  # a CPU has only one memory
+
+
+def test_a_host_is_given_no_more_than_its_devices_have():
+    slow = replace(H100, flops_per_second=Flops(1e9, 1e9, 1e9))
+    limit = 0.45 * chosen(hardware=slow)[0].peak_bytes
+    small = replace(slow, memory_bytes=limit)
+    _, work = chosen(hardware=small, recompute="auto", memory_limit=limit)
+    assert 0 < work.on_host.before[-1] <= limit
+
+
+def test_enable_offload_keeps_the_checkpoints_on_the_host():
+    ends = tuple(op.outputs[0] for op in GRAPH.ops if op.type == "add")
+    job = {"recompute": True, "checkpoints": ends, "hardware": H100}
+    (kept, _), (offloaded, work) = chosen(**job), chosen(enable_offload=True, **job)
+    assert work.on_host.before[-1] >= (BLOCKS - 1) * 512 * WIDTH * 4
+    assert offloaded.peak_bytes < kept.peak_bytes and offloaded.seconds > kept.seconds
 
 
 def test_a_refusal_names_the_remedies():

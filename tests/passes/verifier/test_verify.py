@@ -126,6 +126,11 @@ def local_overflow(op):
     )
 
 
+def unawaited(op):
+    copies = [op.beside("assign", [x], y) for x, y in zip(op.inputs, op.outputs)]
+    return copies if op.type == "reload" else None
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
@@ -146,6 +151,8 @@ def local_overflow(op):
         ("loss-scaling", without("skip_if"), "has 0 gates, but the strategy calls for 1"),
         ("sharded", without("all_gather_into"), "new value of .* It has\n    given up"),
         ("sharded", unsummed_norm, "each data rank has only a partial sum"),
+        ("offloaded", unawaited, "on the device, but it is on its way to the device"),
+        ("offloaded-state", without("offload_into"), "value of `.*` on rank 0"),
     ],
 )
 def test_a_fault_is_named(name, change, message):

@@ -39,6 +39,20 @@ def answer_as_cuda():
     importlib.import_module("paddle.amp.auto_cast")._is_custom_device_bfloat16_supported = lambda: (
         True
     )
+    _pin_offloaded_memory()
+
+
+def _pin_offloaded_memory():
+    from transpiler.bindings import device_memory
+
+    start_copy, device = device_memory.start_copy, driver()
+
+    def start_pinned_copy(target, source):
+        device.sim_pin(True)
+        start_copy(target, source)
+        device.sim_pin(False)
+
+    device_memory.start_copy = start_pinned_copy
 
 
 def driver():

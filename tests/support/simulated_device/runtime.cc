@@ -19,6 +19,8 @@ std::atomic<int> waits{0};
 std::atomic<int> uploads{0};
 // An executor's run ends with such a call on a plug-in, but not on CUDA. A test can leave it out.
 thread_local bool skips_waits = false;
+// Paddle has pinned memory for CUDA, but not for plug-ins. A test can say that a copy's is.
+thread_local bool is_pinned = false;
 
 size_t DeviceCount() { return Setting("SIM_DEVICE_COUNT", 4); }
 
@@ -115,8 +117,9 @@ void FillMemory(C_DeviceInterface* api) {
   api->memory_copy_h2d = api->memory_copy_d2h = api->memory_copy_d2d = Copy;
   api->async_memory_copy_d2d = CopyOnStream;
   // As with CUDA and pageable memory, the host's side of a copy is done when the call returns.
-  api->async_memory_copy_h2d = [](C_Device, C_Stream stream, void* target, const void* source,
-                                  size_t size) {
+  api->async_memory_copy_h2d = [](C_Device device, C_Stream stream, void* target,
+                                  const void* source, size_t size) {
+    if (is_pinned) return CopyOnStream(device, stream, target, source, size);
     FinishKernelsThatTouch(target, size);
     std::string staged(static_cast<const char*>(source), size);
     ++uploads;
@@ -126,7 +129,8 @@ void FillMemory(C_DeviceInterface* api) {
   api->async_memory_copy_d2h = [](C_Device device, C_Stream stream, void* target,
                                   const void* source, size_t size) {
     CopyOnStream(device, stream, target, source, size);
-    return ++waits, Await(stream->Tail()), C_SUCCESS;
+    if (!is_pinned) ++waits, Await(stream->Tail());
+    return C_SUCCESS;
   };
 }
 
@@ -135,6 +139,7 @@ void FillMemory(C_DeviceInterface* api) {
 extern "C" int sim_waits() { return waits; }
 extern "C" int sim_uploads() { return uploads; }
 extern "C" void sim_skip_waits(bool skips) { skips_waits = skips; }
+extern "C" void sim_pin(bool pinned) { is_pinned = pinned; }
 
 void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);

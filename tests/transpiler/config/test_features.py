@@ -83,10 +83,10 @@ def test_old_names_map_to_sharding_and_gradient_merge():
         assert not options(**on("sharding", gradient_merge_acc_step=4, pp_degree=2)).gradient_merge
 
 
-def test_only_the_optimizers_state_is_offloaded():
-    assert options(**on("sharding", optimize_offload=True)).offloads
-    with pytest.warns(TranspileWarning, match="enable_offload has no effect"):
-        assert options(**on("recompute", enable_offload=True)) == options(**on("recompute"))
+def test_offload_needs_a_device_with_memory_of_its_own():
+    settings = options(**on("sharding", optimize_offload=True))
+    assert not settings.offloads_optimizer and settings.on_device(False, False).offloads_optimizer
+    assert options(**on("recompute", enable_offload=True)).enable_offload
 
 
 def test_configs_need_their_switch():

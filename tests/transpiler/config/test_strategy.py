@@ -16,7 +16,7 @@ HONOURED = re.compile(
     r"|pipeline_configs\.(micro_batch_size|accumulate_steps|schedule_mode)"
     r"|(sharding|hybrid)_configs\.(pp|dp|mp|sep|sharding)_degree|.*\.tensor_parallel_degree"
     r"|sharding_configs\.(stage|hybrid_dp|_dp_as_optimizer_sharding|gradient_merge_acc_step)"
-    r"|sharding_configs\.optimize_offload"
+    r"|sharding_configs\.optimize_offload|recompute_configs\.enable_offload"
 )
 # Fusions, streams, timers, buffer sizes and the choice of kernels.
 HARMLESS = re.compile(
@@ -26,7 +26,7 @@ HARMLESS = re.compile(
     r"|.*\.(segment_broadcast_MB|pp_allreduce_in_optimize|enable_optimizer_timer|scale_gradient)"
     r"|.*pp_configs\.(use_batch_p2p_comm|delay_scale_loss|enable_dynamic_shape|clear_every.*)"
     r"|sharding_configs\.(optimize_cast|.*segment_.*|enable_tuning)"
-    r"|recompute_configs\.(enable_offload|enable_tuning|checkpoint_shape)"
+    r"|recompute_configs\.(enable_tuning|checkpoint_shape)"
     r"|tensor_parallel|.*\.tensor_init_seed|hybrid_configs\.mp_configs\..*"
 )
 VALID = {"schedule_mode": "ZBH1", "decr_ratio": 0.5, "dp_degree": 2}
