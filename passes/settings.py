@@ -177,6 +177,7 @@ class Settings:
     amp_is_implied: bool = False
     # The way in does. A trainer's metrics are of all replicas' rows, and a fetch is one replica's.
     fetches_all_rows: bool = False
+    example_rows: int | None = None  # of a replica's batch
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Settings:
@@ -190,6 +191,11 @@ class Settings:
             if switch != name and value and not getattr(settings, switch, True):
                 raise TranspileError(f"{name} need {switch}. Set {switch}=True.")
         return settings._with_degrees()._with_merged_steps()._checked()
+
+    @property
+    def rows(self) -> int:
+        """Those of the micro-batch that is planned for."""
+        return self.micro_batch_size or math.ceil((self.example_rows or 1) / self.accumulate_steps)
 
     @property
     def bucket_bytes(self) -> int:

@@ -95,7 +95,7 @@ class Planner:
         found = found or Findings(graph, settings)
         stage_ranks = Mesh(context=mesh.context, tensor=mesh.tensor)
         self.tensors, self.tokens = found.splits(mesh.tensor), found.tokens(stage_ranks)
-        self.rows = settings.micro_batch_size or 1
+        self.rows = settings.rows
         self._saved = self._load(settings.plan, found) if settings.plan else None
         self.kernels = kernels = found.kernels(self.rows)
         if layout.planned and kernels.heads and not (self._saved or graph.marks):
@@ -352,7 +352,10 @@ class Planner:
                     f"optimizer differ. {AGAIN}"
                 )
             saved = replace(saved, cuts=cuts, timings=found.timings(self.rows))
-        if saved.rows != self.rows:
+        is_of_example = self.settings.example_rows and not self.settings.micro_batch_size
+        if saved.rows != self.rows and is_of_example:
+            saved = replace(saved, timings=found.timings(self.rows))  # the cuts still hold
+        elif saved.rows != self.rows:
             raise TranspileError(
                 f"The plan {path} is for micro_batch_size={saved.rows}, not {self.rows}. {AGAIN}"
             )

@@ -79,7 +79,7 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
     transient = [0.0] * ranks
     holders: dict[str, list[int]] = {}
     for (start, end), rank in zip(runs, placement):
-        transient[rank] = max(transient[rank], work.transient(start, end))
+        transient[rank] = max(transient[rank], work.transient(start, end, split))
         resident[rank] += work.state.before[end] - work.state.before[start]
         resident[rank] += work.whole_bytes[end] - work.whole_bytes[start]
         gradients[rank] += work.gradient_bytes.before[end] - work.gradient_bytes.before[start]

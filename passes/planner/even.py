@@ -52,7 +52,7 @@ class EvenStages:
 
     def _work(self, settings: Settings, rung: int) -> Workload:
         mesh = Mesh(context=settings.context_degree, tensor=settings.tensor_degree)
-        key = settings.micro_batch_size, settings.recompute is True, mesh
+        key = settings.rows, settings.recompute is True, mesh
         if key not in self._uncut:
             whole = replace(settings, pipeline=False, sharding=False, whole_batch=False)
             self._uncut[key] = Planner(self._graph, whole, mesh, found=self._found)

@@ -60,7 +60,7 @@ def forecast(planner: Planner, choice: Choice) -> Forecast:
 
 def _speed(planner: Planner, seconds: float) -> tuple[float, float | None, float]:
     graph, settings, mesh = planner.graph, planner.settings, planner.layout.mesh
-    size, seconds = settings.micro_batch_size or 1, seconds or math.inf
+    size, seconds = settings.rows, seconds or math.inf
     shapes, count = likely_shapes(graph, size), settings.accumulate_steps * mesh.data
     with_rows = likely_batch_inputs(graph)
     inputs = [name for name in graph.feeds if name in with_rows]

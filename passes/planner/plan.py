@@ -73,7 +73,7 @@ class Plan:
         tokens, recomputed = find_token_splits(placed, self.layout.mesh, tensors), Recomputed()
         level, share = self.recomputed.level, self.recomputed.share
         if level or share is not None:
-            sizes = kernels_of(placed, settings, settings.micro_batch_size or 1).sizes
+            sizes = kernels_of(placed, settings, settings.rows).sizes
             recomputed = Ladder(placed, sizes, settings.checkpoints).at(level, share)
         chosen = tensors, tokens, weights, recomputed
         return Plan(placed, self.layout, self.schedule, self.costs, settings, *chosen)

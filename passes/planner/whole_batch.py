@@ -35,7 +35,7 @@ def whole_costs(
     phases = Phases(graph, likely_inputs(graph, settings, counts), settings, counts)
     if not phases.tail.moved:
         return WholeCosts()
-    rows, plan = settings.micro_batch_size or 1, plan_rows(phases)
+    rows, plan = settings.rows, plan_rows(phases)
     own_rows = rows * settings.accumulate_steps
     _, of_few = _estimated(graph, settings, rows)
     on_own = on_all = _estimated(graph, settings, own_rows)

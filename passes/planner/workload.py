@@ -6,6 +6,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import accumulate, pairwise
+from operator import sub
 
 from passes.analysis.dataflow import forward_ops
 from passes.analysis.recomputed import Recomputed
@@ -25,8 +26,8 @@ from passes.rewrites.graph.heads import chunk_of
 from passes.settings import Settings
 
 Uses = defaultdict[str, set[int]]  # the segments that use each name
-_SCORES_AT_ONCE = 4  # the scores, their mask, their softmax and its gradient
-_CHUNKS_AT_ONCE = 4  # a head's logits, their softmax, their gradient and its 16-bit copy
+_SCORES_AT_ONCE = 2  # with their mask or their gradient. The other kernels work in place.
+_CHUNKS_AT_ONCE = 2  # of a head: an op's operand and result. Mixed precision adds 16-bit copies.
 
 
 class Workload:
@@ -61,13 +62,13 @@ class Workload:
         made = {name for op in forward_ops(graph) for name in op.outputs}
         self._drop(made.difference(settings.checkpoints) if settings.recompute is True else ())
         self._hold_state()
-        self._add_up_seconds()
+        self._add_up()
 
     def dropping(self, recomputed: Recomputed) -> Workload:
         other = copy.copy(self)
         other.recomputed = recomputed
         other._drop(recomputed.values)
-        other._add_up_seconds()
+        other._add_up()
         return other
 
     def holding(self, network: Network, gathered: frozenset[str] = frozenset()) -> Workload:
@@ -75,10 +76,10 @@ class Workload:
         other = copy.copy(self)
         other.network, other.gathered = network, gathered
         other._hold_state()
-        other._add_up_seconds()
+        other._add_up()
         return other
 
-    def _add_up_seconds(self) -> None:
+    def _add_up(self) -> None:
         ops, timings = self._kernels.graph.ops, self._timings
         forward, backward, weight = ([0.0] * self.count for _ in range(3))
         whole_seconds, whole_bytes = [0.0] * self.count, [0.0] * self.count
@@ -108,6 +109,9 @@ class Workload:
             list(accumulate(each, initial=0.0))
             for each in (forward, backward, weight, whole_seconds, whole_bytes)
         )
+        self._working_sets = [a + b for a, b in zip(self.scratch, self._in_transit)]
+        parts = zip(self._working_sets, self._remade, self._saved.before[1:])
+        self._peaks = [sum(each) for each in parts]  # by segment, with all that is kept up to it
         self.passes = [sum(each) for each in zip(self.forward, self.backward, self.weight)]
 
     def _traffic(self) -> tuple[list[float], list[float]]:
@@ -170,11 +174,13 @@ class Workload:
         state, size = self._kernels.graph.state, 0.0
         for name in touched.intersection(self._logits):
             words = self._kernels.shapes[name][-1]
-            size = max(size, _CHUNKS_AT_ONCE * self._sizes[name] * min(chunk_of(words) / words, 1))
+            chunks = _CHUNKS_AT_ONCE + self.settings.amp
+            size = max(size, chunks * self._sizes[name] * min(chunk_of(words) / words, 1))
         return size + sum([self._sizes[n] for n in touched - self._logits if n not in state])
 
     def _drop(self, dropped: Collection[str]) -> None:
         self.repeated: Collection[int] = ()
+        self._remade = [0.0] * self.count
         self.recomputes, saved = bool(dropped), dict(self._needed)
         if dropped:
             # A region is never run again.
@@ -236,13 +242,20 @@ class Workload:
         logits = sum([link.size for link in received if link.name in self._logits])
         return self._saved.within(start, end) + logits
 
-    def transient(self, start: int, end: int) -> float:
-        """The bytes that a stage needs only while one of its tasks runs."""
-        size = max(self.scratch[start:end]) + max(self._in_transit[start:end])
+    def transient(self, start: int, end: int, split: bool = False) -> float:
+        """The bytes that a stage needs only while one of its tasks runs.
+
+        What its later segments keep is not there then, unless a `split` backward pass holds it.
+        """
+        peaks, kept = self._peaks, self._saved.before
+        if split:
+            size = max(map(sub, peaks[start:end], kept[start + 1 : end + 1]))
+        else:
+            size = max(max(peaks[start:end]) - kept[end], 0.0)
+        if self.recomputes:  # which stops at the stage's inputs
+            size = min(size, max(self._working_sets[start:end]) + self.kept.within(start, end))
         if self._on_their_way:
             size += min(self._on_their_way, self.on_host.within(start, end))
-        if self.recomputes:
-            size += min(max(self._remade[start:end]), self.kept.within(start, end))
         return size
 
 

@@ -76,7 +76,8 @@ def notes_on(planner: Planner, expected: Forecast) -> list[str]:
         )
     has_rows = any(-1 in graph.types[name].shape[:1] for name in graph.feeds)
     if settings.micro_batch_size is None and has_rows:
-        notes.append("A micro-batch is taken to have 1 row; set micro_batch_size if it has more.")
+        rows = f"{settings.rows} {plural('row', settings.rows)}"
+        notes.append(f"A micro-batch is taken to have {rows}; set micro_batch_size if it has more.")
     if planner.layout.mesh.pipeline != planner.layout.degree:
         notes.append("A world of one runs these ranks' stages in turn, in one process.")
     if planner.tensors.parts > 1:
