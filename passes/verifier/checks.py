@@ -14,7 +14,7 @@ from passes.verifier import results, structure
 from passes.verifier.deadlock import Matcher, simulate_blocking
 from passes.verifier.environment import TermEnvironment
 from passes.verifier.execution import Process, execute
-from passes.verifier.offload import check_offload
+from passes.verifier.offload import check_offload, check_offloaded_at_start
 from passes.verifier.operators import Operators
 from passes.verifier.orders import Timetable, calls_of
 from passes.verifier.reference import Reference
@@ -91,9 +91,10 @@ def _verify(
     matcher = Matcher(program, plan.layout.mesh)
     simulate_blocking([calls_of(rank.once([Section.STARTUP])) for rank in ranks], matcher)
     simulate_blocking([table.calls() for table in tables], matcher)
-    for rank, table in zip(ranks, tables):
+    for rank, table, holdings in zip(ranks, tables, held):
         check_streams(rank.once([Section.STARTUP]))
         check_streams(rank.step(chain.from_iterable(table.routes)))
+        check_offloaded_at_start(rank, holdings, program)
         check_offload(rank.step(table.first_route), program)
 
     completed = check_shardings(program, plan, phases, tables)

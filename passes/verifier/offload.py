@@ -1,10 +1,13 @@
 """Checks that no op uses a value while it is on the host, or on its way."""
 
+from collections import Counter
 from collections.abc import Iterable
 
+from passes.errors import VerificationError
 from passes.ir import Op, Program
 from passes.ops.inserted import SYNCS
-from passes.verifier.sections import RankSection
+from passes.sections import Section
+from passes.verifier.sections import Rank, RankSection
 
 _DEVICE, _HOST, _COMING = "on the device", "on the host", "on its way to the device"
 _PLACES = {  # of the values that an op copies, and of the copies
@@ -34,6 +37,19 @@ def check_offload(sections: Iterable[RankSection], program: Program) -> None:
                     raise section.refusal(op, f"writes `{name}`, which is not kept {result}.")
                 if source:
                     places[name] = result
+
+
+def check_offloaded_at_start(rank: Rank, held: Iterable[str], program: Program) -> None:
+    """The last that the startup program does with such state is to move it, once."""
+    ops = [op for section in rank.once([Section.STARTUP]) for op in section.ops]
+    last = {name: op.type for op in ops for name in op.outputs}
+    moves = Counter(name for op in ops if op.type == "offload_into" for name in op.outputs)
+    for name in held:
+        is_moved = last.get(name) == "offload_into" and moves[name] == 1
+        if name in last and is_moved != program.state[name].on_host:
+            raise VerificationError(
+                f"The startup program does not leave `{name}` where it is kept."
+            )
 
 
 def _wanted_by(op: Op) -> list[str]:
