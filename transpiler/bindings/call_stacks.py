@@ -1,6 +1,7 @@
 """Stops a leak of Paddle's: it takes a Python stack for each op that it builds, and frees none."""
 
 import functools
+import linecache
 import sys
 import traceback
 from types import FrameType
@@ -21,7 +22,17 @@ def share_equal_stacks() -> None:
         frames = traceback.walk_stack(caller)
         key = tuple((each.f_code.co_filename, each.f_code.co_name, line) for each, line in frames)
         if key not in known:
-            known[key] = plain(caller)
+            known[key] = traceback.StackSummary(_summary(*each) for each in reversed(key))
         return known[key]
 
     traceback.extract_stack = extract_stack  # type: ignore[assignment]
+
+
+@functools.cache
+def _summary(file: str, function: str, line: int) -> traceback.FrameSummary:
+    """Python would keep the whole text of each file that it quotes."""
+    was_read = file in linecache.cache
+    text = linecache.getline(file, line or 0)
+    if not was_read:
+        linecache.cache.pop(file, None)
+    return traceback.FrameSummary(file, line, function, line=text)

@@ -1,4 +1,5 @@
 import gc
+import linecache
 import traceback
 
 import numpy as np
@@ -52,3 +53,12 @@ def test_other_callers_get_stacks_of_their_own():
     first, second = [traceback.extract_stack() for _ in range(2)]
     assert first is not second and "extract_stack()" in first[-1].line
     assert len(traceback.extract_stack(limit=2)) == 2
+
+
+def test_an_ops_stack_quotes_a_file_without_keeping_it():
+    call_stacks.share_equal_stacks()
+    linecache.cache.pop(__file__, None)
+    with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
+        quoted = paddle.full([1], 0.0).get_defining_op().callstack
+    assert any("quoted = paddle.full" in line for line in quoted)
+    assert __file__ not in linecache.cache
