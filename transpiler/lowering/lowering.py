@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import NamedTuple
 
 import paddle
@@ -16,6 +15,7 @@ from passes.ops.nn import batch_sum_attrs
 from passes.ops.registry import forward_rule_of, is_gradient, rule_of
 from passes.sharding import UNSHARDED, Shard, Sharding
 from transpiler.bindings import guards, pir, precision
+from transpiler.devices import accelerator
 from transpiler.frontend.amp import has_kernels, lacks_kernel
 from transpiler.frontend.originals import Original
 from transpiler.frontend.program import ImportedProgram
@@ -27,6 +27,7 @@ from transpiler.lowering import (
     fast_forms,
     fast_kernels,  # noqa: F401  (it adds builders)
     heads,
+    unread,
     unsafe_kernels,
 )
 from transpiler.lowering.resharding import LocalPart, as_first_addend
@@ -124,9 +125,13 @@ class Lowering:
                 names.update(op.inputs)
             else:
                 original = self.originals[op.key]
-                needed = (pir.reads_data(original.op, x) for x in original.inputs)
-                names.update(compress(op.inputs, needed))
+                skipped = unread.declared_unread(original) | self._unread_factors(original)
+                names.update(n for place, n in enumerate(op.inputs) if place not in skipped)
         return names
+
+    def _unread_factors(self, original: Original) -> set[int]:
+        """Those that get a stand-in. A plug-in without the kernel would copy it from the host."""
+        return unread.unread_factors(original) if accelerator().name == "cpu" else set()
 
     def _widens(self, op: Op) -> bool:
         """Whether a float32 kernel must compute on the op's 16-bit values."""
@@ -210,6 +215,8 @@ class Lowering:
 
         if widens := self._widens(op):
             operands = [*map(precision.widen, operands)]
+        for index in self._unread_factors(original):
+            operands[index] = unread.stand_in(operands[index])
 
         copy = functools.partial(self._copy, op, original)
         copy = functools.partial(unsafe_kernels.lower, op, copy)
