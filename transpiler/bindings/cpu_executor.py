@@ -22,7 +22,7 @@ Sizes = list[int]  # the elements of each input
 class CpuExecutable:
     """A program whose tensors all fit its allowance of garbage keeps them from run to run.
 
-    `among` is the number of programs in its section, which share that allowance. With
+    The programs of a section share one allowance, of which it has `share`. With
     `is_steady`, its values are dense, and none is a selection of a size that the data decides.
     """
 
@@ -33,11 +33,11 @@ class CpuExecutable:
         outputs: Sequence[str],
         persistent: Collection[str],
         scope: Scope,
-        among: int,
+        share: float,
         is_steady: bool,
     ) -> None:
         self._arguments = inputs, outputs, persistent, scope, paddle.CPUPlace()
-        self._program, self._allowance = program, _MOST_GARBAGE // among
+        self._program, self._allowance = program, int(_MOST_GARBAGE * share)
         # A branch or a loop collects its own garbage, which no ballast reaches.
         has_blocks = any(op.num_regions() for op in program.global_block().ops)
         self._may_keep = is_steady and not has_blocks
@@ -50,13 +50,13 @@ class CpuExecutable:
         flags = {} if has_blocks else {_GARBAGE_BATCH: garbage / 2**30}
         self._freeing = Executable(program, *self._arguments, flags)
 
-    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+    def run(self, inputs: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
         if not self._may_keep:
-            return self._freeing.run(inputs)
+            return self._freeing.run(inputs, state)
         sizes = [*map(core.DenseTensor._numel, inputs)]
         if self._keeping and sizes == self._keeping.sizes:
-            return self._keeping.run(inputs)
-        results = self._freeing.run(inputs)
+            return self._keeping.run(inputs, state)
+        results = self._freeing.run(inputs, state)
         self._streak = self._streak + 1 if sizes == self._latest else 1
         self._latest = sizes
         if self._streak == _RUNS_BEFORE_KEEPING and self._is_small():
@@ -81,9 +81,9 @@ class _Keeping(Executable):
             tensor._clear()
         self.sizes, self._shared = sizes, None
 
-    def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        given = list(inputs) if self._shared is None else []
-        results = super().run(inputs)
+    def run(self, inputs: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
+        given = [*inputs, *state] if self._shared is None else []
+        results = super().run(inputs, state)
         if self._shared is None:
             theirs = [_span(each) for each in (*given, *results) if each._is_initialized()]
             own = ((each, _span(each)) for each in self.temporaries() if each._is_initialized())

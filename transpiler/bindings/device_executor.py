@@ -43,13 +43,13 @@ class DeviceExecutable(Executable):
         self._flags = {_FREE_EARLY: False} if isinstance(place, paddle.CustomPlace) else {}
         self._targets = [positions.get(name, name) for name in overwritten]
 
-    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+    def run(self, inputs: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
         targets: list[Tensor] = [
             inputs[target] if isinstance(target, int) else tensors.find(self._scope, target)
             for target in self._targets
         ]
         with flags_set(self._flags):
-            results = super().run(inputs)
+            results = super().run(inputs, state)
         for target in reversed(targets):
             result = results.pop()
             if target._numel() and result._ptr() != target._ptr():

@@ -62,9 +62,12 @@ class Executable:
         self._inner: Scope = None
         self._outputs: list[Tensor] | None = None
 
-    def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        """Empties `inputs`, so that each one's memory can be freed at its last use."""
-        for slot, tensor in zip(self._inputs, inputs):
+    def run(self, inputs: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Empties `inputs`, so that each one's memory can be freed at its last use.
+
+        `state` has the last inputs, which are persistent, and takes on any memory that they get.
+        """
+        for slot, tensor in zip(self._inputs, (*inputs, *state)):
             slot._share_data_nocheck_with(tensor)
         tensor = None
         inputs.clear()
@@ -73,6 +76,8 @@ class Executable:
                 self._executor[0].run([], False)
         else:
             self._executor[0].run([], False)
+        for tensor, slot in zip(reversed(state), reversed(self._inputs)):
+            tensor._share_data_nocheck_with(slot)
         for slot in self._inputs:
             slot._clear()
         results = []

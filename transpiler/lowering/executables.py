@@ -1,6 +1,10 @@
 """Compiles a run of ops for this rank's device."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from passes.errors import TranspileError
 from passes.ir import OPAQUE, Op, Trait
@@ -8,6 +12,7 @@ from transpiler.bindings.cpu_executor import CpuExecutable
 from transpiler.bindings.device_executor import DeviceExecutable, lost_inside
 from transpiler.bindings.device_memory import is_on_host
 from transpiler.bindings.executor import Executable, Scope
+from transpiler.bindings.fingerprints import fingerprint
 from transpiler.bindings.host_sizes import keep_sizes_on_host
 from transpiler.bindings.tensors import Tensor
 from transpiler.devices import Accelerator
@@ -44,20 +49,59 @@ class _OnDevice:
         return DeviceExecutable(program, inputs, names, state, self._scope, place, overwritten)
 
 
-Runnable = CpuExecutable | _OnDevice
+@dataclass
+class _Form:
+    """One executor for all equal programs, such as those of a model's layers.
+
+    An executor takes a thread, and about 8 KiB for each op.
+    """
+
+    build: Callable[[float], CpuExecutable]
+    share: float = 0.0  # of their section's garbage, which is known when the first of them runs
+
+    @functools.cached_property
+    def executable(self) -> CpuExecutable:
+        return self.build(min(self.share, 1.0))
+
+
+_FORMS: WeakValueDictionary[Hashable, _Form] = WeakValueDictionary()
+
+
+class _OfForm(NamedTuple):
+    form: _Form
+    state: Sequence[Tensor]
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        return self.form.executable.run(inputs, self.state)
+
+
+Runnable = CpuExecutable | _OfForm | _OnDevice
 
 
 def build_executable(
     lowering: Lowering, block: Block, scope: Scope, device: Accelerator, among: int = 1
 ) -> Runnable:
     """Whatever the ops overwrite, of `inputs` and `state`, has changed after each run."""
-    ops, inputs, outputs, state = block
     if device.name == "cpu":
-        program, names = lowering.lower(block), [*map(published, outputs)]
-        is_steady = all(_is_steady(op, lowering) for op in ops)
-        return CpuExecutable(program, inputs, names, state, scope, among, is_steady)
-    _refuse_lost_updates(lowering, ops, device.name)
+        return _on_cpu(lowering, block, scope, among)
+    _refuse_lost_updates(lowering, block.ops, device.name)
     return _OnDevice(lowering, block, scope, device)
+
+
+def _on_cpu(lowering: Lowering, block: Block, scope: Scope, among: int) -> Runnable:
+    ops, inputs, outputs, state = block
+    program, names = lowering.lower(block), [*map(published, outputs)]
+    is_steady = all(_is_steady(op, lowering) for op in ops)
+
+    def build(given: Sequence[str], share: float) -> CpuExecutable:
+        return CpuExecutable(program, given, names, state, scope, share, is_steady)
+
+    if among == 1 or not (digest := fingerprint(program)):
+        return build(inputs, 1 / among)
+    new = _Form(functools.partial(build, (*inputs, *state)))
+    form = _FORMS.setdefault((digest, scope.raw_address(), is_steady), new)
+    form.share += 1 / among
+    return _OfForm(form, [scope.find_var(name).get_tensor() for name in state])
 
 
 def _is_steady(op: Op, lowering: Lowering) -> bool:

@@ -23,6 +23,7 @@ from transpiler.lowering.executables import Runnable, build_executable
 from transpiler.lowering.lowering import Block, Lowering
 from transpiler.runtime import resharding  # noqa: F401  (it adds host ops)
 from transpiler.runtime.host_ops import Host, SectionSkipped
+from transpiler.runtime.pieces import in_pieces
 from transpiler.runtime.shapes_alone import is_worth_it, shape_name, with_shapes
 from transpiler.runtime.units import Unit
 
@@ -74,6 +75,8 @@ class Interpreter:
         self, sections: Mapping[SectionKey, list[Unit]], state: Collection[str], backend: Backend
     ) -> None:
         lowering, self.scope, groups, self.device = backend
+        if self.device.name == "cpu":  # elsewhere, sizes stay on the host only within a program
+            sections = {k: list(in_pieces(x, lowering.types, state)) for k, x in sections.items()}
         self.sections, self.state, self.lowering = sections, state, lowering
         self.host = Host(
             groups, self.device, lowering.types, lowering.shardings, lowering.at, self._zeros
@@ -120,6 +123,11 @@ class Interpreter:
             for name in instruction.spent:
                 self.values.pop(name, None)
             del results, inputs
+
+    def drop_executables(self) -> None:
+        """They refer to the interpreter, and so would wait for Python's collector."""
+        self._code.clear()
+        self._executables.clear()
 
     def _freeing(self, code: list[Instruction], keep: frozenset[str]) -> list[Instruction]:
         """Lets go of what only this section reads, such as what its collectives have gathered."""

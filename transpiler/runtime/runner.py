@@ -1,5 +1,6 @@
 """Runs one step of a compiled program on this rank."""
 
+import contextlib
 import functools
 import time
 from collections import Counter
@@ -17,7 +18,7 @@ from passes.rewrites.comm.sync_streams import with_syncs
 from passes.schedules.timeline import Span
 from passes.sections import AFTER_TASKS, Section, SectionKey
 from passes.sharding import Sharding
-from transpiler.bindings import tensors
+from transpiler.bindings import heap, tensors
 from transpiler.bindings.arrays import widened
 from transpiler.bindings.executor import ops_in_order
 from transpiler.runtime.eager_code import EagerCode
@@ -75,6 +76,7 @@ class Runner:
         self.record: StepRecord | None = None
         self.flops: dict[Hashable, Counter[str]] = {}  # by the shapes of a replica's inputs
         self._losses: list[dict[str, tensors.Tensor]] = []
+        self._has_run = False
         self._order = [
             (task.section_key, task.micro_batch, "{} of stage {}, micro-batch {}".format(*task))
             for task in self.program.orders[at.pipeline]
@@ -107,8 +109,11 @@ class Runner:
             step.number + 1
         ) % self.compiled.plan.settings.gradient_merge_configs.k_steps == 0
         undo = undone_on_overflow(self.interpreter, self._statistics, found_inf, updates)
+        # The first step builds the executors.
+        apart = contextlib.nullcontext() if self._has_run else heap.tensors_apart()
+        self._has_run = True
         try:
-            with ops_in_order(), undo:
+            with ops_in_order(), apart, undo:
                 self._run_sections(frames, keep)
         finally:
             self.device.set_rng_state(generator)

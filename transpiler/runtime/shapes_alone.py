@@ -12,11 +12,15 @@ from passes.ir import Op, Type
 _LEAST_ELEMENTS = 1 << 16  # in a row. For fewer, the extra op costs more than it saves.
 
 
-def is_worth_it(type: Type) -> bool:
+def elements_in_row(type: Type) -> int:
     """The rows count as one, and other unknown sizes as the planner takes them."""
     known = [size for size in type.shape if size >= 0]
     others = max(len(type.shape) - len(known) - 1, 0)
-    return type.is_float and math.prod(known) * ASSUMED_SIZE**others >= _LEAST_ELEMENTS
+    return int(math.prod(known) * ASSUMED_SIZE**others)
+
+
+def is_worth_it(type: Type) -> bool:
+    return type.is_float and elements_in_row(type) >= _LEAST_ELEMENTS
 
 
 def shape_name(name: str) -> str:

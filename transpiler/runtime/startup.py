@@ -11,7 +11,7 @@ from passes.errors import TranspileError
 from passes.ir import Op, Program
 from passes.ops.inserted import COMMUNICATION, SYNCS
 from passes.sections import Section, SectionKey, name_stages
-from transpiler.bindings import pir, tensors
+from transpiler.bindings import heap, pir, tensors
 from transpiler.bindings.executor import Scope, ops_in_order
 from transpiler.cluster import session
 from transpiler.devices import accelerator
@@ -108,9 +108,10 @@ def run_once(ops: Iterable[Op], program: Program, backend: Backend) -> None:
     key = SectionKey(Section.STARTUP)
     interpreter = Interpreter({key: units_of(ops)}, program.state, backend)
     interpreter.host.context.task = "startup"
-    with ops_in_order():
+    with ops_in_order(), heap.tensors_apart():
         interpreter.run(key, frozenset())
     interpreter.host.drain()
+    interpreter.drop_executables()
 
 
 def _own_ops(pipeline: Pipeline) -> list[Op]:
