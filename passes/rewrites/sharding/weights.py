@@ -82,9 +82,10 @@ class _WeightSharder:
         self.limit = min(self.settings.bucket_bytes, total // (_LEAST_BUCKETS * program.ranks))
         for (rank, key), ops in sections.items():
             self._rewrite(list(self._runs(self._with_lasting(rank, key, ops))))
+        # A part is rounded before any op at the start of the step has it gathered.
         ops = [
             each
-            for op in program.ops
+            for op in sorted(program.ops, key=lambda op: not self._rounds_a_part(op))
             for part in (self.before[id(op)], self.instead.get(id(op), [op]), self.after[id(op)])
             for each in part
         ]
