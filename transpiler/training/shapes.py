@@ -26,6 +26,11 @@ class GlobalBatch:
     arrays: Mapping[str, np.ndarray]  # those that are known with all replicas' rows
     joined: Collection[str] = ()  # the sides that are made of several replicas' own
 
+    @property
+    def rows(self) -> int:
+        axes = self.row_axes.items()
+        return next(self.shapes[0][name][axis] for name, axis in axes if axis is not None)
+
     def differing(self, others: Sequence[Mapping[str, Shape]] = ()) -> Free:
         """The axes on which the replicas differ from each other, or from the others."""
         sized = (name for name in self.own.sides if self.shapes[0][name])

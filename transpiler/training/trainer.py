@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,11 +42,17 @@ class Trainer:
     def __init__(self, programs: LayerPrograms, example: Any, cuts: Sequence[str] | None) -> None:
         self._programs, self._batches = programs, Batches(programs.settings.batch_axes or {})
         call = TrainerCall.STEP if programs.optimizers else TrainerCall.PREDICT
+
+        def agree() -> GlobalBatch:
+            batch = self._batches.agree_on_example(example)
+            programs.settings = replace(programs.settings, example_rows=batch.rows)
+            return batch
+
         traced, _ = self._traced(
             call,
             "parallelize",
             session.current().live_ranks,
-            lambda: self._batches.agree_on_example(example),
+            agree,
             lambda trace: pipelines.first(programs, trace, cuts),
             lambda _: pipelines.refusing_together("parallelize"),
         )

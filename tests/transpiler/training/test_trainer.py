@@ -13,6 +13,7 @@ import transpiler
 from passes.errors import FeedError
 from tests.support import layers
 from tests.support.layers import LanguageModel, Net, assert_trains_as_eager, built, tokens, vectors
+from transpiler.runtime.pipeline import Pipeline
 
 pytestmark = pytest.mark.filterwarnings("error::transpiler.TranspileWarning")
 
@@ -108,6 +109,14 @@ def test_a_hook_that_comes_after_parallelize_is_called():
             model.b.weight.register_hook(lambda gradient: gradient / gradient.norm())
 
     assert_trains_as_eager(Net, between=between)
+
+
+def test_the_planner_takes_its_rows_from_the_example():
+    def planned(rows, **options):
+        trainer = transpiler.parallelize(*built(Net), vectors(0, rows), **options)
+        return Pipeline.find(trainer).compiled.plan.costs.memory
+
+    assert planned(64, accumulate_steps=2) == planned(2, micro_batch_size=32) > planned(2)
 
 
 def test_a_list_of_optimizers():
