@@ -7,6 +7,9 @@ import networkx as nx
 from passes.ir import FORWARD, Op, Program
 from passes.ops.registry import forward_rule_of
 
+# Only the gradient of one factor reads the other.
+PRODUCT_GRADIENTS = ("multiply_grad", "matmul_grad")
+
 
 def producers(ops: Iterable[Op]) -> dict[str, Op]:
     """The op that defines each name. Overwriting a name does not define it."""
@@ -43,7 +46,7 @@ def forward_ops(program: Program) -> list[Op]:
     return [op for op in program.ops if op.role == FORWARD]
 
 
-def data_read(graph: Program) -> list[tuple[str, ...]]:
+def data_read(graph: Program, on_cpu: bool = False) -> list[tuple[str, ...]]:
     """By op: the operands of which it needs more than the shape."""
     operands = {op.key: op.inputs for op in graph.ops if op.role == FORWARD}
     read = []
@@ -52,6 +55,10 @@ def data_read(graph: Program) -> list[tuple[str, ...]]:
         if op.forward in operands and forward_rule_of(op.type).gradient_needs_only_shapes:
             floats = (name for name in operands[op.forward] if graph.types[name].is_float)
             unread = [name for name in floats if op.inputs.count(name) == 1]
+        elif on_cpu and op.type in PRODUCT_GRADIENTS:
+            learning = {*map(graph.primals.get, op.outputs)}
+            if len(learning) == 1 < len({*op.inputs[:2]}):
+                unread = [name for name in op.inputs[:2] if name in learning - graph.state.keys()]
         read.append(tuple(name for name in op.inputs if name not in unread))
     return read
 

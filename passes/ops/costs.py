@@ -75,7 +75,7 @@ note("reshape flatten squeeze unsqueeze", view=True)
 
 note(
     "add subtract reshape flatten squeeze unsqueeze mean sum slice strided_slice expand tile "
-    "gather gather_nd index_select embedding where pad",
+    "gather gather_nd index_select embedding where pad concat stack",
     gradient_needs_only_shapes=True,
 )
 # Not layer norm: its input gradient changes when the others are left out.

@@ -57,7 +57,8 @@ def kernels_of(graph: Program, settings: Settings, rows: int) -> Kernels:
     sizes = {name: math.prod(shapes[name]) * t.item_bytes for name, t in graph.types.items()}
     sizes.update(dict.fromkeys(dropped, 0))
     heads = list(heads_in(graph, rows))
-    return Kernels(graph, shapes, sizes, storage, data_read(graph), settings.amp_configs, heads)
+    read = data_read(graph, on_cpu=not settings.rates.is_accelerator)
+    return Kernels(graph, shapes, sizes, storage, read, settings.amp_configs, heads)
 
 
 def _as_flash(op: Op, dropped: set[str]) -> Op:

@@ -62,17 +62,20 @@ def test_attention_that_no_device_fuses_keeps_its_ops():
 
 def test_the_gradients_that_need_only_shapes_are_those_that_paddle_says():
     x, y, index = weight(4, 6), weight(4, 6), data("index", [2], "int64")
+    constant = data("constant", [4, 6])
     results = [
         *(x + y, x - y, x + x, x * y, x.reshape([24]), x.flatten(), x.unsqueeze(0).squeeze(0)),
         *(x.sum(0), x[1:], x[::2], x.expand([2, 4, 6]), x.tile([2, 1]), x.tanh()),
         *(paddle.concat([x, y]), paddle.stack([x, y]), paddle.where(x > y, x, y)),
         *(x.gather(index), x.gather_nd(index), x.index_select(index), F.embedding(index, x)),
-        F.pad(x, [1, 1, 1, 1]),
+        *(F.pad(x, [1, 1, 1, 1]), x.exp() * constant, constant * x.exp(), x.exp() @ constant.T),
     ]
     found = imported(paddle.add_n([each.mean() for each in results]))
     graph, lowering = found.graph, Lowering(found.originals, found.graph.types)
     assert types_with(gradient_needs_only_shapes=True) <= {op.type for op in graph.ops}
-    pairs = [pair for pair in zip(graph.ops, data_read(graph)) if pair[0].role != FORWARD]
+    pairs = [
+        pair for pair in zip(graph.ops, data_read(graph, on_cpu=True)) if pair[0].role != FORWARD
+    ]
     assert [op.type for op, read in pairs if set(read) != lowering.data_read_by([op])] == []
 
 

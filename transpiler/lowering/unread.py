@@ -2,11 +2,9 @@
 
 from paddle.base import core
 
+from passes.analysis.dataflow import PRODUCT_GRADIENTS
 from transpiler.bindings import pir
 from transpiler.frontend.originals import Original
-
-# Only the gradient of one factor reads the other, but the kernels want memory for both.
-_PRODUCTS = ("pd_op.multiply_grad", "pd_op.matmul_grad")
 
 
 def declared_unread(original: Original) -> set[int]:
@@ -20,14 +18,14 @@ def declared_unread(original: Original) -> set[int]:
 
 def unread_factors(original: Original) -> set[int]:
     """The position of an activation that is multiplied by a constant or a frozen weight."""
-    if original.op.name() not in _PRODUCTS:
+    if original.op.name().removeprefix("pd_op.") not in PRODUCT_GRADIENTS:
         return set()
     factors = enumerate(zip(original.inputs, reversed(original.op.results())))
     return {n for n, (x, other) in factors if not (other.initialized() or x.persistable)}
 
 
 def stand_in(x: pir.Value) -> pir.Value:
-    """Memory of the same shape, which is never touched."""
+    """The kernels want memory of the same shape, but never touch it."""
     result = pir.ops.empty(pir.ops.shape64(x), x.dtype, core.Place())
     pir.set_shape(result, x.shape)
     return result
