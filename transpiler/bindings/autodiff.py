@@ -85,6 +85,9 @@ def _watch_grad(
             if seen.latest and seen.latest.has_attr("op_callstack"):
                 failure.callstack = seen.latest.callstack
             raise failure from error
+        # Autodiff has erased what it does not need, and later values may get those identities.
+        alive = {pir.identity(each) for op in seen.block.ops for each in op.results()}
+        seen.gradient_of = {x: of for x, of in seen.gradient_of.items() if x in alive}
         for parameter, gradient in zip(wanted, gradients):
             if gradient is None and parameter.name in seen.zeroed:
                 gradient = pir.full_like(parameter, 0.0)
