@@ -12,6 +12,7 @@ from paddle.base import core, framework
 from paddle.base.dygraph.base import to_static_mode_guard
 from paddle.jit.dy2static.program_translator import ProgramTranslator
 
+from transpiler.bindings import call_stacks
 from transpiler.bindings.eager_memory import has_data
 from transpiler.bindings.tensors import Tensor
 
@@ -41,7 +42,8 @@ def building() -> Iterator[None]:
     names = paddle.utils.unique_name.guard()
     with static_mode(), names, paddle.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(Tensor|Value) do not have")
-        yield
+        with call_stacks.shortened():
+            yield
 
 
 @contextlib.contextmanager

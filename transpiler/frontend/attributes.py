@@ -1,6 +1,5 @@
 """Turns what Paddle knows of an op into plain data."""
 
-import contextlib
 import functools
 import os
 import re
@@ -11,11 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-import paddle
-
 from passes.ir import ATTENTION
 from passes.ops.registry import rule_of
 from transpiler.bindings import pir
+from transpiler.bindings.call_stacks import PADDLES, is_users_file
 
 _BOOKKEEPING = frozenset(
     "op_callstack stop_gradient chunk_id struct_name persistable place op_role origin_id "
@@ -23,9 +21,6 @@ _BOOKKEEPING = frozenset(
 )
 _LONGEST_LIST = 32
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (paddle.__file__, os.path.dirname(__file__))
-)
 
 
 def plain_attributes(attrs: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,7 +57,7 @@ def part_of(callstack: Sequence[str]) -> str | None:
         return None
     # Other callers may return the weights.
     callers = (line for line in callstack if line.endswith("in scaled_dot_product_attention"))
-    return ATTENTION if any(_LIBRARIES[0] in line for line in callers) else None
+    return ATTENTION if any(PADDLES in line for line in callers) else None
 
 
 def users_files(callstack: Iterable[str]) -> set[str]:
@@ -73,9 +68,7 @@ def users_files(callstack: Iterable[str]) -> set[str]:
 @functools.lru_cache(maxsize=4096)
 def _users_frame(line: str) -> str | None:
     frame = _FRAME.match(line)
-    if frame is None or frame[1].startswith(
-        (*_LIBRARIES, contextlib.__file__, "<frozen", "<decorator")
-    ):
+    if frame is None or not is_users_file(frame[1]):
         return None
     return f"{short_path(frame[1])}:{frame[2]}"
 
