@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 
 from passes.ir import Op, Program
 
@@ -18,7 +19,7 @@ def parameters_of(updates: Sequence[Op], program: Program) -> dict[str, str]:
     partners: dict[str, set[str]] = defaultdict(set)
     written = {name for op in updates for name in op.overwrites}
     for op in updates:
-        about = {first[name] for name in op.inputs if name in first}
+        about = set(islice({first[name] for name in op.inputs if name in first}, 2))  # or more
         for name in op.inputs:
             if name in written and name not in roots:
                 partners[name] |= about

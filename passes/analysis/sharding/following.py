@@ -24,7 +24,7 @@ _LINEAR = ("add_scalars", "convert", "bias_gradient", "reshard")  # of the passe
 
 def passes_partial_sums(op: Op, program: Program) -> bool:
     """Whether ranks can run it on their addends, and add up its results instead."""
-    names = (name for name in (*op.inputs, *op.outputs) if name)
+    names = filter(None, (*op.inputs[:2], *op.outputs))  # further addends are of the same kind
     is_linear = op.type in _LINEAR or rule_of(op.type).sums_operands
     return is_linear and all(program.types[name].is_float for name in names)
 
