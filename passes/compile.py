@@ -49,6 +49,7 @@ from passes.rewrites.placement.seed_random import SeedRandom
 from passes.rewrites.precision.choose_precision import ChoosePrecision
 from passes.rewrites.precision.insert_casts import InsertCasts
 from passes.rewrites.precision.keep_masters import KeepMasters
+from passes.rewrites.sharding.deal_experts import DealExperts
 from passes.rewrites.sharding.optimizer import ShardUpdates
 from passes.rewrites.sharding.split_rows import SplitRows
 from passes.rewrites.sharding.split_tensors import SplitTensors
@@ -227,6 +228,8 @@ def _splitting_passes(plan: Plan) -> Iterator[Pass]:
         yield SplitTensors(plan.splits("tensor"), plan.placed)
     if plan.layout.mesh.context > 1:
         yield SplitTokens(plan.splits("context"), plan.placed)
+    if plan.experts.weights:
+        yield DealExperts(plan.experts, plan.placed)
 
 
 def _strategy_passes(settings: Settings, mesh: Mesh, analysis: BatchAnalysis) -> Iterator[Pass]:
@@ -249,7 +252,7 @@ def compile_evaluation(
 ) -> Compiled:
     """A forward-only pipeline that computes `wanted`, on each replica's own rows.
 
-    Replicas meet in it only to gather the weights that they have shared out.
+    Replicas meet in it only for the weights and experts that they have shared out.
     """
     graph, settings = plan.placed, plan.settings
     loss = graph.loss if graph.loss in wanted else None

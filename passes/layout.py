@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from passes.errors import TranspileError
 from passes.mesh import Mesh, ShardGroup
 from passes.settings import Settings
+from passes.words import plural
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ def resolve_mesh(marks: Collection[int], settings: Settings, world_size: int) ->
         )
     if world_size > 1:
         _check_stated_degrees(settings, mesh)
+        _check_expert_degree(settings.expert_degree, mesh)
     return mesh
 
 
@@ -90,6 +92,16 @@ def _check_stated_degrees(settings: Settings, mesh: Mesh) -> None:
                 f"{replace(mesh, data=1).size} make {mesh.data} replicas. Start "
                 f"{replace(mesh, data=degree).size} ranks, {others}or leave {name} out."
             )
+
+
+def _check_expert_degree(degree: int, mesh: Mesh) -> None:
+    if mesh.data % degree:
+        fitting = " or ".join(str(n) for n in range(1, mesh.data + 1) if not mesh.data % n)
+        raise TranspileError(
+            f"expert_degree is {degree}, which does not divide the job's {mesh.data} "
+            f"{plural('replica', mesh.data)}. Start a multiple of "
+            f"{replace(mesh, data=degree).size} ranks, or give it as {fitting}."
+        )
 
 
 def _degree_from_marks(marks: Collection[int], chunks: int) -> int:

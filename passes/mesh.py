@@ -9,9 +9,14 @@ from itertools import count, product
 from typing import NamedTuple
 
 TENSOR_RING, WORLD_RING, REPLICAS_RING, PIPELINE_RING, FIRST_PAIR_RING = 0, 1, 2, 3, 20
-ACROSS_GROUPS_RING, GROUP_RING, CONTEXT_RING = 17, 18, 19
+ACROSS_EXPERTS_RING, EXPERT_RING, ACROSS_GROUPS_RING, GROUP_RING, CONTEXT_RING = range(15, 20)
 # The axes that can shard a value, in the order in which they cut it, and the ring along each.
-AXIS_RINGS = {"tensor": TENSOR_RING, "context": CONTEXT_RING, "data": REPLICAS_RING}
+AXIS_RINGS = {
+    "tensor": TENSOR_RING,
+    "context": CONTEXT_RING,
+    "data": REPLICAS_RING,
+    "expert": EXPERT_RING,
+}
 # Their ranks all get the same rows, and so must agree on each value that is whole.
 WITHIN_REPLICA = ("tensor", "context")
 MOST_RANKS = 2**20
@@ -26,9 +31,18 @@ class Axes:
     context: int = 1
     tensor: int = 1
 
+    @property
+    def expert(self) -> int:
+        """Experts are dealt to replicas, so their axis is a second use of that one."""
+        return self.data
+
 
 FIRST = Axes(**{axis.name: 0 for axis in fields(Axes)})  # the coordinates of rank 0
 AXES = tuple(axis.name for axis in fields(Axes))
+
+
+def _in_grid(axis: str) -> str:
+    return "data" if axis == "expert" else axis
 
 
 class Mesh(Axes):
@@ -54,7 +68,7 @@ class Mesh(Axes):
 
     def ranks(self, **at: Iterable[int]) -> tuple[int, ...]:
         """The ranks at these coordinates, and anywhere on the other axes."""
-        ranks = [0]
+        ranks, at = [0], {_in_grid(axis): indices for axis, indices in at.items()}
         for axis, size in vars(self).items():
             indices = tuple(at.get(axis, range(size)))
             ranks = [rank * size + index for rank in ranks for index in indices]
@@ -66,12 +80,12 @@ class Mesh(Axes):
 
     def along(self, rank: int, *axes: str) -> tuple[int, ...]:
         """The ranks that differ from this one only on these axes."""
-        own = vars(self.coordinates(rank))
-        return self.ranks(**{axis: [own[axis]] for axis in AXES if axis not in axes})
+        own, free = vars(self.coordinates(rank)), set(map(_in_grid, axes))
+        return self.ranks(**{axis: [own[axis]] for axis in AXES if axis not in free})
 
     def groups(self, ring: Ring) -> list[tuple[int, ...]]:
         """The ranks of each of a ring's groups."""
-        apart = [axis for axis in AXES if axis not in (*ring.axes, "pipeline")]
+        apart = [axis for axis in AXES if axis not in (*map(_in_grid, ring.axes), "pipeline")]
         places = product(*([[index] for index in range(getattr(self, axis))] for axis in apart))
         shares = [{"data": each} for each in ring.replica_sets(self.data)]
         return [
@@ -86,7 +100,12 @@ class Mesh(Axes):
         rings = [
             Ring(WORLD_RING, everyone, tuple(axis for axis in AXES if axis != "pipeline")),
             Ring(PIPELINE_RING, everyone),
-            *(Ring(id, (rank,), (axis,)) for axis, id in AXIS_RINGS.items() for rank in everyone),
+            *(
+                Ring(id, (rank,), (axis,))
+                for axis, id in AXIS_RINGS.items()
+                if axis in AXES
+                for rank in everyone
+            ),
         ]
         rings.sort(key=lambda ring: ring.id)
         return tuple(ring for ring in rings if self.group_size(ring) > 1)
@@ -116,7 +135,7 @@ class Ring:
 
     @property
     def across_replicas(self) -> bool:
-        return "data" in self.axes
+        return "data" in map(_in_grid, self.axes)
 
     @property
     def axis(self) -> str | None:
@@ -166,10 +185,20 @@ class RingTable:
         axes = ("data",) if across or (across_replicas and parts == 1) else ()
         if len(pipeline_ranks) == 1 and not across:
             return REPLICAS_RING if axes else None
-        key = Ring(0, pipeline_ranks, axes, across=across)
+        return self._id_of(Ring(0, pipeline_ranks, axes, across=across), ACROSS_GROUPS_RING)
+
+    def joining_experts(
+        self, pipeline_ranks: tuple[int, ...], degree: int, replicas: int
+    ) -> int | None:
+        """The same for an expert's tensor, which one in every `degree` replicas has."""
+        if replicas == degree:
+            return self.joining(pipeline_ranks, False)
+        return self._id_of(Ring(0, pipeline_ranks, ("expert",), across=degree), ACROSS_EXPERTS_RING)
+
+    def _id_of(self, key: Ring, on_one_rank: int) -> int:
         if key not in self._ids:
-            taken = {ACROSS_GROUPS_RING, GROUP_RING, CONTEXT_RING, *(x.id for x in self.rings)}
+            taken = {*range(ACROSS_EXPERTS_RING, FIRST_PAIR_RING), *(x.id for x in self.rings)}
             free = (n for n in count(PIPELINE_RING + 1) if n not in taken)
-            self._ids[key] = next(free) if len(pipeline_ranks) > 1 else ACROSS_GROUPS_RING
+            self._ids[key] = next(free) if len(key.pipeline_ranks) > 1 else on_one_rank
             self.rings.append(replace(key, id=self._ids[key]))
         return self._ids[key]

@@ -138,6 +138,7 @@ class Settings:
         "sharding_configs.mp_degree",
     )
     context_degree: int = option(1, COUNT, "hybrid_configs.sep_degree")
+    expert_degree: int = option(1, COUNT)
     chunks: int | None = option(None, COUNT)
     loss_reduction: str | None = option(None, _REDUCTION)
     loss_weight: str | None = option(None, _ANY)
@@ -258,10 +259,12 @@ class Settings:
         )
 
     def without_sharding(self) -> Settings:
-        """On the same replicas."""
+        """On the same replicas, each with all the state."""
         degrees = self.hybrid_configs
         data = degrees.dp_degree and degrees.dp_degree * (degrees.sharding_degree or 1)
-        return replace(self, sharding=False, hybrid_configs=HybridConfigs(dp_degree=data))
+        return replace(
+            self, sharding=False, expert_degree=1, hybrid_configs=HybridConfigs(dp_degree=data)
+        )
 
     def _with_degrees(self) -> Settings:
         degrees, configs = asdict(self.hybrid_configs), self.sharding_configs.as_degrees()
@@ -302,6 +305,11 @@ class Settings:
             raise TranspileError(
                 f"localsgd cannot be combined with {other}, which needs replicas that share their "
                 "gradients. Turn one of them off."
+            )
+        if self.localsgd and self.expert_degree > 1:
+            raise TranspileError(
+                "localsgd cannot be combined with expert_degree, under which replicas share their "
+                "experts. Turn one of them off."
             )
         if self.checkpoints and not self.recompute:
             raise TranspileError("checkpoints need recompute. Set strategy.recompute = True.")

@@ -111,6 +111,21 @@ class Scaled:
     powers: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Owned:
+    """In each group of `parts` ranks, one has all of it. The others skip the ops that need it."""
+
+    part: int
+    parts: int
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatched:
+    """Each row is with its expert, where the value `route` has sent it."""
+
+    route: str
+
+
 class Unsharded(Enum):
     REPLICATED = "whole"  # every rank has the value
     PARTIAL = "a partial sum"  # the value is the sum of what the ranks have
@@ -119,7 +134,7 @@ class Unsharded(Enum):
 
 
 REPLICATED, PARTIAL, AVERAGE, OWN = Unsharded
-Placement = Shard | Rows | Scaled | Unsharded
+Placement = Shard | Rows | Scaled | Owned | Dispatched | Unsharded
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +148,7 @@ class Sharding:
     data: Placement = REPLICATED
     tensor: Placement = REPLICATED
     context: Placement = REPLICATED
+    expert: Placement = REPLICATED
 
     def on(self, axis: str) -> Placement:
         placement: Placement = getattr(self, axis)
@@ -156,9 +172,22 @@ class Sharding:
                 found = found.with_placement(axis, own)
         return found
 
+    def reaches(self, at: Axes) -> bool:
+        """False if the value is an expert's that another replica has."""
+        return not isinstance(own := self.expert, Owned) or at.expert % own.parts == own.part
+
     @property
     def is_sharded(self) -> bool:
         return any(self.shards())
+
+    @property
+    def is_by_tokens(self) -> bool:
+        return any(shard.length for _, shard in self.shards())
+
+    @property
+    def spread_over(self) -> tuple[str, ...]:
+        """The axes along which a rank lacks some of the value, or all of it."""
+        return *(axis for axis, _ in self.shards()), *["expert"] * isinstance(self.expert, Owned)
 
     def local_shape(self, at: Axes, shape: Sequence[int]) -> tuple[int, ...]:
         for axis, shard in self.at(at).shards():

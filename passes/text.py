@@ -21,14 +21,14 @@ from passes.ir import FORWARD, ROLES, Op, Program, Scaling, State, Trait, Type
 from passes.mesh import Ring
 from passes.schedules.tasks import Schedule, Task, Transfer
 from passes.sections import Section
-from passes.sharding import Rows, Scaled, Shard, Sharding, Unsharded
+from passes.sharding import Dispatched, Owned, Rows, Scaled, Shard, Sharding, Unsharded
 
 _WORD = r"[\w.@+-]+"
 _TOKEN = re.compile(rf"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|{_WORD}|\S""")
 _BARE = re.compile(r"(?!_$)[A-Za-z_@][\w.@]*", re.ASCII)
 _CLASSES: dict[str, Any] = {
     each.__name__: each for each in (State, Scaling, Ring, Schedule, Task, Transfer, frozenset)
-} | {each.__name__: each for each in (Sharding, Shard, Rows, Scaled)}
+} | {each.__name__: each for each in (Sharding, Shard, Rows, Scaled, Owned, Dispatched)}
 _LISTS = ("startup", "ops", "inner")
 _IN_BRACES = [
     f for f in fields(Op) if f.name not in "type inputs outputs attrs section stage".split()

@@ -51,3 +51,10 @@ def test_a_plan_with_attention_and_casts_gives_its_cuts(precision, parameters):
     options = "--world-size", "3", "--format", "json"
     shown = json.loads(python("-m", "transpiler", "plan", script, *options, "--", precision, plan))
     assert [len(stage["parameters"]) for stage in shown["stages"]] == parameters
+
+
+def test_a_plan_that_cuts_between_experts_gives_its_cuts():
+    script, plan = (SCRIPT.with_name(name) for name in ("routing.py", "routing.json"))
+    options = "--world-size", "2", "--format", "json"
+    shown = json.loads(python("-m", "transpiler", "plan", script, *options, "--", plan))
+    assert shown["cuts"] == ["experts.3"]

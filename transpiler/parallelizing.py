@@ -31,7 +31,7 @@ class LayerJob(NamedTuple):
 
     def trainer(self) -> Trainer:
         settings = on_this_device(self.settings)
-        programs = LayerPrograms(self.model, self.optimizers, self.loss, settings)
+        programs = LayerPrograms(self.model, self.optimizers, self.loss, settings, self.cuts or ())
         with without_auto_cast():
             return Trainer(programs, self.example, self.cuts)
 

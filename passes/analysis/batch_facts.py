@@ -33,6 +33,7 @@ class Pointer:
     outer: Extent | None = 1
     column: tuple[int, int] | None = None  # only the elements at this axis and index are
     has_room: bool = False  # it points at the start of a row's entries, and an offset may follow
+    is_permutation: bool = False  # each position occurs once
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import networkx as nx
 
-from passes.ir import FORWARD, Op, Program
+from passes.ir import BACKWARD, FORWARD, Op, Program
 from passes.ops.registry import forward_rule_of
 
 # Only the gradient of one factor reads the other.
@@ -61,6 +61,15 @@ def data_read(graph: Program, on_cpu: bool = False) -> list[tuple[str, ...]]:
                 unread = [name for name in op.inputs[:2] if name in learning - graph.state.keys()]
         read.append(tuple(name for name in op.inputs if name not in unread))
     return read
+
+
+def gradients_in(program: Program) -> set[str]:
+    """What follows from the seed of the backward pass."""
+    found = {program.loss_gradient or ""}
+    for op in program.ops:
+        if op.role == BACKWARD and not found.isdisjoint(op.inputs):
+            found.update(filter(None, op.outputs))
+    return found
 
 
 def random_streams(graph: Program) -> dict[int | None, int]:

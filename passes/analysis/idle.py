@@ -2,15 +2,16 @@
 
 It skips the micro-batch's ops, but the other replicas wait for it in each collective that they
 share. So it makes those calls, with zeros for what only rows could give. It also adds up its parts
-of the others' gradients.
+of the others' gradients, and runs its experts on their rows.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from passes.ir import Op
 from passes.mesh import Ring
-from passes.ops.inserted import COLLECTIVES, GATES, SYNCS, TRANSFERS
+from passes.ops.inserted import COLLECTIVES, GATES, ROUTING, SYNCS, TRANSFERS
 from passes.sections import ONCE
 
 
@@ -30,12 +31,17 @@ def idle_version(ops: Sequence[Op], given: Iterable[str], rings: Mapping[int, Ri
         return IdleVersion([], set())
     missing, made, absent = set(given), set[str](), set[str]()
 
-    scattered = {
+    of_others = {
         n for op in ops if op.type == "reduce_scatter" and is_shared(op) for n in op.outputs
     }
+    there: set[str] = set()  # the rows that other replicas send, and what is made of them
+    for op in ops:
+        if op.type == "dispatch" or (op.type != "combine" and not there.isdisjoint(op.inputs)):
+            there.update(op.outputs)
+    of_others |= there
 
     def adds_a_part(op: Op) -> bool:
-        return op.type == "accumulate" and scattered.issuperset(op.inputs[1:])
+        return op.type == "accumulate" and of_others.issuperset(op.inputs[1:])
 
     def can_run(op: Op) -> bool:
         """What outlasts the micro-batch must stay as it is."""
@@ -45,7 +51,13 @@ def idle_version(ops: Sequence[Op], given: Iterable[str], rings: Mapping[int, Ri
     read = {n for op in ops if op.type not in SYNCS and not adds_a_part(op) for n in op.inputs}
     possible: list[Op] = []
     for op in ops:
-        if is_shared(op):
+        if op.type in ROUTING:
+            op = replace(op, inputs=tuple(name for name in op.inputs if name not in missing))
+            if op.type == "combine":  # which gives it no rows
+                possible.append(op)
+                missing.update(op.outputs)
+                continue
+        elif is_shared(op):
             zeros = [name for name in op.inputs if name in missing]
             possible += [op.beside("fill_constant", (), name, value=0.0) for name in zeros]
             absent.update(zeros if op.type != "reduce_scatter" or read & {*op.outputs} else ())

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from passes.analysis.batch_facts import BatchFact, Kind, MixesRows, Pointer, Why
 from passes.analysis.shapes import Shapes
-from passes.analysis.sizes import Extent, as_size, has_rows, times
+from passes.analysis.sizes import Extent, Size, as_size, has_rows, over, row_symbol, times
 from passes.ir import Op
 from passes.ops import structures as s
 from passes.ops.dims import Dims
@@ -25,9 +25,17 @@ def pointers_after(
     none: list[Pointer | None] = [None] * len(op.outputs)
     ignored = (*used, *dims.unread)
     given = {n: f.pointer for n, f in enumerate(inputs) if f.pointer and n not in ignored}
+    if isinstance(dims.structure, s.Sort) and inputs[0].kind is Kind.ROWS:
+        if given and not given[0].is_permutation:
+            raise MixesRows(Why.ROW_NUMBERS)
+        places = Pointer(shapes.of[op.inputs[0]][0], inputs[0].outer, is_permutation=True)
+        return [given.get(0), places]
+    given = {n: replace(pointer, is_permutation=False) for n, pointer in given.items()}
     if not given:
         return [_made(op, dims, inputs, shapes), *none[1:]] if op.outputs else []
     rule, is_whole = rule_of(op.type), op.outputs and "int" in shapes.types[op.outputs[0]].dtype
+    if is_whole and op.type in ("floor_divide", "remainder") and list(given) == [0]:
+        return [_divided(op, given[0], shapes)]
     if is_whole and rule.arithmetic and len(given) == 1:
         return [_calculated(op, rule.arithmetic, *given.popitem(), shapes)]
     if is_whole and isinstance(dims.structure, s.Concat):
@@ -71,6 +79,17 @@ def _calculated(op: Op, operator: str, position: int, pointer: Pointer, shapes: 
     if pointer.column or (factor is None and not offset) or (offset and not pointer.has_room):
         raise MixesRows(Why.ROW_NUMBERS)
     return pointer
+
+
+def _divided(op: Op, pointer: Pointer, shapes: Shapes) -> Pointer | None:
+    """The reverse: a row's entries, so many at a time, and the place among those, which is data."""
+    symbol, (count, *others) = row_symbol(pointer.size), shapes.contents(op.inputs[1]) or (0,)
+    if pointer.column or others or not symbol or not isinstance(count, int) or count < 1:
+        raise MixesRows(Why.ROW_NUMBERS)
+    entries = as_size(over(pointer.size, times(Size.of(symbol), pointer.outer or 1)))
+    if entries.rows or entries.coefficient % count:
+        raise MixesRows(Why.ROW_NUMBERS)
+    return Pointer(over(pointer.size, count), pointer.outer) if op.type == "floor_divide" else None
 
 
 def _joined(

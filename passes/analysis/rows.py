@@ -55,6 +55,9 @@ class RowFlow:
         if isinstance(structure, s.TensorArray):
             self.results[0] = self._array(structure)
             return
+        if isinstance(structure, s.Sort) and first and first.kind is Kind.ROWS:
+            self.results = [self._sorted(first)] * len(self.results)
+            return
         self._collect()
         if not self.op.outputs:  # an assertion
             return
@@ -319,6 +322,18 @@ class RowFlow:
             raise MixesRows(Why.BY_PLACE)
         self.shapes.of[name] = (size, *self.shapes.of[name][1:])
         return RowAxis(0, outer)
+
+    def _sorted(self, fact: BatchFact) -> RowAxis:
+        """The entries are in an order of their own, until a sort of their places undoes that."""
+        if fact.axis is None or not sizes.row_symbol(size := self.given[0][0]):
+            raise MixesRows(Why.ALONG_ROWS)
+        if fact.pointer:
+            rows = RowDimension(fact.pointer.size, fact.pointer.outer)
+        else:
+            key = "sorted by", self.op.outputs[0]
+            rows = RowDimension(self.shapes.symbols.rows(key, sizes.likely(size), ordered=False), 1)
+        self.shapes.of.update(dict.fromkeys(self.op.outputs, (rows.size,)))
+        return RowAxis(0, rows.outer)
 
     def _reshape(self, fact: BatchFact) -> RowAxis:
         """Finds the dimension in which the rows are still a factor."""

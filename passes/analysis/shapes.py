@@ -13,6 +13,7 @@ from passes.analysis.symbols import ASSUMED_SIZE, Symbols
 from passes.ir import Op, Program, Type
 from passes.ops import structures as s
 from passes.ops.dims import Dims
+from passes.ops.experts import ONE_IN
 from passes.ops.registry import dims_of, rule_of
 
 Extents = tuple[Extent, ...]
@@ -151,6 +152,9 @@ class Shapes:
                         bounds = self.bounds(op, number, x[axis])
                         length = bounds and self.symbols.add(bounds[1], bounds[0], -1)
                         found[dims.outputs[0].index(dims.inputs[0][axis])] = length
+            case s.Select() if ONE_IN in op.attrs:
+                count = likely(product(x)) / op.attrs[ONE_IN]
+                found[0] = self.symbols.length((op.outputs[0], 0), count)
             case s.Range():
                 start, end, step = (self.asked(op, slot) for slot in ("start", "end", "step"))
                 span = start and end and self.symbols.add(end[0], start[0], -1)

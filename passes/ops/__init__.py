@@ -5,6 +5,7 @@ from passes.ops import (  # noqa: F401
     costs,
     eager,
     elementwise,
+    experts,
     graphs,
     indexing,
     linalg,

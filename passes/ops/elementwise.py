@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from passes.ir import Op
 from passes.ops.dims import Dims, Types
-from passes.ops.registry import ALL, fixed, rule
+from passes.ops.registry import ALL, fixed, note, rule
 
 rule(
     """abs acos acosh angle asin asinh atan atanh ceil celu clip conj cos cosh digamma elu erf
@@ -31,6 +31,8 @@ rule("assign cast share_data memcpy npu_identity", linear=ALL, moves=True)(Dims.
 rule("print", linear=ALL, moves=True, effect=True)(Dims.elementwise)
 rule("assert", effect=True)(Dims.elementwise)
 
+
+note("relu relu6 leaky_relu elu gelu silu swish mish tanh square dropout swiglu", keeps_zeros=True)
 
 fixed("log_loss", "... _, ... _ -> ... _")
 fixed("shard_index", "... _ -> ... _")
@@ -69,7 +71,7 @@ def _like(op: Op, types: Types) -> Dims:
 
 # Of the ops that passes insert, those that meet a tensor rank's parts.
 fixed("accumulate", "..., ... -> ...")
-fixed("addend", "... -> ...")
+fixed("addend gated", "... -> ...")
 fixed("softmax_statistics", "... c!, ... _ -> ... _")
 fixed("split_cross_entropy", "... c!, ... _, ... _ -> ... c, ... _")
 fixed("weigh ratio", "... -> ...")

@@ -17,7 +17,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 TRANSFERS = ("send_v2", "recv_v2")
 IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast", "all_gather_rows")
 _ON_PARTS = ("all_gather", "all_gather_into", "reduce_scatter", "all_to_all")
-COLLECTIVES = (*IN_PLACE_COLLECTIVES, *_ON_PARTS)
+ROUTING = ("route", "dispatch", "combine")
+COLLECTIVES = (*IN_PLACE_COLLECTIVES, *_ON_PARTS, *ROUTING)
 _BY_ROWS = ("cut_rows", "rescale", "own_share")  # they work on the data axis
 RESHARDING = (
     *_ON_PARTS,
@@ -477,6 +478,33 @@ def reduce_scatter(
 @_declare
 def all_to_all(result: Type, x: Type, *, ring_id: int) -> Type:
     """This rank's part along another dim."""
+    return x
+
+
+@_declare
+def route(result: Type, experts: Type | None = None, *, ring_id: int, replicas: int) -> None:
+    """Tells each replica how many rows its experts get. A replica without rows gives no operand.
+
+    Its results are the route, with the type of a count for each expert, and the numbers of the
+    experts of the rows that arrive, among this replica's own.
+    """
+
+
+@_declare
+def dispatch(result: Type, route: Type, x: Type | None = None, *, ring_id: int) -> Type:
+    """Sends each row to its expert's replica, and puts those that arrive in the experts' order."""
+    return x or result
+
+
+@_declare
+def combine(result: Type, route: Type, x: Type, *, ring_id: int) -> Type:
+    """The reverse."""
+    return x
+
+
+@_declare
+def gated(result: Type, x: Type, gate: Type) -> Type:
+    """A gradient that has the gate as a factor, with zeros for its NaN if that is zero."""
     return x
 
 

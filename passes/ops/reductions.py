@@ -5,6 +5,7 @@ from dataclasses import replace
 from passes.ir import Op
 from passes.ops.dims import Dims, Types, axes_of, labels_for, rank_of
 from passes.ops.registry import ALL, fixed, rule
+from passes.ops.structures import Sort
 
 
 def _axes(op: Op, types: Types) -> tuple[int, ...]:
@@ -51,10 +52,17 @@ def _norm(op: Op, types: Types) -> Dims:
     return Dims.reduction(op, types, _axes(op, types), summed=op.attrs["porder"] in (0, 1))
 
 
-@rule("softmax log_softmax gumbel_softmax cummax cummin argsort")
+@rule("softmax log_softmax gumbel_softmax cummax cummin")
 @rule("flip reverse", linear=ALL)
 def _along(op: Op, types: Types) -> Dims:
     return Dims.elementwise(op, types).whole(*axes_of(op, rank_of(op, types)))
+
+
+@rule("argsort")
+def _argsort(op: Op, types: Types) -> Dims:
+    x = types[op.inputs[0]]
+    is_of_keys = len(x.shape) == 1 and not x.is_float and not op.attrs["descending"]
+    return replace(_along(op, types), structure=Sort() if is_of_keys else None)
 
 
 @rule("cumsum roll", linear=({0},))

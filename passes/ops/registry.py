@@ -28,6 +28,7 @@ class ValueTraits:
     sums_operands: bool = False  # as autodiff does with the gradients of one value
     sums_elements: bool = False
     fills: bool = False  # all elements of its result are one number
+    keeps_zeros: bool = False  # its result is zero wherever its first operand is
     reads_sizes: bool = False  # its result is its operand's shape, or number of elements
     effect: bool = False  # it prints or raises, so it runs even if nothing reads its results
     random: bool = False  # it always draws numbers; others do if they have a seed or a dropout rate
@@ -44,6 +45,7 @@ class ShapeTraits:
     slides: bool = False  # a window or a grid makes its sizes from those of its first operand
     enlarges: bool = False  # by its strides, where others shrink
     puts_back: bool = False  # it writes into its first operand, and the result has that shape
+    adds_back: bool = False  # it adds what it puts back, whatever its attributes
 
 
 @dataclass(frozen=True, kw_only=True)

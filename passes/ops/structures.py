@@ -84,6 +84,11 @@ class Unselect:
 
 
 @dataclass(frozen=True)
+class Sort:
+    """A vector of whole numbers in order, and the place that each of them had."""
+
+
+@dataclass(frozen=True)
 class Index:
     """An operand, or one column of its last axis, holds positions along the dimension `label`."""
 
@@ -113,5 +118,6 @@ Structure = (
     | SizeOf
     | Select
     | Unselect
+    | Sort
     | TensorArray
 )

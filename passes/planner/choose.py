@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from passes.analysis.recomputed import RUNGS, Ladder
+from passes.analysis.sharding.experts import plan_experts
 from passes.analysis.sharding.search import find_splits
 from passes.analysis.sharding.tokens import find_token_splits
 from passes.errors import TranspileError
@@ -95,6 +96,7 @@ class Planner:
         found = found or Findings(graph, settings)
         stage_ranks = Mesh(context=mesh.context, tensor=mesh.tensor)
         self.tensors, self.tokens = found.splits(mesh.tensor), found.tokens(stage_ranks)
+        self.experts = plan_experts(graph, settings.expert_degree if mesh.size > 1 else 1)
         self.rows = settings.rows
         self._saved = self._load(settings.plan, found) if settings.plan else None
         self.kernels = kernels = found.kernels(self.rows)
@@ -107,7 +109,8 @@ class Planner:
         priced = self.timings  # which stay those of the whole ops, as a saved plan has them
         if stage_ranks.size > 1:
             split = found.split_alone(stage_ranks)
-            kernels, priced = on_parts(graph, split, kernels, priced, settings.rates, mesh)
+            whole = found.timings(self.rows), priced
+            kernels, priced = on_parts(graph, split, kernels, *whole, settings.rates, mesh)
         self.work = Workload(graph, self.segments, kernels, priced, settings, mesh)
 
     def choose(self) -> Choice:
@@ -211,7 +214,7 @@ class Planner:
             return choice
         work, placement, names = self.work, choice.schedule.placement, set()
         spare = [self.limit - peak for peak in peak_memory(choice.schedule, choice.estimate.costs)]
-        for name, whole in work.unshared.parameters.items():
+        for name, whole in work.sharded.items():
             ranks = {placement[bisect_right(choice.cuts, at) - 1] for at in work.state_uses[name]}
             if all(spare[rank] >= whole.read for rank in ranks):
                 names.add(name)

@@ -54,7 +54,7 @@ class Estimate:
 def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) -> Estimate:
     """With `split`, weight gradients are tasks of their own."""
     runs, ranks, rates = list(pairwise(cuts)), max(placement) + 1, work.rates
-    overhead = rates.task_seconds
+    overhead, network = rates.task_seconds, work.network
     forward = [work.forward[end] - work.forward[start] + overhead for start, end in runs]
     backward = [work.backward[end] - work.backward[start] + overhead for start, end in runs]
     own_task = overhead if split else 0.0
@@ -62,7 +62,7 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
     messages, sent = {}, [0.0] * len(runs)
     latency = min(rates.within_node.latency_seconds, rates.between_nodes.latency_seconds)
     for (source, target), size in _messages(work, cuts, placement).items():
-        seconds = work.network.link(placement[source], placement[target]).seconds(size)
+        seconds = network.link(placement[source], placement[target]).seconds(size)
         messages[source, target] = seconds - latency
         sent[source] += size
         if not rates.is_accelerator:  # the two cores do the copying
@@ -76,13 +76,14 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
         backward, weight = [b + w for b, w in zip(backward, weight)], [0.0] * len(runs)
 
     resident, gradients, update = ([each] * ranks for each in work.common)
-    transient = [0.0] * ranks
+    transient, of_experts = [0.0] * ranks, [0.0] * ranks
     holders: dict[str, list[int]] = {}
     for (start, end), rank in zip(runs, placement):
         transient[rank] = max(transient[rank], work.transient(start, end, split))
         resident[rank] += work.state.before[end] - work.state.before[start]
         resident[rank] += work.whole_bytes[end] - work.whole_bytes[start]
         gradients[rank] += work.gradient_bytes.before[end] - work.gradient_bytes.before[start]
+        of_experts[rank] += sum(work.expert_gradients[start:end])
         update[rank] += work.update.before[end] - work.update.before[start]
         for link in work.state.entering(start, end):
             known = holders.setdefault(link.name, [placement[bisect_right(cuts, link.first) - 1]])
@@ -112,8 +113,12 @@ def estimate(work: Workload, cuts: Cuts, placement: Sequence[int], split: bool) 
         costs,
         tuple(work.state.within(*run) for run in runs),
         tuple(sent),
-        tuple(work.network.sum_gradients(size, [rank]) for rank, size in enumerate(gradients)),
-        tuple((who, work.network.sum_gradients(size, who)) for who, size in tied.items()),
+        tuple(
+            network.sum_gradients(size, [rank])
+            + network.sum_expert_gradients(of_experts[rank], rank)
+            for rank, size in enumerate(gradients)
+        ),
+        tuple((who, network.sum_gradients(size, who)) for who, size in tied.items()),
         tuple(seconds + overhead for seconds in update),
         work.updates_meet,
         tuple(work.whole_seconds[end] - work.whole_seconds[start] for start, end in runs),

@@ -54,7 +54,7 @@ class EvenStages:
         mesh = Mesh(context=settings.context_degree, tensor=settings.tensor_degree)
         key = settings.rows, settings.recompute is True, mesh
         if key not in self._uncut:
-            whole = replace(settings, pipeline=False, sharding=False, whole_batch=False)
+            whole = replace(settings.without_sharding(), pipeline=False, whole_batch=False)
             self._uncut[key] = Planner(self._graph, whole, mesh, found=self._found)
         planner = self._uncut[key]
         if rung and (key, rung) not in self._on_rung:
@@ -89,9 +89,14 @@ def _simulated(work: Workload, settings: Settings, mesh: Mesh) -> Price:
 
 
 def _apart_from_kernels(work: Workload, settings: Settings, mesh: Mesh) -> Price:
-    network, whole, ranks = Network(settings, mesh), work.unshared.total, mesh.pipeline
-    held = whole.shared_out(network)
-    seconds = network.sum_gradients(whole.gradient / ranks, [0]) + held.update_seconds / ranks
+    network, ranks = Network(settings, mesh), mesh.pipeline
+    whole, experts = work.totals(network)
+    held, dealt = whole.shared_out(network), experts.dealt(network)
+    seconds = network.sum_gradients(whole.gradient / ranks, [0])
+    seconds += network.sum_expert_gradients(experts.gradient / network.expert_degree / ranks, 0)
+    for_experts = sum(now + later for _, now, later in work.experts.added(network))
+    updating = held.update_seconds + dealt.update_seconds
+    seconds += (updating + settings.accumulate_steps * for_experts) / ranks
     gathers = network.gather_weights(whole.read / ranks)
     scatters = network.scatter_gradients(whole.gradient / ranks)
     if settings.overlaps:  # or else the weights may stay gathered
@@ -99,4 +104,4 @@ def _apart_from_kernels(work: Workload, settings: Settings, mesh: Mesh) -> Price
     share = network.exposed(scatters, work.passes[-1] / ranks)
     seconds += settings.accumulate_steps * share * scatters
     transient = work.transient(0, work.count) / (settings.chunks or 1)
-    return seconds, (held.size + transient) / ranks
+    return seconds, (held.size + dealt.size + transient) / ranks

@@ -24,6 +24,7 @@ class Stage:
     seconds: float  # of all its passes over one micro-batch
     bytes: int  # its state, and what it keeps of one micro-batch
     sent_bytes: int  # to other ranks, for one micro-batch
+    all_to_all_bytes: int  # to the experts of other replicas and back, for one micro-batch
     ops: int  # in its forward pass
     begins: str  # its first op, and the user's line and sublayer
     whole_batch_seconds: float  # of its ops on all rows, once a step
@@ -110,5 +111,6 @@ def _stages(planner: Planner, choice: Choice) -> list[Stage]:
         seconds = costs.forward[stage] + costs.backward[stage] + costs.weight[stage]
         size = round(choice.estimate.state_bytes[stage] + costs.memory[stage])
         sends, whole = round(choice.estimate.sent_bytes[stage]), choice.estimate.whole[stage]
-        stages.append(Stage(held[stage], seconds, size, sends, len(ops), begins, whole))
+        routed = round(sum(planner.work.dispatched[choice.cuts[stage] : choice.cuts[stage + 1]]))
+        stages.append(Stage(held[stage], seconds, size, sends, routed, len(ops), begins, whole))
     return stages

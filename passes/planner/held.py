@@ -1,7 +1,7 @@
 """What the weights and the optimizer's state cost the ranks that hold them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from passes.analysis.parameters import parameters_of
@@ -31,12 +31,19 @@ class Whole(NamedTuple):
         updates, gradients, weights = network.parts(1), network.parts(2), network.weight_parts
         is_gathered |= weights > network.parts(3)
         size = self.weight / weights + self.gradient / gradients + is_gathered * self.read
-        seconds = self.update_seconds
+        state, seconds = self._of_optimizer(network)
+        return Held(size + state / updates, self.gradient, seconds / updates)
+
+    def dealt(self, network: Network) -> Held:
+        """For an expert's, on the average replica. Its gradient is summed apart from the others."""
+        (state, seconds), degree = self._of_optimizer(network), network.expert_degree
+        return Held((self.weight + self.gradient + state) / degree, 0.0, seconds / degree)
+
+    def _of_optimizer(self, network: Network) -> tuple[float, float]:
+        """Its bytes on the device, and its seconds."""
         if network.offloads:
-            seconds += self.optimizer / HOST_BYTES_PER_SECOND
-        else:
-            size += self.optimizer / updates
-        return Held(size, self.gradient, seconds / updates)
+            return 0.0, self.update_seconds + self.optimizer / HOST_BYTES_PER_SECOND
+        return self.optimizer, self.update_seconds
 
 
 class Unshared:
@@ -68,6 +75,5 @@ class Unshared:
             elif state.kind != "optimizer":
                 self.buffers[name] = Held(size, 0.0, seconds[name])
 
-    @property
-    def total(self) -> Whole:
-        return Whole(*map(sum, zip(*self.parameters.values())))
+    def total(self, names: Iterable[str]) -> Whole:
+        return Whole(*map(sum, zip(*map(self.parameters.__getitem__, names))))

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 
 from passes.analysis.shapes import likely_batch_inputs
+from passes.analysis.sharding.experts import expert_degrees
 from passes.analysis.sharding.summary import too_little
 from passes.errors import TranspileError
 from passes.ir import Program
@@ -38,6 +39,7 @@ class Candidate:
     tensor_degree: int
     context_degree: int
     pipeline_degree: int
+    expert_degree: int
     micro_batch_size: int
     accumulate_steps: int
     schedule_mode: str
@@ -53,9 +55,8 @@ class Candidate:
         stage, offload = found.pop("sharding_stage"), found.pop("offload")
         if stage > 1 or offload:
             found["sharding_configs"] = {"stage": stage} | ({"offload": True} if offload else {})
-        if self.context_degree == 1:
-            del found["context_degree"]
-        return found
+        unused = [name for name in ("context_degree", "expert_degree") if found[name] == 1]
+        return {name: value for name, value in found.items() if name not in unused}
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,7 @@ class LayoutSearch:
 
     def _candidates(self) -> Iterator[Candidate]:
         settings = self.settings
+        may_deal = [1] if settings.localsgd else expert_degrees(self.graph)
         for mesh in self._meshes():
             degree, replicas = mesh.pipeline, mesh.data
             if self.rows % replicas:
@@ -170,7 +172,8 @@ class LayoutSearch:
             most = 3 if replicas * mesh.context > 1 else 0
             shardings = [(stage, False) for stage in range(most + 1)]
             shardings += [(most or 1, True)] if settings.rates.is_accelerator else []
-            for size, (mode, chunks), sharding in product(
+            for experts, size, (mode, chunks), sharding in product(
+                [each for each in may_deal if not replicas % each],
                 self._sizes(rows),
                 _SCHEDULES if degree > 1 else _SCHEDULES[:1],
                 shardings[:1] if settings.localsgd else shardings,
@@ -182,7 +185,7 @@ class LayoutSearch:
                 if not moves_marks and (may_recompute or not settings.checkpoints):
                     passes = size, rows // size, mode, chunks
                     yield Candidate(
-                        mesh.tensor, mesh.context, degree, *passes, recompute, *sharding
+                        mesh.tensor, mesh.context, degree, experts, *passes, recompute, *sharding
                     )
 
     def _recompute(self) -> bool | str:

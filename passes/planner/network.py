@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from passes.hardware import Interconnect
@@ -25,6 +26,9 @@ class Network:
         self._context = mesh.along(0, "context")
         self.groups = shard_groups(settings, mesh)
         self.offloads = settings.offloads_optimizer
+        self.expert_degree = settings.expert_degree if mesh.data > 1 else 1
+        first, *others = self.replicas[0][: self.expert_degree]
+        self._to_experts = Counter(self._rates.link((first, other)) for other in others)
         self._links: dict[tuple[int, int], Interconnect] = {}
 
     def with_lean_context(self) -> Network:
@@ -54,6 +58,16 @@ class Network:
     def scatter_gradients(self, size: float) -> float:
         """For each micro-batch."""
         return self._around(self._on_wire(size), 2)
+
+    def exchange_rows(self, size: float) -> float:
+        """For an all-to-all among the replicas that deal out experts. Each has `size` bytes."""
+        part, links = size / self.expert_degree, self._to_experts.items()
+        return max((link.seconds(part * count) for link, count in links), default=0.0)
+
+    def sum_expert_gradients(self, size: float, rank: int) -> float:
+        """Once a step, over the ranks that have the same experts."""
+        copies = self.replicas[rank][:: self.expert_degree]
+        return size and sum(self._rates.all_reduce(size, each) for each in (self._context, copies))
 
     def exposed(self, traffic: float, work: float) -> float:
         """The share of this traffic that adds to the seconds of the work beside it."""

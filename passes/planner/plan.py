@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from passes.analysis.phases import Phases, likely_inputs
 from passes.analysis.recomputed import Ladder, Recomputed
+from passes.analysis.sharding.experts import ExpertPlan
 from passes.analysis.sharding.search import TensorPlan, find_splits
 from passes.analysis.sharding.tokens import TokenPlan, find_token_splits
 from passes.analysis.sharding.weights import WeightPlan, plan_weights
@@ -34,6 +35,7 @@ class Plan:
     tokens: TokenPlan = field(default_factory=TokenPlan)
     weights: tuple[WeightPlan, ...] = ()
     recomputed: Recomputed = field(default_factory=Recomputed)
+    experts: ExpertPlan = field(default_factory=ExpertPlan)
     is_evaluation: bool = False  # in which each replica has only its own rows to mind
 
     def splits(self, axis: str) -> TensorPlan:
@@ -45,7 +47,8 @@ class Plan:
 
     @property
     def replicas_share_weights(self) -> bool:
-        return any(each.weights and each.group.axis == "data" for each in self.weights)
+        is_sharded = any(each.weights and each.group.axis == "data" for each in self.weights)
+        return is_sharded or bool(self.experts.weights)
 
     @property
     def gradient_replicas(self) -> int:
@@ -69,13 +72,14 @@ class Plan:
         tensors = find_splits(placed, self.tensors.parts, held)
         groups = [each.group for each in self.weights]
         gathered = frozenset(name for each in self.weights for name in each.gathered)
-        weights = plan_weights(placed, tensors.shards, groups, gathered)
+        weights = plan_weights(placed, tensors.shards, groups, gathered, self.experts.weights)
         tokens, recomputed = find_token_splits(placed, self.layout.mesh, tensors), Recomputed()
         level, share = self.recomputed.level, self.recomputed.share
         if level or share is not None:
             sizes = kernels_of(placed, settings, settings.rows).sizes
             recomputed = Ladder(placed, sizes, settings.checkpoints).at(level, share)
-        chosen = tensors, tokens, weights, recomputed
+        own = {name: each for name, each in self.experts.weights.items() if name in placed.state}
+        chosen = tensors, tokens, weights, recomputed, replace(self.experts, weights=own)
         return Plan(placed, self.layout, self.schedule, self.costs, settings, *chosen)
 
 
@@ -102,6 +106,8 @@ def plan_of(planner: Planner, choice: Choice) -> Plan:
     placed = planner.placed(choice.cuts)
     settings, tensors = planner.settings, planner.tensors
     work = planner.work
-    weights = plan_weights(placed, tensors.shards, work.network.groups, work.gathered)
-    chosen = tensors, planner.tokens, weights, work.recomputed
+    weights = plan_weights(
+        placed, tensors.shards, work.network.groups, work.gathered, planner.experts.weights
+    )
+    chosen = tensors, planner.tokens, weights, work.recomputed, planner.experts
     return Plan(placed, layout, choice.schedule, costs, settings, *chosen)

@@ -11,11 +11,13 @@ from typing import Any
 from passes.errors import TranspileError
 from passes.hardware import Hardware
 from passes.ir import Program
+from passes.ops.experts import BY_EXPERT
 from passes.planner.segments import Cuts, Segments
 from passes.planner.timings import Timings
 
 FORMAT, VERSION = "transpiler-plan", 1
 AGAIN = "Make a new one with `transpiler plan SCRIPT --world-size N --profile --save FILE`."
+_FUSED = "+experts"
 _RATES = ("task_seconds", "message_seconds", "bytes_per_second")
 
 
@@ -87,6 +89,14 @@ def has_timings_for_each_op(path: str | None, imported: Program) -> bool:
         return False  # the planner says what is wrong, if it needs the file
 
 
+def allows_fused_experts(path: str | None) -> bool:
+    """Whether there is no plan, or one for such a graph. 0.1 left each expert its own ops."""
+    try:
+        return path is None or SavedPlan.read(path).program.endswith(_FUSED)
+    except TranspileError:
+        return True
+
+
 def rates_of(hardware: Hardware) -> dict[str, float]:
     return dict(zip(_RATES, (hardware.task_seconds, *astuple(hardware.within_node))))
 
@@ -98,7 +108,8 @@ def fingerprint(graph: Program, segments: Segments) -> str:
         (op.type, op.stage, [str(types[name]) for name in (*op.inputs, *op.outputs) if name])
         for op in graph.ops
     ]
-    return _digest([ops, list(segments.segment)])
+    has_experts = any(op.type in BY_EXPERT for op in graph.ops)
+    return _digest([ops, list(segments.segment)]) + _FUSED * has_experts
 
 
 def _digest(content: object) -> str:

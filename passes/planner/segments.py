@@ -14,6 +14,7 @@ from itertools import accumulate
 from passes.analysis.dataflow import fed_ops, forward_ops, needed_for
 from passes.errors import TranspileError
 from passes.ir import EVERYWHERE, FORWARD, OPAQUE, Program, Trait
+from passes.ops.experts import BY_EXPERT, experts_of
 from passes.planner.timings import is_arithmetic
 
 Cuts = tuple[int, ...]  # the first segment of each stage, and then the number of segments
@@ -253,6 +254,9 @@ class _Line:
             for name in op.inputs:
                 if self.graph.types[name].dtype == OPAQUE and name in self.maker:
                     yield [place[self.maker[name]], place[index]]
+        for index, op in enumerate(self.ops):
+            if op.type in BY_EXPERT:  # whose rows may be with other replicas
+                touching.setdefault(experts_of(op), []).append(place[index])
         yield from touching.values()
         # What changes state without the batch runs before the pipeline, and so receives nothing.
         hoisted = {id(op) for op in needed_for(self.ops, steady)} if steady else set()

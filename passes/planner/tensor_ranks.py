@@ -1,5 +1,6 @@
 """What ops cost on the parts that tensor and context ranks have, with their collectives."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,20 +30,24 @@ def on_parts(
     graph: Program,
     split: Program,
     kernels: Kernels,
+    before: Timings,
     timings: Timings,
     hardware: Hardware,
     mesh: Mesh,
 ) -> tuple[Kernels, Timings]:
-    """For the first rank, which has the largest parts. `timings` are of the whole ops."""
+    """For the first rank, which has the largest parts.
+
+    `timings` are of the whole ops, and may be measured. `before` are their estimates.
+    """
     shapes, sizes = dict(kernels.shapes), dict(kernels.sizes)
-    for name in kernels.shapes:
-        sharding = split.sharding_of(split.aliases.get(name, (name,))[0])
-        if not sharding.is_sharded:
-            continue
-        shapes[name] = sharding.local_shape(FIRST, shapes[name])
-        sizes[name] = math.prod(shapes[name]) * kernels.graph.types[name].item_bytes
+    part_of = functools.cache(lambda sharding, shape: sharding.local_shape(FIRST, shape))
+    for name, shape in kernels.shapes.items():
+        sharding = split.shardings.get(split.aliases.get(name, (name,))[0])
+        if sharding and (part := part_of(sharding, shape)) != shape:
+            shapes[name] = part
+            sizes[name] = math.prod(part) * kernels.graph.types[name].item_bytes
     local = replace(kernels, shapes=shapes, sizes=sizes)
-    before, after = (estimate_timings(each, hardware) for each in (kernels, local))
+    after = estimate_timings(local, hardware)
     seconds = _scaled(timings.seconds, before.seconds, after.seconds)
     index_of = {op.key: index for index, op in enumerate(graph.ops)}
     rings = {AXIS_RINGS[axis]: mesh.along(0, axis) for axis in WITHIN_REPLICA}

@@ -1,6 +1,7 @@
 """How long each op takes: estimated from shapes, unless it was measured."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from passes.analysis.dataflow import fed_ops
@@ -51,7 +52,15 @@ def estimate_timings(kernels: Kernels, hardware: Hardware) -> Timings:
     accumulated.update(n for op in program.ops if joins_gradients(op, late) for n in op.inputs)
     flops: dict[int | None, float] = {}
     now, later = [], []
+    updates: dict[Hashable, float] = {}  # which are alike for many parameters
     for op, read in zip(program.ops, kernels.read):
+        if op.role == OPTIMIZE:
+            form = op.type, len(op.inputs), *map(kernels.sizes.get, op.inputs + op.outputs)
+            if form not in updates:
+                updates[form] = _seconds(op, read, flops_of(op, kernels.shapes), kernels, hardware)
+            now.append(updates[form])
+            later.append(0.0)
+            continue
         if op.role == FORWARD:
             arithmetic = flops[op.key] = flops_of(op, kernels.shapes)
         elif op.forward is not None and is_gradient(op.type):

@@ -13,7 +13,8 @@ from passes.analysis.recomputed import Recomputed
 from passes.ir import BACKWARD, FORWARD, Op, Program, Type
 from passes.mesh import Mesh
 from passes.ops.eager import REGION, regions_in, tape_elements
-from passes.planner.held import Unshared
+from passes.planner.experts import ExpertCosts
+from passes.planner.held import Unshared, Whole
 from passes.planner.kernels import Kernels
 from passes.planner.network import HOST_BYTES_PER_SECOND, Network
 from passes.planner.prefix_sums import PrefixSums
@@ -58,6 +59,12 @@ class Workload:
         self._follow_values(kernels, self._sizes, late)
         self.unshared = Unshared(graph, kernels.sizes, timings, settings.amp)
         self.common, self.updates_meet = self.unshared.common, self.unshared.updates_meet
+        self.experts = ExpertCosts(graph, kernels, timings, self.rates)
+        parameters = self.unshared.parameters.keys()
+        self._of_experts = parameters & self.experts.weights.keys()
+        self._totals = [
+            *map(self.unshared.total, (parameters, parameters - self._of_experts, self._of_experts))
+        ]
         self.recomputed, self.gathered = Recomputed(), frozenset[str]()
         made = {name for op in forward_ops(graph) for name in op.outputs}
         self._drop(made.difference(settings.checkpoints) if settings.recompute is True else ())
@@ -79,17 +86,33 @@ class Workload:
         other._add_up()
         return other
 
+    def totals(self, network: Network) -> tuple[Whole, Whole]:
+        """Of the parameters that are on all replicas but for sharding, and of those dealt out."""
+        everything, rest, experts = self._totals
+        return (everything, Whole()) if network.expert_degree == 1 else (rest, experts)
+
     def _add_up(self) -> None:
         ops, timings = self._kernels.graph.ops, self._timings
+        added = defaultdict[int, float](float)
         forward, backward, weight = ([0.0] * self.count for _ in range(3))
         whole_seconds, whole_bytes = [0.0] * self.count, [0.0] * self.count
         products = {head.attrs["product"] for head in self._kernels.heads}
+        self.dispatched = [0.0] * self.count  # the bytes that go to experts and back
+        for index, seconds, weight_seconds in self.experts.added(self.network):
+            added[index] += seconds
+            weight[self.located[index]] += weight_seconds
+        for index, sizes in self.experts.sent.items():
+            leaving = sum(sizes) * (1 - 1 / self.network.expert_degree)
+            self.dispatched[self.located[index]] += leaving * (1 + (index in self.repeated))
         for index, segment in self.located.items():
             if index in self.whole.seconds:
                 whole_seconds[segment] += self.whole.seconds[index]
                 whole_bytes[segment] += self.whole.bytes[index]
                 continue
-            seconds, is_forward = timings.seconds[index], ops[index].role == FORWARD
+            seconds, is_forward = (
+                timings.seconds[index] + added.get(index, 0.0),
+                ops[index].role == FORWARD,
+            )
             is_repeated = index in self.repeated or ops[index].key in products
             forward[segment] += seconds if is_forward else 0.0
             backward[segment] += seconds if is_repeated or not is_forward else 0.0
@@ -117,7 +140,7 @@ class Workload:
     def _traffic(self) -> tuple[list[float], list[float]]:
         """By segment: the seconds of gathering its weights once, and of scattering gradients."""
         weights, gradients = [0.0] * self.count, [0.0] * self.count
-        for name, whole in self.unshared.parameters.items():
+        for name, whole in self.sharded.items():
             for segment in self.state_uses[name]:
                 weights[segment] += 0.0 if name in self.gathered else whole.read
                 gradients[segment] += whole.gradient
@@ -211,9 +234,14 @@ class Workload:
         return {storage.get(n, n): blocks[op.key] for op in ops for n in op.outputs if n}
 
     def _hold_state(self) -> None:
+        parameters, network = self.unshared.parameters, self.network
+        dealt = self._of_experts if network.expert_degree > 1 else ()
+        self.sharded = {name: whole for name, whole in parameters.items() if name not in dealt}
         self.held = self.unshared.buffers | {
-            name: whole.shared_out(self.network, name in self.gathered)
-            for name, whole in self.unshared.parameters.items()
+            name: whole.dealt(network)
+            if name in dealt
+            else whole.shared_out(network, name in self.gathered)
+            for name, whole in parameters.items()
         }
         names = sorted(self.gathered)  # they travel once a step, which is as often as an update
         sizes = [self.unshared.parameters[name].read for name in names]
@@ -223,7 +251,12 @@ class Workload:
         self.state_uses = uses = {name: self._state_uses.get(name, {0}) for name in self.held}
         self._in_transit = [0.0] * self.count  # a whole weight, and its whole gradient
         has_weights, has_gradients = (self.network.parts(stage) > 1 for stage in (3, 2))
-        for name, whole in self.unshared.parameters.items():
+        self.expert_gradients = [0.0] * self.count
+        for name in sorted(dealt):
+            self.expert_gradients[min(uses[name])] += (
+                parameters[name].gradient / network.expert_degree
+            )
+        for name, whole in self.sharded.items():
             size = has_weights * whole.read + has_gradients * whole.gradient
             for segment in uses[name]:
                 self._in_transit[segment] = max(self._in_transit[segment], size)

@@ -11,7 +11,7 @@ from passes.analysis.sharding.propagation import Propagation, Strategy
 from passes.analysis.sharding.updates import PlainPropagation
 from passes.errors import VerificationError
 from passes.ir import BACKWARD, FORWARD, GLOBAL_ROWS, OPTIMIZE, REPLICA_ROWS, Op, Program, Trait
-from passes.ops.inserted import OFFLOADING, RESHARDING, axis_of, sums_of
+from passes.ops.inserted import OFFLOADING, RESHARDING, ROUTING, axis_of, sums_of
 from passes.ops.nn import needs_moments
 from passes.ops.registry import rule_of
 from passes.planner.plan import Plan
@@ -42,7 +42,7 @@ class AxisRules:
         """Whether an op that reshards nothing relies on this axis's placements."""
         return False
 
-    def held(self) -> Mapping[str, Shard]:
+    def held(self) -> Mapping[str, Placement]:
         """The parts of weights that the runtime gives each rank."""
         return self.weights.weights if self.weights else {}
 
@@ -60,6 +60,12 @@ class AxisRules:
         if op.key is None and op.type in RESHARDING:
             is_own = axis_of(op) == self.axis
             yield self._resharding(op, given, declared) if is_own else self._passing(op, given)
+        elif op.key is None and op.type in ROUTING:
+            yield (
+                Strategy.all(op)
+                if op.type == "route"
+                else Strategy((REPLICATED, given[1]), given[1:])
+            )
         elif op.key is None and op.type in OFFLOADING:
             sources = given[-len(op.outputs) :]
             yield Strategy(sources * (len(given) // len(sources)), sources)
@@ -128,7 +134,7 @@ class TensorRules(AxisRules):
         extents = plan.splits(self.axis).extents
         super().__init__(program, plan, Propagation(plan.placed, program.types, extents))
 
-    def held(self) -> Mapping[str, Shard]:
+    def held(self) -> Mapping[str, Placement]:
         return self.plan.tensors.shards
 
     def _computing(self, op: Op, given: Placements, declared: Placements) -> Strategies:
@@ -180,7 +186,7 @@ class ContextRules(TensorRules):
     def plain(self) -> Propagation:
         return PlainPropagation(self.program, self.program.types)
 
-    def held(self) -> Mapping[str, Shard]:
+    def held(self) -> Mapping[str, Placement]:
         return AxisRules.held(self)
 
     def _fits(self, name: str, placement: Placement) -> bool:

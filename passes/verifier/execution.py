@@ -5,10 +5,12 @@ from itertools import groupby
 
 from passes.analysis.idle import idle_version
 from passes.errors import VerificationError
-from passes.ir import Op
-from passes.mesh import WITHIN_REPLICA, Mesh
+from passes.ir import BACKWARD, Op
+from passes.mesh import EXPERT_RING, WITHIN_REPLICA, Mesh
+from passes.ops.experts import BY_EXPERT
 from passes.ops.inserted import COMMUNICATION, GATES, NO_VALUES, RESHARDING
 from passes.sections import AFTER_TASKS, BW, ONCE, B, Section, W
+from passes.sharding import Owned, Shard
 from passes.verifier.deadlock import Call, simulate_blocking
 from passes.verifier.environment import TermEnvironment
 from passes.verifier.operators import Operators, any_of, not_due, resharded
@@ -104,15 +106,26 @@ class Process:
         results = self.operators.results(op, env.read(op, section))
         if env.program.loss_gradient in op.outputs and not results[0].depends & GRADIENT:
             results = [self.terms.times(self.terms.seed, result) for result in results]
+        if op.type in BY_EXPERT and op.role == BACKWARD:
+            results = [*map(self._from_the_group, op.outputs, results)]
         env.write(op, section, results)
         if op.key is None and op.type.endswith("_") and op.inputs and not op.overwrites:
             # Paddle's op works in place, whatever its result is called.
             env.values[op.inputs[0]] = results[0] if results else self.terms.apply(op.type)
 
+    def _from_the_group(self, name: str, gradient: Term) -> Term:
+        """A dealt expert's comes from a group's gated rows. It stays an addend among groups."""
+        program, terms = self.env.program, self.terms
+        if not isinstance(held := program.sharding_of(name).expert, Owned | Shard):
+            return gradient
+        if program.scaling.may_be_zero:
+            gradient = terms.unless_zero(gradient, self.env.values[program.scaling.factor or ""])
+        return terms.total(gradient, REPLICA) if held.parts == terms.replicas else gradient
+
     def contribution(self, call: Call) -> list[Term]:
         """A replica gives zeros for what an empty micro-batch has not computed."""
         given = self.env.read(call.op, call.section)
-        if not call.ring.across_replicas or call.op.section in ONCE:
+        if not call.ring.across_replicas or call.op.section in ONCE or call.ring.id == EXPERT_RING:
             return list(given)
         for name in filter(self.absent.__contains__, call.op.inputs):
             if not self.env.program.types[name].is_static:
@@ -163,6 +176,10 @@ def _delivered(calls: list[Call], members: list[Process], completed: Completed) 
     if ring.pair:
         return members[0].env.read(op, calls[0].section)
     given = [member.contribution(call) for member, call in zip(members, calls)]
+    if op.type == "route":
+        return [terms.apply("route of", tuple(given[0])), *given[0]]
+    if ring.id == EXPERT_RING:
+        return given[0][-len(op.outputs) :]
     if ring.axis in WITHIN_REPLICA or members[0].env.program.has_own_rows(op.inputs[0]):
         # Its terms are of whole values already.
         return given[0][-len(op.outputs) :]

@@ -213,6 +213,7 @@ _INSERTED = Implementations(
     collect_rows=lambda site, parts, x: site.terms.plus([parts, rows_of(site.terms, x)]),
     keep_own_rows=lambda site, parts: site.terms.total(parts, REPLICA),
     own_rows=_own_rows,
+    gated=lambda site, x, gate: x,
     offload=lambda site, *values: list(values),
     offload_into=lambda site, *operands: list(operands[len(operands) // 2 :]),
     prefetch=lambda site, *values: list(values),

@@ -14,11 +14,12 @@ from passes.analysis.sharding.propagation import Strategy
 from passes.analysis.sharding.summary import describe
 from passes.errors import VerificationError
 from passes.ir import FORWARD, Op, Program
-from passes.mesh import AXIS_RINGS
+from passes.mesh import AXIS_RINGS, EXPERT_RING
 from passes.ops.inserted import (
     COLLECTIVES,
     IN_PLACE_COLLECTIVES,
     RESHARDING,
+    ROUTING,
     SYNCS,
     axis_of,
     is_sum,
@@ -27,6 +28,7 @@ from passes.planner.plan import Plan
 from passes.sections import Section
 from passes.sharding import OWN, PARTIAL, REPLICATED, Placement
 from passes.verifier.axes import RULES_BY_AXIS, AxisRules, Placements
+from passes.verifier.experts import ExpertRules
 from passes.verifier.orders import Timetable
 from passes.verifier.sections import Rank, RankSection
 
@@ -42,7 +44,7 @@ def check_shardings(
     resharded = {axis_of(op) for op in ops if op.type in RESHARDING}
     if not resharded <= AXIS_RINGS.keys():
         raise VerificationError(f"Values can be resharded only on the axes {tuple(AXIS_RINGS)}.")
-    for axis, kind in RULES_BY_AXIS.items():
+    for axis, kind in (RULES_BY_AXIS | {"expert": ExpertRules}).items():
         recorded = ((name, each.on(axis)) for name, each in program.shardings.items())
         declared = {name: each for name, each in recorded if each not in (REPLICATED, OWN)}
         is_used = axis in resharded or bool(declared) or any(map(kind.concerns, ops))
@@ -91,6 +93,12 @@ class _Checker:
         ring = self.rank.rings[op.attrs["ring_id"]] if op.type in IN_PLACE_COLLECTIVES else None
         if op.type in COLLECTIVES and not self._has_all_parts(op, given):
             raise section.refusal(op, "uses a ring that does not have each part once.")
+        if ring and isinstance(self.rules, ExpertRules) and ring.id != EXPERT_RING:
+            if problem := self.rules.misfit_on(ring, op, given):
+                raise section.refusal(op, problem)
+            if ring.across_replicas and not (ring.within or ring.across):
+                self.flags.difference_update(op.inputs if op.type == "all_reduce" else ())
+            return
         if ring and self.axis in ring.axes:
             self._collective(op, given, section)
             return
@@ -113,7 +121,9 @@ class _Checker:
     def _has_all_parts(self, op: Op, given: Placements) -> bool:
         """Within groups of replicas, parts belong together, and across them their copies do."""
         ring = self.rank.rings[op.attrs["ring_id"]]
-        if self.axis != "data" or not ring.across_replicas:
+        if self.axis == "expert" and (ring.id == EXPERT_RING or op.type in ROUTING):
+            return ring.axis == "expert" and ring.within == self.rules.parts
+        if self.axis != "data" or "data" not in ring.axes:
             return True
         results = [self.declared.get(name, REPLICATED) for name in op.outputs]
         parts = {shard.parts for _, shard in shards_among((*given, *results))}

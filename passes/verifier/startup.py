@@ -10,6 +10,7 @@ from passes.mesh import AXIS_RINGS, WITHIN_REPLICA
 from passes.ops.inserted import SYNCS
 from passes.planner.plan import Plan
 from passes.sections import Section
+from passes.sharding import Owned, Shard
 from passes.verifier.environment import TermEnvironment
 from passes.verifier.execution import Process, execute
 from passes.verifier.operators import Operators
@@ -82,7 +83,8 @@ def _check_broadcasts(rank: Rank, names: list[str], program: Program, replicas: 
         members = ring.pipeline_ranks if ring else [rank.pipeline_rank]
         reached = set(members) >= set(program.holders[name])
         parts = {axis: shard.parts for axis, shard in sharding.shards()}
-        has_copies = replicas > parts.get("data", 1) and not program.is_distributed(name)
+        dealt = sharding.expert.parts if isinstance(sharding.expert, Owned | Shard) else 1
+        has_copies = replicas > parts.get("data", dealt) and not program.is_distributed(name)
         everywhere = reached and (across or not has_copies)
         everywhere &= all(axis in shared[name] or axis in parts for axis in inner)
         if state.kind != "optimizer" and not everywhere:

@@ -5,13 +5,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.blocks import AWKWARD, SPELLINGS
-from tests.support.jobs import run_ok
+from tests.support.jobs import run_ok, slow
 
 WORKER = Path(__file__).parent / "workers/axis_checks.py"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

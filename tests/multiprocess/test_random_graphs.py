@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from passes.errors import TranspileError
 from tests.support.harness import assert_matches, train
-from tests.support.jobs import run_ok
+from tests.support.jobs import run_ok, slow
 from tests.support.programs import compile_case
 from tests.support.random_graphs import case_of, recipes
 
@@ -20,10 +20,6 @@ def examples(count):
     return settings(
         max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.families import FAMILIES, SIZES, VOCABULARY
+from tests.support.families import FAMILIES, MIXTURES, SIZES, VOCABULARY
 from tests.support.jobs import run_ok
 
 NEEDED = ("torch", "transformers", "paddleformers")
@@ -15,7 +15,7 @@ WORKER = Path(__file__).parent / "workers/round_trip.py"
 
 @pytest.mark.slow
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, NEEDED)), reason=f"needs {NEEDED}")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | MIXTURES)
 def test_a_step_changes_the_logits_as_in_transformers(family, tmp_path):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -24,6 +24,8 @@ def test_a_step_changes_the_logits_as_in_transformers(family, tmp_path):
     settings = SIZES | {"initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2}
     if family == "gemma3_text":  # PaddleFormers has one base for the rotary angles of all layers
         settings["rope_local_base_freq"] = settings["rope_theta"] = 1e6
+    if family in MIXTURES:
+        settings |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     reference.save_pretrained(tmp_path / "before")
     (tmp_path / "before/tokenizer.json").write_text("{}")

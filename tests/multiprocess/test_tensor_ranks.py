@@ -14,7 +14,7 @@ import transpiler
 from tests.support import models as m
 from tests.support.blocks import AWKWARD, SPELLINGS
 from tests.support.harness import Case, assert_matches, started, train, under
-from tests.support.jobs import run_ok
+from tests.support.jobs import run_ok, slow
 from tests.support.scripting import assert_close
 from tests.support.simulated_device import environment
 from tests.support.simulated_device.fixtures import plug_in  # noqa: F401
@@ -89,10 +89,6 @@ def test_a_fleet_script_trains_with_tensor_parallel_and_resumes_without(trained)
         run.step(3)
         found = run.weights()
     assert_close(found, under("after", train(longer)))
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ FAMILIES = {
     "gemma3_text": ("Gemma3Text", "Gemma3ForCausalLM"),
     "phi3": ("Phi3", "Phi3ForCausalLM"),
 }
+MIXTURES = {"qwen3_moe": ("Qwen3Moe", "Qwen3MoeForCausalLMDeprecated")}
 ON_CPU = {"_attn_implementation": "eager", "fuse_rms_norm": False}  # it has no other kernels
 
 
@@ -31,7 +32,8 @@ def classes_of(family):
     home = importlib.import_module("paddleformers.transformers").__name__
     provider = sys.modules.setdefault(f"{home}.gpt_provider", types.ModuleType("gpt_provider"))
     provider.GPTModelProvider = dataclasses.dataclass(type("Provider", (), {"transform_rules": {}}))
-    stem, model = FAMILIES[family]
+    sys.modules.setdefault("paddlefleet_ops", mock.Mock(__spec__=None, is_deep_ep_available=bool))
+    stem, model = (FAMILIES | MIXTURES)[family]
     return (
         getattr(importlib.import_module(f"{home}.{family}.configuration"), f"{stem}Config"),
         getattr(importlib.import_module(f"{home}.{family}.modeling"), model),

@@ -12,9 +12,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from transpiler.cluster.launch import rank_environments
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,9 @@ def _edits(program, ops, inserted):
         if op.key is None and op.type in RESHARDING:
             for other in _other_reshardings(op):
                 yield "re-shard", {index: [replace(ops[index], **other)] for index in group}
+        if op.type in ("dispatch", "combine"):
+            for other in _other_routings(op, ops):
+                yield "re-route", {index: [replace(ops[index], **other)] for index in group}
         for name in NUMBERS:
             if op.key is None and name in op.attrs:
                 value = 2 * op.attrs[name] or 1
@@ -163,6 +166,15 @@ def _other_reshardings(op):
     if op.type == "reshard":
         changes.append({"partial": not op.attrs.get("partial")})
     return [{"attrs": {**op.attrs, **change}} for change in changes]
+
+
+def _other_routings(op, ops):
+    """The other way, by another mixture's route, or not at all."""
+    route, x = op.inputs
+    routes = {each.outputs[0] for each in ops if each.type == "route"} - {route}
+    yield {"type": "combine" if op.type == "dispatch" else "dispatch"}
+    yield {"type": "assign", "inputs": (x,), "attrs": {}}
+    yield from ({"inputs": (other, x)} for other in sorted(routes))
 
 
 def _misplaced(ops, indices):

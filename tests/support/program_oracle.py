@@ -13,8 +13,9 @@ from collections import ChainMap, defaultdict
 from fractions import Fraction
 from hashlib import blake2s
 
+from passes.analysis.sharding.experts import ops_at
 from passes.ir import GLOBAL_ROWS, GLOBAL_SHARE, REPLICA_ROWS, REPLICA_SHARE, ROW_FACTOR, ROWS
-from passes.ops.inserted import CONSUMING, DECLARED, GATES, Implementations, is_declared
+from passes.ops.inserted import CONSUMING, DECLARED, GATES, ROUTING, Implementations, is_declared
 from passes.ops.registry import forward_rule_of
 from passes.sections import AFTER_TASKS
 
@@ -50,6 +51,7 @@ ARITHMETIC = Implementations(
     weigh=lambda _, x, factor: x * factor,
     ratio=lambda _, x, divisor: ratio(x, divisor),
     accumulate=lambda _, total, x, gate=None: total + x,
+    gated=lambda _, x, gate: x,
     addend=lambda _, x, gate=None: x,
     add_scalars=lambda _, *scalars: sum(scalars),
     keep_own_rows=lambda _, parts: parts,
@@ -121,8 +123,11 @@ def exchange(calls):
     if first.type in ("all_gather", "all_gather_into"):
         parts = (each[-len(first.outputs) :] for each in tensors)
         return [[digest(copies) for copies in zip(*parts)]] * len(ops)
-    if first.type == "all_to_all":
-        return [[digest(tensors, rank)] for rank in range(len(ops))]
+    if first.type == "all_to_all" or first.type in ROUTING:
+        what = first.type, first.attrs, tensors
+        return [
+            [digest(what, rank, n) for n in range(len(first.outputs))] for rank in range(len(ops))
+        ]
     if first.type == "reduce_scatter":
         sums = [sum(copies) for copies in zip(*tensors)]
         return [[part_of(x, rank) for x in sums] for rank in range(len(ops))]
@@ -144,7 +149,7 @@ class Rank:
         held = (name for name, holders in program.holders.items() if self.pipeline_rank in holders)
         self.scope = {name: digest("unset", name) for name in held}
         self.sections = defaultdict(list)
-        for op in program.ops:
+        for op in ops_at(program.ops, program, at):
             self.sections[op.section_key].append(op)
         self.gradients = {program.loss_gradient}
         for op in compiled.program.ops:
@@ -155,7 +160,9 @@ class Rank:
         self.fetchable = {each for name in forward for each in program.aliases.get(name, [name])}
 
     def life(self):
-        yield from self.run(self.program.startup, ChainMap({}, self.scope))
+        yield from self.run(
+            ops_at(self.program.startup, self.program, self.at), ChainMap({}, self.scope)
+        )
         self.record([])
         gated = any(op.type in GATES for op in self.program.ops)
         for self.step in range(6 if gated else 2):

@@ -9,12 +9,15 @@ from paddle import nn
 from paddle.static import data
 
 from passes.compile import compile_job
+from passes.ir import Type
 from passes.layout import resolve_mesh
+from passes.ops.experts import MATMUL
 from tests.support import models as m
 from tests.support.harness import Case, distribute, on_ladder
 from tests.support.ir_checks import check_ir
 from transpiler import fleet  # noqa: F401 (it must see the guards)
 from transpiler.cluster import session
+from transpiler.frontend import expert_ops
 from transpiler.frontend.program import import_program
 
 
@@ -173,6 +176,26 @@ def narrow():
         return m.classify(h)
 
 
+def routed(h, stacked):
+    """As a trace has it once it has fused four experts."""
+    gates, chosen = F.softmax(nn.Linear(m.WIDTH, 4)(h)).topk(2)
+    places = paddle.nonzero(F.one_hot(chosen, 4).transpose([2, 0, 1]))
+    experts, rows, type = places[:, 0], places[:, 1], Type("float32", (-1, m.WIDTH))
+    x = paddle.index_select(h, rows)
+    for _ in range(2):
+        shapes = [[4, m.WIDTH, m.WIDTH]] if stacked else [[m.WIDTH, m.WIDTH]] * 4
+        given = x, experts, *map(nn.Layer().create_parameter, shapes)
+        x = expert_ops.build(MATMUL, given, type, stacked=stacked, transposed=False).tanh()
+    return h.index_add(rows, 0, x * gates.gather_nd(places[:, 1:]).unsqueeze(1))
+
+
+def mixtures(stages=1):
+    with m.on(0):
+        h = routed(m.dense(m.features()), stacked=False)
+    with m.on(stages - 1):
+        return m.classify(routed(h, stacked=True), ignore_index=0)
+
+
 def _case(name, build, ranks=2, replicas=2, **settings):
     return Case(name, build, m.vectors, ranks, replicas, micro_batches=3, **settings)
 
@@ -185,7 +208,7 @@ SHARDED = {"sharding": True, "sharding_configs": {"stage": 1}}
 SCATTERED, SPREAD = ({"sharding": True, "sharding_configs": {"stage": n}} for n in (2, 3))
 GROUPS = {"sharding": True, "sharding_configs": {"stage": 3, "sharding_degree": 2}}
 OFFLOAD = {"sharding": True, "sharding_configs": {"optimize_offload": True}}
-AHEAD = {"hardware": "h100"}
+AHEAD, DEALT = {"hardware": "h100"}, {"expert_degree": 2}
 CASES = {
     case.name: case
     for case in [
@@ -240,6 +263,8 @@ CASES = {
             strategy=OFFLOAD | MERGE,
             options=AHEAD | {"fuse_grad_size_in_MB": 0},
         ),
+        _case("experts", mixtures, 1, optimizer=m.clipped_sgd, options=DEALT),
+        _case("experts-in-groups", partial(mixtures, 2), 2, 4, strategy=SHARDED, options=DEALT),
         _case("masters", narrow, optimizer=m.adamw_recipe),
         _case("together", tied, 3, optimizer=m.adamw_recipe, strategy=AMP | MERGE | SHARDED),
         _case("split-words", split_words, 2, 1, tensor=2, optimizer=m.clipped_sgd),

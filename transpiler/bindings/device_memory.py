@@ -166,6 +166,13 @@ def elements(tensor: Tensor, start: int, stop: int) -> Tensor:
     return reshaped(tensor, [tensor._numel()])._slice(start, stop)
 
 
+def take(tensor: Tensor, places: Tensor, dim: int, place: Any) -> Tensor:
+    """The entries at these places along a dim."""
+    with paddle.base.dygraph.guard(place):
+        x, index = (_eager(each, each.shape()) for each in (tensor, places))
+        return _dense(paddle.index_select(x, index, dim))
+
+
 def join_columns(tensors: Sequence[Tensor], rows: int, place: Any) -> Tensor:
     """Takes each tensor for a matrix of so many rows, and puts them side by side."""
     if len(tensors) == 1:

@@ -20,8 +20,9 @@ _EVERYTHING = pir.CloneOptions(True, True, True)
 _NAMES = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 DTYPES = {getattr(core.DataType, name.upper()): name for name in _NAMES.split()}
 _DATA_TYPES = {name: dtype for dtype, name in DTYPES.items()}
-# Paddle keeps these beside a parameter, where a clone does not find them.
 SHAPES = ("pd_op.shape", "pd_op.shape64")
+SUBLAYER = "struct_name"  # the attribute of a PIR op that holds its sublayer's path
+# Paddle keeps these beside a parameter, where a clone does not find them.
 _PARAMETER_PROPERTIES = ("optimize_attr", "regularizer", "do_model_average")
 PARAMETER_SETTINGS = (*_PARAMETER_PROPERTIES, "need_clip", "is_distributed")
 
@@ -140,7 +141,7 @@ def read_by(op: Operation) -> Iterator[Value]:
 
 @contextlib.contextmanager
 def inserting_before(op: Operation) -> Iterator[None]:
-    """Ops that are built meanwhile go before this one, with its stage mark and source line."""
+    """Ops that are built meanwhile go before this one, with its stage mark, line and sublayer."""
     block = op.get_parent_block()
     known = {each.id() for each in block.ops}
     point = pir.get_current_insertion_point()
@@ -154,6 +155,8 @@ def inserting_before(op: Operation) -> Iterator[None]:
             new.chunk_id = op.chunk_id
             if op.has_attr("op_callstack"):
                 new.callstack = op.callstack
+            if op.has_attr(SUBLAYER):
+                new.set_str_attr(SUBLAYER, op.str_attr(SUBLAYER))
 
 
 def leave_state_alone(block: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base import core
 
-from passes.ir import NARROW
+from passes.ir import NARROW, Type
 from transpiler.bindings import pir
 
 _amp_attrs = core._get_amp_attrs  # type: ignore[attr-defined]
@@ -19,6 +19,12 @@ def cast(value: pir.Value, dtype: str) -> pir.Value:
     """The value itself, if it has that type."""
     is_same = pir.type_of(value).dtype == dtype
     return value if is_same else pir.ops.cast(value, pir.data_type(dtype))
+
+
+def as_type(value: pir.Value, type: Type) -> pir.Value:
+    """With its sizes too, some of which Paddle may not have inferred."""
+    pir.set_shape(value := cast(value, type.dtype), type.shape)
+    return value
 
 
 def widen(value: pir.Value) -> pir.Value:

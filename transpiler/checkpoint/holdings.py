@@ -66,6 +66,7 @@ def _parts(name: str, sharding: Sharding, type: Type, mesh: Mesh) -> Iterator[Lo
             for axis, index in zip(shards, indices)
         }
         ranks = mesh.ranks(pipeline=sharding.pipeline, **at)
+        ranks = tuple(rank for rank in ranks if sharding.reaches(mesh.coordinates(rank)))
         region = Region.held(sharding, mesh.coordinates(ranks[0]), type.shape)
         if not region.is_empty:
             yield LocalTensor(name, ranks, region)

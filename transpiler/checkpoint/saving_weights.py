@@ -82,8 +82,8 @@ def save_weights(
 
         def whole(name: str) -> np.ndarray:
             memory, key = here.memory(name), first_keys[name]
-            array = here.read(name) if memory is None else memory
-            if (sharding := program.sharding_of(name)).is_sharded:
+            array = here.read(name) if memory is None and here.holds(name) else memory
+            if (sharding := program.sharding_of(name)).spread_over or array is None:
                 array = here.gathered(array, sharding, program.types[name], "save_weights")
             if any(overwriting.is_worse(array, each) for each in old[name]):
                 spoilt.append(key)
@@ -111,7 +111,7 @@ def save_weights(
                             )
                 finally:  # even after a failure, the ring's ranks must all gather the same tensors
                     for key in weight_files.in_file_order(own):
-                        if key in pending and program.sharding_of(names[key]).is_sharded:
+                        if key in pending and program.sharding_of(names[key]).spread_over:
                             read(key)
                 written.own = size, spoilt, diverged
             sizes, spoilt_keys, diverged_keys = zip(*written.all)

@@ -45,14 +45,13 @@ def _state_dict(pipeline: Pipeline, layer: Any) -> Arrays:
     with collective("state_dict", ranks):
         wanted = sorted({name for each in asked.all for name in each})
         first = (name for name in wanted if program.holders[name][0] == here.at.pipeline)
-        own = {
-            n: here.read(n) for n in first if not here.holds_whole(n) or here.rank == here.leader
-        }
+        gives = (n for n in first if not here.holds_whole(n) or here.rank == here.leader)
+        own = {name: here.read(name) for name in filter(here.holds, gives)}
     shares = session.current().channels.gather_arrays(ranks, "the weights", own, "state_dict")
     arrays = {}
     for name in set(names.values()):
         parts = {rank: share.pop(name) for rank, share in zip(ranks, shares) if name in share}
-        if not program.sharding_of(name).is_sharded:  # a buffer may differ between replicas
+        if not program.sharding_of(name).spread_over:  # a buffer may differ between replicas
             parts = {rank: each for rank, each in parts.items() if rank in here.own_replica}
         shape = program.types[name].shape
         arrays[name] = joined(parts, program.sharding_of(name), pipeline.mesh, shape)

@@ -181,7 +181,8 @@ def _as_json(planner: Planner, expected: Forecast) -> dict[str, object]:
 
 def _table(expected: Forecast) -> Table:
     table = Table(box=None, pad_edge=False)
-    for heading in ("stage", "rank", "ops", "weights", "time", "sends", "rank's peak"):
+    routed = ["all-to-all"] * any(stage.all_to_all_bytes for stage in expected.stages)
+    for heading in ("stage", "rank", "ops", "weights", "time", "sends", *routed, "rank's peak"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("begins with", overflow="fold")
     for number, (stage, rank) in enumerate(zip(expected.stages, expected.schedule.placement)):
@@ -189,6 +190,7 @@ def _table(expected: Forecast) -> Table:
             *map(str, (number, rank, stage.ops, len(stage.parameters))),
             format_seconds(stage.seconds),
             format_bytes(stage.sent_bytes),
+            *(format_bytes(stage.all_to_all_bytes) for _ in routed),
             format_bytes(expected.peak_bytes[rank]),
             stage.begins,
         )

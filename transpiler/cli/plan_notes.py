@@ -66,6 +66,8 @@ def notes_on(planner: Planner, expected: Forecast) -> list[str]:
         notes.append(f"The backward pass computes {repeated} {plural('op', repeated)} again.")
     if offloaded := planner.work.on_host.before[-1]:
         notes.append(f"The host keeps {format_bytes(offloaded)} of each micro-batch.")
+    if planner.work.experts.weights:
+        notes.append("Each expert is taken to get as many tokens as any other.")
     notes += basis(graph, settings, measured)
     if not measured and not settings.rates.is_accelerator:
         notes.append("--profile measures the times on this machine.")

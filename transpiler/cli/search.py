@@ -76,9 +76,9 @@ def _as_json(ranked: Ranked, shared: dict[str, Any]) -> dict[str, Any]:
 def _table(found: list[Ranked]) -> Table:
     table = Table(box=None, pad_edge=False)
     for heading in (
-        "tensor",
-        "context",
-        "pipeline",
+        "ten-\nsor",
+        "con-\ntext",
+        "pipe-\nline",
         "data",
         "micro-\nbatches",
         "schedule",
@@ -87,7 +87,7 @@ def _table(found: list[Ranked]) -> Table:
         "peak",
         "idle",
     ):
-        table.add_column(heading, justify="right")
+        table.add_column(heading, justify="right", no_wrap=True)
     for each in found:
         options, expected, stage = each.options, each.expected, each.options.sharding_stage
         table.add_row(
@@ -95,7 +95,8 @@ def _table(found: list[Ranked]) -> Table:
             f"{options.accumulate_steps} × {options.micro_batch_size}",
             options.schedule_mode,
             "\n".join(
-                ["recompute"] * bool(options.recompute)
+                [f"experts {options.expert_degree}"] * (options.expert_degree > 1)
+                + ["recompute"] * bool(options.recompute)
                 + [f"sharding {stage}"] * bool(stage)
                 + ["offload"] * options.offload
             ),

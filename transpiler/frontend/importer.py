@@ -14,6 +14,7 @@ from passes.ir import BACKWARD, FORWARD, OPTIMIZE, Op, State, Trait, Type
 from passes.ops.eager import REGION
 from passes.sharding import OWN, Sharding
 from transpiler.bindings import guards, pir
+from transpiler.frontend import expert_ops
 from transpiler.frontend.attributes import is_random, part_of, plain_attributes, source_line
 from transpiler.frontend.blocks import look_inside
 from transpiler.frontend.eager_regions import as_region, as_region_gradient, note_on
@@ -51,6 +52,7 @@ class Importer:
         self.primals: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
         self._read_by: dict[int | None, dict[int, str]] = {}
+        self._by_expert: dict[int | None, Op] = {}
 
     def read_startup(self, program: pir.Program, optimizer_from: int) -> tuple[Op, ...]:
         ops = program.global_block().ops
@@ -167,6 +169,14 @@ class Importer:
             made_op, has_blocks = as_region(made_op, note), note.has_evidence
         elif note:
             made_op, has_blocks = as_region_gradient(made_op, op, note), False
+        elif op.num_regions() and forward in self._by_expert:
+            made_op, has_blocks = (
+                expert_ops.as_gradient(made_op, op, self._by_expert[forward]),
+                False,
+            )
+        elif expert_ops.is_by_expert(op):
+            made_op, has_blocks = expert_ops.as_forward(made_op, op), False
+            self._by_expert[key] = made_op
         self.ops.append(made_op)
         if has_blocks:
             for number, block in enumerate(op.blocks()):

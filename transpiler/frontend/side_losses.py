@@ -14,6 +14,7 @@ import paddle
 
 from transpiler.bindings import autodiff, pir
 from transpiler.frontend.eager_regions import note_on
+from transpiler.frontend.expert_ops import is_by_expert
 
 _PY_LAYER, _PUSH, _POP = "pd_op.pylayer", "cf.tuple_push", "cf.tuple_pop"
 
@@ -24,7 +25,7 @@ def with_side_losses(loss: pir.Value, copies: pir.Mapping) -> pir.Value:
     if not any(op.name() == _PY_LAYER for op in ops):
         return loss
     for layer in _differentiated(ops, loss):
-        is_users = layer.name() == _PY_LAYER and not note_on(layer)
+        is_users = layer.name() == _PY_LAYER and not (note_on(layer) or is_by_expert(layer))
         if is_users and (unread := _unread_operands(layer)):
             for term in _terms(layer, unread, copies):
                 nothing = pir.ops.subtract(term, _detached(term))

@@ -119,6 +119,11 @@ def addend(result: Type, x: pir.Value, gate: pir.Value | None = None) -> pir.Val
 
 
 @builder
+def gated(result: Type, x: pir.Value, gate: pir.Value) -> pir.Value:
+    return _unless_zero(x, gate)
+
+
+@builder
 def add_scalars(result: Type, *scalars: pir.Value) -> pir.Value:
     if not scalars:
         return fill_constant(result, 0.0)

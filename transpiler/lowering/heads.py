@@ -7,7 +7,7 @@ import paddle
 from passes.ir import Op, Type
 from passes.rewrites.graph.heads import chunk_of
 from transpiler.bindings import pir
-from transpiler.bindings.precision import cast, widen
+from transpiler.bindings.precision import as_type, cast, widen
 from transpiler.lowering import vocabulary
 from transpiler.lowering.attention import for_products
 from transpiler.lowering.vocabulary import Run
@@ -28,11 +28,7 @@ def lower(
     else:
         weight, x, labels, statistics, gradient, *bias = operands
         results = _Head(op, run, weight, x, labels, *bias).gradients(statistics, gradient)
-    for index, name in enumerate(op.outputs):
-        if name:
-            results[index] = cast(results[index], types[name].dtype)
-            pir.set_shape(results[index], types[name].shape)
-    return results
+    return [as_type(x, types[name]) if name else None for name, x in zip(op.outputs, results)]
 
 
 class _Head:

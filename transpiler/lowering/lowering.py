@@ -10,6 +10,7 @@ import paddle
 from passes.ir import NARROW, OPAQUE, Op, Program, Trait, Type
 from passes.mesh import FIRST, WITHIN_REPLICA, Axes
 from passes.ops.eager import EAGER
+from passes.ops.experts import BY_EXPERT
 from passes.ops.inserted import HEADS
 from passes.ops.nn import batch_sum_attrs
 from passes.ops.registry import forward_rule_of, is_gradient, rule_of
@@ -24,6 +25,7 @@ from transpiler.lowering import (
     batch_norm,
     builders,
     empty_tensors,
+    experts,
     fast_forms,
     fast_kernels,  # noqa: F401  (it adds builders)
     heads,
@@ -95,6 +97,8 @@ class Lowering:
                     results = self._build(op, operands)
                 elif op.type in attention.FORMS:
                     results = attention.lower(op, self.types, operands)
+                elif op.type in BY_EXPERT:
+                    results = experts.lower(op, self.types, operands)
                 else:
                     results = self._clone(op, self.originals[op.key], operands)
                 if self.stage_rank or any(map(self._is_sharded, op.outputs)):
@@ -120,7 +124,8 @@ class Lowering:
         """The inputs whose contents the ops need. Of the others they need only the shape."""
         names: set[str] = set()
         for op in ops:
-            is_rebuilt = op.type in (*attention.FORMS, *EAGER) or Trait.SYNCHRONISED in op.traits
+            is_rebuilt = op.type in (*attention.FORMS, *EAGER, *BY_EXPERT)
+            is_rebuilt |= Trait.SYNCHRONISED in op.traits
             if op.key is None or is_rebuilt or not is_gradient(op.type) or self._widens(op):
                 names.update(op.inputs)
             else:
@@ -238,11 +243,7 @@ class Lowering:
         return results
 
     def _copy(self, op: Op, original: Original, operands: list[pir.Value]) -> list[pir.Value]:
-        mapping = pir.new_mapping()
-        for old, new in zip(original.inputs, operands):
-            mapping.add(old, new)
-        for old, positions in original.lists:
-            mapping.add(old, pir.combine([operands[index] for index in positions]))
+        mapping = original.mapping_to(operands)
         for part in (*original.before, original.op, *original.after):
             sizes = self._local_sizes(op, part, mapping) if part is original.op else {}
             copy = pir.clone_op(part, mapping)

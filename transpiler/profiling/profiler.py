@@ -78,6 +78,7 @@ def _corrected(imported: ImportedProgram, planner: Planner, cuts: Cuts, split: b
         planner.settings,
         accumulate_steps=_MICRO_BATCHES,
         sharding=False,
+        expert_degree=1,
         gradient_merge_configs=GradientMergeConfigs(),
         localsgd=False,
         # Ranks are timed one by one, so each micro-batch goes through all ops on its own.

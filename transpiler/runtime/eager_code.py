@@ -1,6 +1,6 @@
 """What a step asks of whoever owns a program's eager regions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from passes.ir import Op, Type
@@ -12,10 +12,12 @@ class StepStopped(Exception):
 
 
 class EagerCode(Protocol):
+    watched: set[str]  # the values that `before_update` needs
+
     def run(
         self, op: Op, inputs: list[Tensor], results: Sequence[Type], micro_batch: int
     ) -> list[Tensor]:
         """Performs one of the ops of `passes.ops.eager`."""
 
-    def before_update(self) -> None:
-        """Every rank of the step calls it. It may raise StepStopped."""
+    def before_update(self, values: Iterable[tuple[str, Tensor]]) -> None:
+        """Every rank calls it, with its micro-batches' watched values. It may raise StepStopped."""

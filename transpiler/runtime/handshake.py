@@ -13,6 +13,7 @@ from passes.analysis.sharding.tokens import TokenPlan
 from passes.compile import Compiled
 from passes.errors import FeedError, PeerError, TranspileError, TranspileWarning
 from passes.ir import Program
+from passes.mesh import EXPERT_RING
 from passes.ops.inserted import axis_of
 from passes.sharding import length_name
 from transpiler.runtime.feeds import fingerprint
@@ -89,7 +90,11 @@ def gathers_in(compiled: Compiled) -> int:
     """A checksum of the calls in which an evaluation meets the other replicas."""
     if not compiled.plan.replicas_share_weights:
         return 0
-    shared = (op for op in compiled.program.ops if axis_of(op) == "data")
+    shared = (
+        op
+        for op in compiled.program.ops
+        if axis_of(op) == "data" or op.attrs.get("ring_id") == EXPERT_RING
+    )
     return zlib.crc32(repr([(op.section_key, op.inputs) for op in shared]).encode())
 
 
@@ -107,7 +112,7 @@ def check_lockstep(
         if hellos[ranks[0]]["gathers"] != hellos[0]["gathers"]:
             raise FeedError(
                 f"Ranks 0 and {ranks[0]} would go through different weights, which under sharding "
-                "stage 3 they gather together. Evaluate the same things on all replicas."
+                "stage 3 or expert_degree they share. Evaluate the same things on all replicas."
             )
 
 

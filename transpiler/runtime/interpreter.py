@@ -21,7 +21,7 @@ from transpiler.comm.group import Group
 from transpiler.devices import Accelerator
 from transpiler.lowering.executables import Runnable, build_executable
 from transpiler.lowering.lowering import Block, Lowering
-from transpiler.runtime import resharding  # noqa: F401  (it adds host ops)
+from transpiler.runtime import dispatch, resharding  # noqa: F401  (they add host ops)
 from transpiler.runtime.host_ops import Host, SectionSkipped
 from transpiler.runtime.pieces import in_pieces
 from transpiler.runtime.shapes_alone import is_worth_it, shape_name, with_shapes

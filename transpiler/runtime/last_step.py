@@ -12,8 +12,8 @@ import numpy as np
 from passes.analysis.flops import model_flops, utilization
 from passes.analysis.means import means_in
 from passes.errors import TranspileError
-from passes.mesh import AXIS_RINGS
-from passes.sharding import REPLICATED, Shard
+from passes.mesh import WITHIN_REPLICA
+from passes.sharding import REPLICATED, Owned, Shard
 from transpiler.bindings import tensors
 from transpiler.bindings.arrays import widened
 from transpiler.cluster import session
@@ -121,8 +121,8 @@ def _flops(runner: Runner, rows: int, shapes: dict[str, list[int]]) -> Counter[s
 def _sharing_update(runner: Runner, here: RankState) -> Sequence[int]:
     """The ranks that have the parts of one gradient between them."""
     program = runner.program
-    placements = (program.sharding_of(n).data for each in program.gradients.items() for n in each)
-    is_spread = any(each is not REPLICATED for each in placements)
+    shardings = (program.sharding_of(n) for each in program.gradients.items() for n in each)
+    is_spread = any({each.data, each.expert} != {REPLICATED} for each in shardings)
     is_shared = runner.compiled.plan.gradient_replicas > 1
     return here.world if is_spread and is_shared else here.own_replica
 
@@ -133,13 +133,13 @@ def _squared_gradients(runner: Runner, pipeline: Pipeline) -> float:
 
     def counts_here(name: str, gradient: str) -> bool:
         """One copy of each part counts, and so does each replica's own parameter."""
-        copies = [a for a in AXIS_RINGS if program.sharding_of(gradient).on(a) is REPLICATED]
-        if program.is_distributed(name):
-            copies.remove("data")
+        sharding = program.sharding_of(gradient)
+        copies = [axis for axis in WITHIN_REPLICA if sharding.on(axis) is REPLICATED]
+        # Each group of replicas has a copy of what they share out.
+        shared = (x.parts for x in (sharding.data, sharding.expert) if isinstance(x, Shard | Owned))
         is_first = all(getattr(here.at, axis) == getattr(first, axis) for axis in copies)
-        shard = program.sharding_of(gradient).data  # of which each group of replicas has a copy
-        is_first &= not isinstance(shard, Shard) or here.at.data < shard.parts
-        return is_first and program.holders[name][0] == here.at.pipeline
+        is_first &= program.is_distributed(name) or here.at.data - first.data < next(shared, 1)
+        return is_first and here.holds(name) and program.holders[name][0] == here.at.pipeline
 
     return sum(
         _squared_norm(tensors.to_array(runner.interpreter.values[gradient]))

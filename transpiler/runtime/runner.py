@@ -4,13 +4,14 @@ import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from passes.analysis.dataflow import producers
 from passes.analysis.idle import idle_version
+from passes.analysis.sharding.experts import ops_at
 from passes.compile import Compiled
 from passes.ir import ROW_SCALARS, ROWS
 from passes.mesh import Axes
@@ -55,7 +56,8 @@ class StepRecord:
 class Runner:
     def __init__(self, compiled: Compiled, at: Axes, backend: Backend) -> None:
         self.compiled, self.program, self.device = compiled, compiled.program, backend.device
-        ops = [op for op in self.program.ops if self.program.rank_of(op) == at.pipeline]
+        own = (op for op in self.program.ops if self.program.rank_of(op) == at.pipeline)
+        ops = list(ops_at(own, self.program, at))
         self.interpreter = Interpreter(sections_of(ops), self.program.state, backend)
         if self.device.backend != "gloo":  # whose messages describe themselves
             self.interpreter.host.context.steady = compiled.steady_edges
@@ -85,7 +87,8 @@ class Runner:
     def run(self, step: Step, wanted: Collection[str]) -> dict[str, np.ndarray]:
         """Returns those of the wanted values that this rank computes or holds."""
         sources = {name: self._source_of(name) for name in wanted}
-        keep = frozenset(filter(None, sources.values())) | self._objective
+        watched = map(self._source_of, step.eager.watched if step.eager else ())
+        keep = frozenset(filter(None, [*sources.values(), *watched])) | self._objective
         fed, alike = step.batch.lengths, self.compiled.plan.tokens.lengths.items()
         self.lengths = {name: fed[each] for name, names in alike for each in names if each in fed}
         self.interpreter.host.context.lengths = self.lengths
@@ -176,10 +179,18 @@ class Runner:
         for section in AFTER_TASKS:
             if section == Section.UPDATE and (eager := self.interpreter.host.context.eager):
                 self.interpreter.host.drain()
-                eager.before_update()
+                eager.before_update(self._values_of(eager.watched, frames))
             has_rows = frames or self.compiled.phases.metrics.across_replicas
             if has_rows or section != Section.METRICS:
                 self._run(SectionKey(section), f"the step's {section}", keep)
+
+    def _values_of(
+        self, names: Collection[str], frames: list[Frame]
+    ) -> Iterator[tuple[str, tensors.Tensor]]:
+        tables = [self.interpreter.values, *(frame.kept for frame in frames)]
+        for name in names:
+            source = self._source_of(name) or ""
+            yield from ((name, each[source]) for each in tables if source in each)
 
     def _run(
         self,

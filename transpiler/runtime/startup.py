@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from passes.analysis.dataflow import needed_for
+from passes.analysis.sharding.experts import ops_at
 from passes.errors import TranspileError
 from passes.ir import Op, Program
 from passes.ops.inserted import COMMUNICATION, SYNCS
@@ -115,7 +116,8 @@ def run_once(ops: Iterable[Op], program: Program, backend: Backend) -> None:
 
 
 def _own_ops(pipeline: Pipeline) -> list[Op]:
-    return [op for op in pipeline.program.startup if op.rank == pipeline.here.at.pipeline]
+    program, at = pipeline.program, pipeline.here.at
+    return list(ops_at((op for op in program.startup if op.rank == at.pipeline), program, at))
 
 
 def _start(pipeline: Pipeline, scope: Scope, ops: Sequence[Op]) -> None:

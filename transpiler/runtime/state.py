@@ -44,23 +44,25 @@ class RankState:
 
     def holds(self, name: str) -> bool:
         """Whether this rank's scope has a tensor of that name."""
-        return self.at.pipeline in self._program.sharding_of(name).pipeline
+        sharding = self._program.sharding_of(name)
+        return self.at.pipeline in sharding.pipeline and sharding.reaches(self.at)
 
     def holds_whole(self, name: str) -> bool:
         return self.holds(name) and not self._program.sharding_of(name).is_sharded
 
     def gathered(
         self,
-        part: np.ndarray,
+        part: np.ndarray | None,
         sharding: Sharding,
         type: Type,
         task: str,
         lengths: Mapping[str, int] | None = None,
     ) -> np.ndarray:
-        """The whole array, on the host. All the ranks that have parts of it call this."""
-        ranks = self._mesh.along(self.rank, *(axis for axis, _ in sharding.shards()))
-        found = session.current().channels.gather_arrays(ranks, "their parts", {"": part}, task)
-        parts = {rank: arrays[""] for rank, arrays in zip(ranks, found)}
+        """The whole array, on the host. All the ranks that it is spread over call this."""
+        ranks = self._mesh.along(self.rank, *sharding.spread_over)
+        own = {} if part is None else {"": part}
+        found = session.current().channels.gather_arrays(ranks, "their parts", own, task)
+        parts = {rank: arrays[""] for rank, arrays in zip(ranks, found) if arrays}
         return joined(parts, sharding, self._mesh, type.shape, lengths)
 
     def tear(self) -> None:

@@ -57,6 +57,8 @@ class FeedGuard:
 
 def decide(run: Recording, value: pir.Value, how: str) -> Any:
     """`how` names the method of an eager tensor that Python has called."""
+    if (answer := run.routing and run.routing.answer(run, value, how)) is not None:
+        return answer
     index, earlier = len(run.reads.decisions), run.sizes.earlier
     known = earlier[index] if index < len(earlier) else None
     if run.is_free and known is None:

@@ -14,7 +14,7 @@ import paddle
 from transpiler.bindings import autodiff, pir
 from transpiler.bindings.patching import BuiltIns, Patch, Patches, Plain
 from transpiler.frontend.eager_regions import note_on
-from transpiler.tracing import folding, nests, py_layers, scalars
+from transpiler.tracing import folding, nests, py_layers, routing, scalars
 from transpiler.tracing.callers import is_users, users_line
 from transpiler.tracing.recording import CONVERSIONS, Recording
 from transpiler.tracing.sizes import Number
@@ -279,6 +279,8 @@ def get_item(run: Recording, plain: Plain, value: pir.Value, index: Any) -> Any:
     if type(index) is int and value.is_dense_tensor_type() and value.shape[:1] == [-1]:
         caller = sys._getframe(2)
         is_subscript = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("BINARY_")
+        if not is_subscript and (expert := routing.item_of(run, value, index)) is not None:
+            return expert
         place = pir.identity(value), caller.f_code, caller.f_lasti
         if run.indexed.get(place) == index - 1 and (not is_subscript or index > _LONGEST_LOOP):
             run.refuse(
@@ -286,7 +288,7 @@ def get_item(run: Recording, plain: Plain, value: pir.Value, index: Any) -> Any:
                 "Use ops on the whole tensor, or loop over a fixed range and mask.",
             )
         run.indexed[place] = index
-    return plain(value, index)
+    return plain(value, routing.plain_index(run, index))
 
 
 def set_item(run: Recording, plain: Plain, value: pir.Value, index: Any, new: Any) -> None:

@@ -113,6 +113,16 @@ def product(run: Recording, name: str, plain: Plain, *args: Any, **kwargs: Any) 
     return found
 
 
+def split(run: Recording, plain: Plain, x: Any, sections: Any, axis: Any) -> Any:
+    """Where tensors give the sections, Paddle forgets the other sizes too."""
+    parts = plain(x, sections, axis)
+    for part in parts if isinstance(axis, int) else ():
+        shape = list(pir.type_of(x).shape)
+        shape[axis] = pir.type_of(part).shape[axis]
+        pir.set_shape(part, shape)
+    return parts
+
+
 def flattening(run: Recording, name: str, plain: Plain, *args: Any, **kwargs: Any) -> Any:
     """With no axis, Paddle multiplies the sizes, and takes each free one for -1."""
     found = plain(*args, **kwargs)
@@ -142,5 +152,6 @@ PATCHES = (
     Patch(f"{_FUNCTIONS} {_FUNCTIONS}.common", "interpolate", interpolate, _KEEPS),
     Patches(_BUILDERS, "matmul", product, "Keeps a free size free."),
     Patches(_BUILDERS, "cumsum|logcumsumexp", flattening, "Does the same."),
+    Patch("paddle._C_ops", "split", split, "Keeps the other sizes known."),
     Patch(_FUNCTIONS, "scaled_dot_product_attention", attention, "Finds the numbers of heads."),
 )

@@ -15,7 +15,6 @@ from transpiler.bindings import eager, pir
 from transpiler.frontend.forward import import_forward
 from transpiler.frontend.program import ImportedProgram, NoGradient, import_program
 from transpiler.tracing import nests, updates
-from transpiler.tracing.recording import SUBLAYER
 from transpiler.tracing.tracer import Trace
 from transpiler.tracing.untraceable import Untraceable
 from transpiler.tracing.weights import LayerWeights
@@ -144,7 +143,7 @@ def _with_sublayers(graph: Program, imported: ImportedProgram) -> Program:
     forward = (op.key for op in graph.ops if op.role == FORWARD and op.key is not None)
     originals = {key: imported.originals[key].op for key in forward}
     paths: dict[int | None, str] = {
-        key: op.str_attr(SUBLAYER) for key, op in originals.items() if op.has_attr(SUBLAYER)
+        key: op.str_attr(pir.SUBLAYER) for key, op in originals.items() if op.has_attr(pir.SUBLAYER)
     }
     return graph.with_ops(
         replace(op, sublayer=path) if (path := paths.get(op.key) or paths.get(op.forward)) else op

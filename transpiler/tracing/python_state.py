@@ -87,8 +87,9 @@ class PythonState:
         self._others: list[Slots] = []
         self._lengths: list[int] = []
         self._values: list[Any] = []
-        for label, root in roots.items():
-            self._walk(root, label, 0)
+        with without_cycle_collection():
+            for label, root in roots.items():
+                self._walk(root, label, 0)
         if like:
             for code, table in like._codes.items():
                 self._walk_globals(code, table)

@@ -21,7 +21,6 @@ from transpiler.tracing.sizes import Guard, Number, Reads, Sizes, UnknownSize
 from transpiler.tracing.untraceable import Untraceable
 from transpiler.tracing.weights import LayerWeights
 
-SUBLAYER = "struct_name"  # the attribute of a PIR op that holds its sublayer's path
 # In eager mode, the results of these share their operand's memory.
 VIEWS = frozenset(
     f"pd_op.{name}"
@@ -91,6 +90,7 @@ class Recording:
         self.answer: Callable[[pir.Value, str], Any] | None = None  # while a region is traced
         self.hooked: Mapping[str, str | None] = {}  # the weights that have hooks, and their lines
         self.lifted: Lift = contextlib.nullcontext  # the patches
+        self.routing: Any = None  # of the latest call
         self.is_recomputing = False
         self.calls = 0
         self.reads_earlier_number = False  # one that an earlier call left in Python's state
@@ -121,6 +121,11 @@ class Recording:
     @property
     def last_op(self) -> int:
         return int(self.block.back().id())
+
+    @property
+    def path(self) -> str:
+        """Of the innermost sublayer that is being called."""
+        return self._entries[-1][1]
 
     def refuse(
         self,
@@ -344,7 +349,7 @@ class Recording:
     @contextlib.contextmanager
     def within(self, path: str) -> Iterator[None]:
         """The ops that are built meanwhile are that sublayer's."""
-        outer = self._entries[-1][1]
+        outer = self.path
         self._entries.append((self.last_op, path))
         try:
             yield
@@ -354,4 +359,4 @@ class Recording:
     def name_sublayers(self) -> None:
         starts = [start for start, _ in self._entries]
         for op in self.block.ops:
-            op.set_str_attr(SUBLAYER, self._entries[bisect.bisect_left(starts, op.id()) - 1][1])
+            op.set_str_attr(pir.SUBLAYER, self._entries[bisect.bisect_left(starts, op.id()) - 1][1])

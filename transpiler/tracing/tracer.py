@@ -7,6 +7,7 @@ free sizes, it gives the graph. And a second time with those, it shows what chan
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from passes.errors import TranspileError
 from passes.ir import Type
 from transpiler.bindings import eager, guards, pir
 from transpiler.bindings.patching import applied
-from transpiler.tracing import comparing, decisions, eager_ops, narrow_ops, nests, scalars
+from transpiler.tracing import comparing, decisions, eager_ops, experts, narrow_ops, nests, scalars
 from transpiler.tracing.batches import ModelBatch
 from transpiler.tracing.decisions import FeedGuard
 from transpiler.tracing.effects import Effects, changes_of, lasting, values_within
@@ -30,6 +31,7 @@ from transpiler.tracing.regions.fallback import Again, Fallback
 from transpiler.tracing.regions.hand_over import hides_values
 from transpiler.tracing.regions.lines import WatchedLines
 from transpiler.tracing.regions.plan import RegionPlan
+from transpiler.tracing.routing import Routing
 from transpiler.tracing.sizes import Guard, Reads, Shape, Sizes
 from transpiler.tracing.slots import Slots, Variable
 from transpiler.tracing.untraceable import Untraceable
@@ -64,6 +66,15 @@ class Trace:
     effects: Effects = field(default_factory=Effects)
     # What the user's code reads that runs after the call: a PyLayer's backward, and an update.
     later_state: list[PythonState] = field(default_factory=list)
+    # For a weight that has no gradient unless an expert gets tokens: how to tell whether one did.
+    spared: Mapping[str, Sequence[experts.Sign]] = field(default_factory=dict)
+
+    def fuse_experts(self, evidence: experts.Evidence, plan: RegionPlan) -> None:
+        if not evidence.has_experts:
+            return
+        self.result, self.spared, erased = experts.fused(self.main, self.result, evidence, plan)
+        for values in (*self.sublayers.values(), self.recomputed):
+            values[:] = [each for each in values if pir.identity(each) not in erased]
 
     def change_that_matters(self) -> str | None:
         changes = (each.change_that_matters() for each in (self.python, *self.later_state))
@@ -122,14 +133,19 @@ class Tracer:
             try:
                 if few and surveys:
                     self._survey(batch, replace(sizes, inputs=few), python, choices)
-                self._fixed(fixed, batch, python, choices, may_choose=True)
+                result = self._fixed(fixed, batch, python, choices, may_choose=True)
                 choices.add_idle_weights(fixed)
+                again = functools.partial(self._with_idle_experts, batch, sizes, python, choices)
+                evidence = experts.evidence_in(fixed, result, again)
                 is_free = True
                 trace = self._free(fixed, batch, declared, python, choices)
+                trace.fuse_experts(evidence, self.plan)
                 choices.rehearser.free_noise()
                 return trace
             except TooLarge:
                 choices.may_shrink, surveys = False, True
+            except experts.NotRouting as doubt:
+                self.plan.not_routing |= doubt.lines
             except Again:
                 pass
             except Untraceable as error:
@@ -158,12 +174,28 @@ class Tracer:
         python: PythonState,
         choices: Choices,
         may_choose: bool,
-    ) -> None:
+    ) -> Any:
         with self._building(run, python, choices):
             call = _Caller(self, run, batch, run.sizes.inputs, choices, may_choose)
-            call(python.discovering if may_choose else traced_by)
+            result = call(python.discovering if may_choose else traced_by)
             if drawn := python.first_draw():
                 _refuse_draw(*drawn, call)
+        return result
+
+    def _with_idle_experts(
+        self,
+        batch: ModelBatch,
+        sizes: Sizes,
+        python: PythonState,
+        choices: Choices,
+        idle: Collection[tuple[str | None, int]],
+    ) -> tuple[Recording, Any] | None:
+        run = self._recording(sizes)
+        run.routing.idle = idle
+        try:
+            return run, self._fixed(run, batch, python, choices, may_choose=False)
+        except (TranspileError, Again):
+            return None
 
     def _free(
         self,
@@ -198,6 +230,7 @@ class Tracer:
         with eager.static_mode():
             run = Recording(self.weights, self.trained, paths, sizes, self.training, is_free)
         run.decide, run.hooked, run.amp_dtype = decisions.decide, self.hooked, self.amp_dtype
+        run.routing = Routing(self.plan.not_routing)
         return run
 
     @contextlib.contextmanager
@@ -366,6 +399,7 @@ class _Caller:
         run, plan = self.run, self.choices.plan
         run.put_buffers_back()
         run.start_call()
+        run.routing = Routing(plan.not_routing, run.routing.idle)
         given = self.batch.holding({n: paddle.pir.Value(x) for n, x in self._inputs.items()})
         if not plan.is_needed:
             with watching(None) if watching else contextlib.nullcontext():

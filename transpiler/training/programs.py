@@ -6,11 +6,12 @@ import difflib
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from passes.analysis.dataflow import forward_ops
 from passes.errors import FeedError, TranspileError
+from passes.planner.saved import allows_fused_experts
 from passes.sections import StrEnum
 from passes.settings import Settings
 from transpiler.bindings import eager, pir
@@ -25,6 +26,7 @@ from transpiler.tracing.slots import same
 from transpiler.tracing.tracer import Trace, Tracer
 from transpiler.tracing.updates import OnlyGradients
 from transpiler.tracing.weights import LayerWeights
+from transpiler.training.region_steps import Signs
 from transpiler.training.shapes import Free, GlobalBatch
 from transpiler.training.shares import Share
 
@@ -47,11 +49,17 @@ class Traced:
     pipeline: Pipeline | None = None
     fetches: Sequence[str] = ()  # the pipeline's names for the values in the trace's result
     metrics: Metrics | None = None  # for training
+    signs: Signs = field(default_factory=dict)  # for the weights that an idle expert leaves alone
 
     def compiled_as(self, pipeline: Pipeline) -> None:
         values = nests.values_in(self.trace.result)
         self.pipeline = pipeline
         self.fetches = [pipeline.imported.name_of(value, "The result") for value in values]
+        self.signs = {
+            name: [(pipeline.imported.name_of(x.value, "A route"), x.number) for x in signs]
+            for name, signs in self.trace.spared.items()
+            if name in pipeline.program.gradients
+        }
         if pipeline.program.gradients and isinstance(self.trace.result, tuple):
             _, named = nests.with_values(self.trace.result, self.fetches)
             self.metrics = Metrics(named, pipeline.imported, pipeline.compiled)
@@ -72,6 +80,7 @@ class LayerPrograms:
         eager_optimizers: Sequence[Any],
         loss: Callable[[Any, Any], Any] | None,
         settings: Settings,
+        cuts: Sequence[str] = (),
     ) -> None:
         self.model, self.optimizers, self.loss = model, eager_optimizers, loss
         self.settings = replace(settings, fetches_all_rows=True)
@@ -86,8 +95,12 @@ class LayerPrograms:
         self._by_size = 0  # how many traces have had to fix a size that varies
         self._counts: Counter[TrainerCall] = Counter()
         forced = _checked_paths(model, settings.eager)
+        named = [each for each in (*cuts, *settings.checkpoints) if isinstance(each, str)]
+        fuses = allows_fused_experts(settings.plan)
         self.plans = {
-            call: RegionPlan(forced, settings.eager is not False, bool(forced))
+            call: RegionPlan(
+                forced, settings.eager is not False, bool(forced), fuses_experts=fuses, named=named
+            )
             for call in TrainerCall
         }
 
@@ -117,6 +130,7 @@ class LayerPrograms:
         comparable = (each for each in suitable if not each.trace.later_state)
         if equal := next((each for each in comparable if _key(each) == _key(new)), None):
             new.pipeline, new.fetches, new.metrics = equal.pipeline, equal.fetches, equal.metrics
+            new.signs = equal.signs
         self._counts[call] += 1
         if self._counts[call] == _MOST_KEPT:
             _LOG.warning(
@@ -134,7 +148,7 @@ class LayerPrograms:
                 f"Only {kind}'s own `step` can update as it does, and that runs eagerly, after the "
                 f"graph. Leave out {option}, or use another optimizer."
             )
-        if settings.sharding:
+        if settings.sharding or settings.expert_degree > 1:
             _LOG.warning(f"{kind} keeps its state in Python, so each replica has all of it.")
             self.settings = settings.without_sharding()
         self.own_steps.append(optimizer)

@@ -1,16 +1,19 @@
-"""Keeps the ranks of one mind about a step that has eager regions, and undoes it if need be."""
+"""Keeps the ranks of one mind about a step with eager regions or idle experts, and mends it."""
 
 import contextlib
 import json
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
+
+import numpy as np
 
 from passes.analysis.parameters import parameters_of
 from passes.errors import PeerError
 from passes.ir import BACKWARD, OPTIMIZE, Op, Program, Type
 from passes.ops.eager import REGION_GRAD
+from passes.rewrites.precision.keep_masters import MASTER
 from passes.sections import Section
 from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.tensors import Tensor
@@ -23,6 +26,9 @@ from transpiler.tracing.regions.plan import RegionPlan
 from transpiler.tracing.regions.signatures import Signature
 from transpiler.tracing.slots import Variable, same
 from transpiler.training.region_runner import RegionRunner
+
+# By weight: a value, with the number that is in it if the weight's expert has tokens. None is any.
+Signs = Mapping[str, Sequence[tuple[str, int | None]]]
 
 
 def agree_on_signatures(
@@ -59,11 +65,13 @@ class RegionStep:
         runner: RegionRunner,
         pipeline: Pipeline,
         plan: RegionPlan,
-        without_gradient: Collection[str] = (),
+        without_gradient: Collection[str],
+        signs: Signs,
     ) -> None:
         """`without_gradient` has the parameters that eager training would not yet give one."""
         self._call, self._ranks, self._runner, self._pipeline = call, ranks, runner, pipeline
         self._plan, self._without_gradient = plan, without_gradient
+        self._signs, self.watched = signs, {name for each in signs.values() for name, _ in each}
         self._variables = [each.rehearsal.changed for each in runner.regions]
         self._kept: list[tuple[str, Tensor]] = []  # state that is to be put back
         self._failure: Exception | None = None
@@ -101,7 +109,7 @@ class RegionStep:
         if self._failure:
             raise self._failure
 
-    def before_update(self) -> None:
+    def before_update(self, values: Iterable[tuple[str, Tensor]]) -> None:
         runner = self._runner
         with all_gather(self._call, self._ranks) as found:
             found.arrays = {}
@@ -109,6 +117,7 @@ class RegionStep:
                 "lessons": {site: each and asdict(each) for site, each in runner.lessons.items()},
                 "error": runner.error and f"{type(runner.error).__name__}: {runner.error}",
                 "reached": sorted(runner.reached),
+                "busy": self._with_tokens(values),
                 "state": codec.encode(self._small_values(), found.arrays),
             }
         lessons = [pair for each in found.all for pair in each["lessons"].items()]
@@ -125,7 +134,18 @@ class RegionStep:
         for each, arrays in reversed(list(zip(found.all, found.all_arrays))):
             self._set(codec.decode(each["state"], dict(arrays)))
         if self._without_gradient:
-            self._spare_unused({tuple(pair) for each in found.all for pair in each["reached"]})
+            reached = {tuple(pair) for each in found.all for pair in each["reached"]}
+            idle = set(self._signs).difference(*(each["busy"] for each in found.all))
+            self._spare_unused(reached, idle)
+
+    def _with_tokens(self, values: Iterable[tuple[str, Tensor]]) -> list[str]:
+        """The weights of the experts to which this rank has routed any."""
+        seen: set[tuple[str, int | None]] = set()
+        for name, tensor in values:
+            if tensor._numel():
+                numbers = np.unique(tensors.to_array(tensor)).tolist()
+                seen.update((name, number) for number in (None, *numbers))
+        return [weight for weight, signs in self._signs.items() if not seen.isdisjoint(signs)]
 
     def _take_first_generators(self, variables: dict[str, Variable]) -> list[str]:
         """All draw what the first rank would. Returns those that this rank has seeded otherwise."""
@@ -154,13 +174,14 @@ class RegionStep:
             if label in values:
                 variable.set({0: values[label]} if variable.is_generator else values[label])
 
-    def _spare_unused(self, reached: Collection[tuple[int, ...]]) -> None:
+    def _spare_unused(self, reached: Collection[tuple[int, ...]], idle: set[str]) -> None:
         """An eager optimizer skips a parameter that has no gradient, where the graph has zeros."""
         graph = self._pipeline.compiled.plan.placed
-        self.unused = _unreached(graph, reached).intersection(self._without_gradient)
+        self.unused = (_unreached(graph, reached) | idle).intersection(self._without_gradient)
         if self.unused:
             owners = parameters_of([op for op in graph.ops if op.role == OPTIMIZE], graph)
-            self._kept = self._copies({n for n in graph.state if owners.get(n) in self.unused})
+            names = {name for name in graph.state if owners.get(name) in self.unused}
+            self._kept = self._copies(names | {name + MASTER for name in self.unused})
 
     def _copies(self, names: Collection[str]) -> list[tuple[str, Tensor]]:
         held = ((name, tensors.find(self._pipeline.here.scope, name)) for name in names)

@@ -170,15 +170,17 @@ class Trainer:
             assert pipeline is not None
             pipelines.check_joined(pipeline, batch.joined)
             programs.keep(call, traced)
-            regions = None
-            if traced.trace.regions:
+            regions, may_spare = None, trains and bool(traced.trace.regions or traced.signs)
+            learning = pipeline.program.gradients.keys()
+            new = learning - programs.with_gradients() if may_spare else set()
+            signs = {key: each for key, each in traced.signs.items() if key in new}
+            if traced.trace.regions or signs:
                 runner = RegionRunner(
                     traced.trace.regions, programs.weights, programs.model, trains
                 )
-                new = (
-                    pipeline.program.gradients.keys() - programs.with_gradients() if trains else ()
+                regions = RegionStep(
+                    name, ranks, runner, pipeline, programs.plans[call], new, signs
                 )
-                regions = RegionStep(name, ranks, runner, pipeline, programs.plans[call], new)
             yield traced, pipeline, batch.own.arrays, regions
             if not (regions and regions.is_void):
                 return

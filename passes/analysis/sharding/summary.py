@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from passes.analysis.sharding.search import TensorPlan
 from passes.ir import Program
-from passes.sharding import Placement, Rows, Shard, Unsharded
+from passes.sharding import Dispatched, Owned, Placement, Rows, Shard, Unsharded
 
 _LITTLE = 0.1  # of the parameters' elements
 
@@ -23,6 +23,10 @@ def split_share(graph: Program, plan: TensorPlan) -> float:
 def describe(placement: Placement) -> str:
     if isinstance(placement, Unsharded):
         return placement.value
+    if isinstance(placement, Owned):
+        return f"on replica {placement.part} of {placement.parts}"
+    if isinstance(placement, Dispatched):
+        return f"with the experts, by `{placement.route}`"
     if not isinstance(placement, Shard):
         return (
             "a replica's own rows" if isinstance(placement, Rows) else "scaled by a replica's rows"

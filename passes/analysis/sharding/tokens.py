@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from passes.analysis.dataflow import forward_ops
 from passes.analysis.shapes import infer_shapes
+from passes.analysis.sharding.experts import ops_at_the_experts
 from passes.analysis.sharding.gradients import Gradients
 from passes.analysis.sharding.propagation import Propagation, Strategy, changes
 from passes.analysis.sharding.search import TensorPlan, has_tensor_array
@@ -112,9 +113,9 @@ class _Sweep:
         self.graph, self.extents, self.lengths = graph, extents, lengths
         self.tensors, self.mesh = tensors, mesh
         self.rules, self.gradients = Propagation(graph, graph.types, extents), Gradients(graph)
-        self.ops = [
-            op for op in forward_ops(graph) if not op.overwrites and self.gradients.can_follow(op)
-        ]
+        routed = ops_at_the_experts(graph)  # whose rows are in no order of tokens
+        plain = (op for op in forward_ops(graph) if not op.overwrites and op.key not in routed)
+        self.ops = list(filter(self.gradients.can_follow, plain))
         self.written = {name for op in graph.ops for name in op.overwrites}
         self.fed, self.learned = set(graph.feeds), set(graph.state)
         for op in forward_ops(graph):

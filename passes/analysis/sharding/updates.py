@@ -57,6 +57,7 @@ def plan_update(program: Program, group: ShardGroup) -> UpdatePlan:
         name for op in program.ops if op.section != Section.UPDATE for name in op.overwrites
     }
     common = {n for n in program.gradients if n not in changing and not program.is_distributed(n)}
+    common -= {n for n in common if program.sharding_of(n).expert is not REPLICATED}
     state = {
         name: shard
         for name, each in program.state.items()

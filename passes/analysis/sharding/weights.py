@@ -1,6 +1,6 @@
 """The weights and the gradients that ranks keep only in parts, as under sharding stages 2 and 3."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from passes.analysis.sharding.updates import best_shard
@@ -24,13 +24,15 @@ def plan_weights(
     split: Mapping[str, Shard],
     groups: Sequence[ShardGroup],
     gathered: frozenset[str] = frozenset(),
+    dealt: Collection[str] = (),
 ) -> tuple[WeightPlan, ...]:
-    """`split` has the shards of tensor ranks."""
+    """`split` has the shards of tensor ranks. The experts that are `dealt` stay as they are."""
     changing = {name for op in graph.ops if op.role != OPTIMIZE for name in op.overwrites}
     shardings = {
         name: Sharding(tensor=split.get(name, REPLICATED))
         for name, state in graph.state.items()
         if state.kind == "parameter" and name not in changing and not graph.is_distributed(name)
+        if name not in dealt
     }
     plans = []
     for group in groups:

@@ -5,8 +5,10 @@ from itertools import takewhile
 
 from passes.ir import BACKWARD, FORWARD, OPAQUE, Op, Program, Trait
 from passes.ops.eager import EAGER
+from passes.ops.experts import ONE_IN
 from passes.ops.inserted import ON_HOST
-from passes.ops.registry import rule_of
+from passes.ops.registry import dims_of, rule_of
+from passes.ops.structures import Sort
 from passes.rewrites.builder import Builder
 from passes.sections import Section
 
@@ -67,6 +69,9 @@ class Recompute:
     def _is_dropped(self, name: str, op: Op, program: Program) -> bool:
         if program.types[name].dtype == OPAQUE:
             return True
+        dims = None if program.types[name].is_float else dims_of(op, program.types)
+        if ONE_IN in op.attrs or (dims and dims.structure == Sort()):
+            return False  # rounding must not send a token to another expert the second time
         stateful = (
             op.overwrites and not rule_of(op.type).repeatable
         ) or Trait.SNAPSHOT in op.traits

@@ -9,7 +9,7 @@ from passes.ops.inserted import axis_of, is_sum
 from passes.rewrites.builder import at
 from passes.rewrites.sharding.redistribute import Redistributor
 from passes.sections import Section
-from passes.sharding import PARTIAL, REPLICATED
+from passes.sharding import PARTIAL, REPLICATED, Owned, Placement, Shard
 
 
 class _Kind(NamedTuple):
@@ -21,6 +21,7 @@ class _Kind(NamedTuple):
     is_scattered: bool  # a replica needs only its part of the sum, which it has yet to get
     parts: int  # among replicas
     whole_on: tuple[str, ...]  # the axes within a replica on which each rank has all of it
+    expert: Placement
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class AllReduce:
                     if program.sharding_of(gradient).on(axis) is REPLICATED
                     and (AXIS_RINGS[axis], totals[gradient]) not in summed
                 ),
+                program.sharding_of(gradient).expert,
             )
             groups[kind].append(gradient)
         # Shared weights come last, since they must wait for the slowest of their ranks.
@@ -105,8 +107,11 @@ class AllReduce:
             out.redistribute(
                 where, sources, {name: out.declared[name] for name in results}, **attrs
             )
-        ring_id = table.joining(kind.holders, kind.across_replicas, kind.parts)
-        if ring_id is not None and kind.parts > 1:
+        if isinstance(kind.expert, Owned | Shard):
+            ring_id = table.joining_experts(kind.holders, kind.expert.parts, self.replicas)
+        else:
+            ring_id = table.joining(kind.holders, kind.across_replicas, kind.parts)
+        if ring_id is not None and (kind.parts > 1 or kind.expert is not REPLICATED):
             out.ops.append(where.beside("all_reduce", results, *results, ring_id=ring_id))
         elif ring_id is not None:
             out.add_up(where, *results, ring_id=ring_id, **attrs)

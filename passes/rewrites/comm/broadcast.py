@@ -5,7 +5,7 @@ from passes.analysis.dataflow import downstream, needed_for
 from passes.ir import Op, Program
 from passes.mesh import AXIS_RINGS, WITHIN_REPLICA, RingTable
 from passes.rewrites.comm.all_reduce import buckets
-from passes.sharding import REPLICATED
+from passes.sharding import REPLICATED, Owned, Placement, Shard
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,22 @@ class Broadcast:
 
     def __call__(self, program: Program) -> Program:
         initialised = program.given.union(*(op.outputs for op in program.startup))
-        groups: dict[tuple[tuple[int, ...], bool, int], list[str]] = defaultdict(list)
+        groups: dict[tuple[tuple[int, ...], bool, int, Placement], list[str]] = defaultdict(list)
         shards = program.shards_on("data")
         for name, state in program.state.items():
             if state.kind != "optimizer" and name in initialised:
                 across = self.replicas > 1 and not program.is_distributed(name)
                 parts = shards[name].parts if name in shards else 1
-                groups[program.holders[name], across, parts].append(name)
+                groups[
+                    program.holders[name], across, parts, program.sharding_of(name).expert
+                ].append(name)
         startup, from_weights = _split_at_optimizer(program)
         table = RingTable(program.rings)
-        for (holders, across, parts), names in groups.items():
-            ring_id = table.joining(holders, across, parts)
+        for (holders, across, parts, expert), names in groups.items():
+            if isinstance(expert, Owned | Shard):
+                ring_id = table.joining_experts(holders, expert.parts, self.replicas)
+            else:
+                ring_id = table.joining(holders, across, parts)
             if ring_id is not None:
                 attrs = {"ring_id": ring_id, "root": 0}
                 for bucket in map(tuple, buckets(names, program.types, self.bucket_bytes)):

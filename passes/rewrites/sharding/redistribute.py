@@ -7,14 +7,16 @@
 | Partial    | all_reduce | reduce_scatter |         |
 
 A replica's `Rows` are made by cut_rows and joined by all_gather. What its share of the rows
-scales is changed by rescale.
+scales is changed by rescale. Rows are `Dispatched` by dispatch, and come back by combine.
 """
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from passes.analysis.dataflow import gradients_in
 from passes.ir import GLOBAL_ROWS, REPLICA_ROWS, Op, Program
 from passes.mesh import AXIS_RINGS
 from passes.rewrites.builder import Builder
@@ -25,6 +27,8 @@ from passes.sharding import (
     PARTIAL,
     REPLICATED,
     UNSHARDED,
+    Dispatched,
+    Owned,
     Placement,
     Rows,
     Scaled,
@@ -105,7 +109,16 @@ class Redistributor(Builder):
         """
         found, wanted = self.placement(where, sources[0]), next(iter(results.values()))
         attrs = {"ring_id": self.ring_id, **attrs}
-        if isinstance(found, Scaled):
+        if isinstance(wanted, Dispatched):
+            self.emit(
+                where, "dispatch", (wanted.route, self._gated(where, *sources)), results, **attrs
+            )
+        elif isinstance(found, Dispatched):
+            self.emit(where, "combine", (found.route, *sources), results, **attrs)
+        elif isinstance(found, Owned) and wanted is REPLICATED:
+            self.emit(where, "reshard", sources, results, axis=self.axis, partial=True)
+            self.add_up(where, *results)
+        elif isinstance(found, Scaled):
             operands = GLOBAL_ROWS, REPLICA_ROWS, *sources
             self.emit(where, "rescale", operands, results, powers=found.powers)
         elif isinstance(wanted, Scaled) or found is AVERAGE:
@@ -145,11 +158,25 @@ class Redistributor(Builder):
         source = name
         if not _is_one_step(found, wanted):
             source = self.placed_as(where, name, REPLICATED)
-        result = self.fresh(name, _SUFFIXES.get(wanted, "PART"))
+        suffix = "THERE" if isinstance(wanted, Dispatched) else _SUFFIXES.get(wanted, "PART")
+        result = self.fresh(name, "BACK" if isinstance(found, Dispatched) else suffix)
         self.redistribute(where, [source], {result: wanted})
         if not own:
             self._copies[name].append((self.ops[-1], wanted))
         return result
+
+    def _gated(self, where: Op, name: str) -> str:
+        """An expert adds up the gradients of several replicas at once, so each applies its gate."""
+        scaling = self.program.scaling
+        if not (scaling.factor and scaling.may_be_zero and name in self._gradients):
+            return name
+        gated = self.fresh(name, "GATED")
+        self.emit(where, "gated", (name, scaling.factor), {gated: REPLICATED})
+        return gated
+
+    @functools.cached_property
+    def _gradients(self) -> set[str]:
+        return gradients_in(self.program)
 
     def finish(self, **changes: Any) -> Program:
         return super().finish(shardings=self.shardings, **changes)
@@ -158,8 +185,9 @@ class Redistributor(Builder):
         for op, placement in self._copies[name]:
             same_place = (op.stage, op.rank) == (where.stage, where.rank)
             lasts = where.section in _LASTS_FOR.get(op.section, (op.section,))
-            if wanted is REPLICATED and _is_of_tokens(self.declared.get(name)):
-                lasts = where.section == op.section  # or else all tokens would be kept
+            own = self.declared.get(name)
+            if wanted is REPLICATED and (_is_of_tokens(own) or isinstance(own, Owned)):
+                lasts = where.section == op.section  # or else all tokens or experts would be kept
             if placement == wanted and same_place and lasts:
                 return op.outputs[0]
         return None
@@ -174,5 +202,5 @@ def _is_one_step(found: Placement, wanted: Placement) -> bool:
     if REPLICATED in (found, wanted):
         return True
     if not isinstance(found, Shard):
-        return False
+        return isinstance(found, Owned) and wanted is PARTIAL
     return wanted is PARTIAL or (isinstance(wanted, Shard) and wanted.dim != found.dim)

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 import transpiler
-from tests.support import families
+from tests.support import families, layers
 
 family, folder = sys.argv[1], Path(sys.argv[2])
 config_class, model_class = families.classes_of(family)
@@ -15,12 +15,13 @@ config = config_class.from_pretrained(str(folder / "before"))
 for name, value in families.ON_CPU.items():
     setattr(config, name, value)
 tokens = np.load(folder / "tokens.npy")
+axis = "expert_degree" if family in families.MIXTURES else "tensor_degree"
 batch = {"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]}
 
 
 def trainer_for(model):
     optimizer = paddle.optimizer.SGD(0.5, parameters=model.parameters())
-    options = {"pipeline_degree": 2, "tensor_degree": 2, "accumulate_steps": 2}
+    options = {"pipeline_degree": 2, axis: 2, "accumulate_steps": 2}
     return transpiler.parallelize(model, optimizer, batch, loss=families.first, **options)
 
 
@@ -28,7 +29,8 @@ with paddle.LazyGuard():
     model = model_class(config)
 trainer = trainer_for(model)
 assert transpiler.load_weights(trainer, folder / "before").unexpected == []
-trainer.step(batch)
+replica, _, replicas = transpiler.layout(trainer)
+trainer.step(layers.share_of(batch, replica, replicas))
 for _ in range(2):  # the second save replaces the first
     transpiler.save_weights(trainer, folder / "after", format="torch")
 

@@ -9,8 +9,10 @@ import click
 from passes.analysis.sharding.summary import summary_lines
 from passes.ir import Op, Program
 from passes.mesh import (
+    ACROSS_EXPERTS_RING,
     ACROSS_GROUPS_RING,
     CONTEXT_RING,
+    EXPERT_RING,
     GROUP_RING,
     PIPELINE_RING,
     REPLICAS_RING,
@@ -49,6 +51,8 @@ _RINGS = {
     CONTEXT_RING: "the context ranks of one pipeline rank",
     GROUP_RING: "replicas that share one copy of the state",
     ACROSS_GROUPS_RING: "replicas that have the same part of the state",
+    EXPERT_RING: "replicas that have all experts between them",
+    ACROSS_EXPERTS_RING: "replicas that have the same experts",
 }
 
 

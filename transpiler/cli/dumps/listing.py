@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from passes.analysis.sharding.experts import ops_at
 from passes.analysis.sharding.search import TensorPlan
 from passes.errors import TranspileError
 from passes.ir import Op, Program, Trait
@@ -13,6 +14,7 @@ from passes.mesh import Mesh, Ring
 from passes.ops.inserted import TRANSFERS
 from passes.schedules.tasks import Transfer
 from passes.sections import AFTER_TASKS, BEFORE_TASKS, TASKS, Section, SectionKey, name_stages
+from passes.sharding import Owned
 
 _BACKWARDS = (Section.RECV, Section.B, Section.BW, Section.SEND, Section.W)
 
@@ -125,15 +127,18 @@ def list_ranks(
     is_cut = program.schedule is not None
     startup = _by_pipeline_rank(program.startup, program, mesh)
     main = _by_pipeline_rank(program.ops, program, mesh)
-    first: dict[int, RankListing] = {}
+    first: dict[tuple[int, int], RankListing] = {}
+    owned = (each.expert for each in program.shardings.values() if isinstance(each.expert, Owned))
+    owners = next((each.parts for each in owned), 1)
     listed = []
     for rank in ranks:
         at = mesh.coordinates(rank)
-        key = at.pipeline if is_cut else 0
+        key = at.pipeline if is_cut else 0, at.expert % owners
         if twin := first.get(key):
             sections = twin.sections
         else:
-            own, step = tuple(startup[at.pipeline]), _sections(main[at.pipeline])
+            own = tuple(ops_at(startup[at.pipeline], program, at))
+            step = _sections(ops_at(main[at.pipeline], program, at))
             sections = (ListedSection(SectionKey(Section.STARTUP), own), *step)
         same_as = twin.rank if twin else None
         if is_cut:

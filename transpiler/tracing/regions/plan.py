@@ -34,6 +34,9 @@ class RegionPlan:
     repeated: dict[str | None, str] = field(default_factory=dict)
     volatile: dict[str, Variable] = field(default_factory=dict)  # by label. No trace may read them.
     symbolic: set[str | None] = field(default_factory=set)  # the lines whose `int()` stays traced
+    not_routing: set[str | None] = field(default_factory=set)  # the lines that ask of no experts
+    fuses_experts: bool = True
+    named: Collection[str] = ()  # the paths of the sublayers in `cuts` and `checkpoints`
     whole: Cause | None = None  # for which nothing is traced
     # By site, from real steps and other ranks. None says that the call cannot be a region.
     lessons: dict[str, Signature | None] = field(default_factory=dict)
@@ -44,6 +47,7 @@ class RegionPlan:
         self.is_needed |= other.is_needed
         self.functions += [each for each in other.functions if each not in self.functions]
         self.refused |= other.refused
+        self.not_routing |= other.not_routing
         self.volatile |= other.volatile
 
     def mend(self, error: Untraceable) -> bool:

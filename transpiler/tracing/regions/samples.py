@@ -24,7 +24,10 @@ _UNKNOWN_SIZE = 2
 
 
 def samples(
-    run: Recording, values: Sequence[pir.Value], known: Mapping[int, np.ndarray]
+    run: Recording,
+    values: Sequence[pir.Value],
+    known: Mapping[int, np.ndarray],
+    budget: float = _MOST_OPS,
 ) -> list[np.ndarray]:
     """`known` has the contents of some values, by identity."""
     ops, weighted = [*run.block.ops], set[int]()
@@ -34,7 +37,7 @@ def samples(
             weighted.update(map(pir.identity, op.results()))
     chosen: set[int] = set()
     given: dict[int, tuple[pir.Value, np.ndarray]] = {}
-    waiting, budget = deque(values), _MOST_OPS
+    waiting, places = deque(values), {op.id(): n for n, op in enumerate(ops)}
     while waiting:
         value = waiting.popleft()
         identity, op = pir.identity(value), value.get_defining_op()
@@ -51,7 +54,8 @@ def samples(
         elif note_on(op) or (
             is_noisy and pir.type_of(value).is_static and (reads_weight or budget <= 0)
         ):
-            given[identity] = value, noise(pir.type_of(value), len(given))
+            seed = places[op.id()] + value.index()  # the same, whatever else is asked for
+            given[identity] = value, noise(pir.type_of(value), seed)
         else:
             chosen.add(op.id())
             budget -= is_noisy
