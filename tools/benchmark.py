@@ -20,7 +20,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tools.benchmarks.jobs import ROOT, Contender, Results, environment, measure, measure_in_turns
-from tools.benchmarks.workload import DEEP_LLAMA, LLAMA, TENSOR_LLAMA, WORKLOADS, Workload
+from tools.benchmarks.workload import DEEP_LLAMA, LLAMA, MIXTURE, TENSOR_LLAMA, WORKLOADS, Workload
 
 STEPS = {"main": 1, "small": 9, "llama": 1}  # in a turn
 TURNS = 10  # for each round
@@ -35,7 +35,7 @@ TORCH_LLAMA_CUTS = {
 }
 DOORS = ("static", "eager")
 PARTS = (*STEPS, "transpile", "check", "memory", "layers", "weights", "tensor", "replicas")
-PARTS += ("regions", "fitting", "sharded")
+PARTS += ("regions", "fitting", "sharded", "experts", "experts-search")
 PLAIN = "plain Paddle, 1 process"
 # Each takes the whole batch and waits for nobody: what it costs to depend on two cores at once.
 ALONE, SIDE_BY_SIDE = "ours, 1F1B, world of one", "two of our 1F1B worlds of one at once"
@@ -175,6 +175,29 @@ def regions(rounds: int) -> None:
     beside_ours("Llama", ours, measure_in_turns(jobs, LLAMA, rounds * TURNS))
 
 
+def experts(rounds: int) -> None:
+    ours, options = "ours, 2 expert ranks", {"steps": 1}
+    jobs = {
+        ours: Contender("mixture.ours", 2, {**options, "expert_degree": 2}),
+        "ours, 2 replicas": Contender("mixture.ours", 2, options),
+        "ours, world of one": Contender("mixture.ours", 1, options),
+        "eager Paddle, 1 process": Contender("mixture.eager", 1, options),
+        "eager Paddle, DataParallel": Contender("mixture.eager", 2, options),
+    }
+    results = measure_in_turns(jobs, MIXTURE, rounds * TURNS)
+    beside_ours("Mixture", ours, results)
+    held = max(each["experts"] for each in results[ours])
+    share = held / results["ours, world of one"][0]["experts"]
+    print(f"A rank has {share:.3f} of the experts' weights and state")
+
+
+def experts_search() -> None:
+    search = "--world-size 64 --hardware h100 --search --global-batch 512 -- 48 128".split()
+    for kind, more in {"stacked": ["stacked"], "listed": []}.items():
+        figures = timed("plan", "large_mixture.py", *search, *more)
+        print(f"plan --search for 48 layers of 128 {kind} experts on 64 GPUs: {figures}")
+
+
 def beside_ours(model: str, ours: str, results: dict[str, Results]) -> None:
     times = {name: step_times(name, each) for name, each in results.items()}
     print(f"| {model} | Step, ms | Over ours | Peak above idle, MiB |\n|---|--:|--:|--:|")
@@ -283,14 +306,16 @@ def fitting() -> None:
 )
 def main(parts: tuple[str, ...], rounds: int) -> None:
     repeated = {"transpile": transpile, "layers": layers, "tensor": tensor, "replicas": replicas}
-    repeated |= {"regions": regions, "sharded": sharded}
+    repeated |= {"regions": regions, "sharded": sharded, "experts": experts}
+    once = {"check": check, "memory": memory, "fitting": fitting, "weights": weights}
+    once |= {"experts-search": experts_search}
     for part in parts or PARTS:
         if part in STEPS:
             speed(part, rounds)
         elif part in repeated:
             repeated[part](rounds)
         else:
-            {"check": check, "memory": memory, "fitting": fitting, "weights": weights}[part]()
+            once[part]()
         sys.stdout.flush()
 
 

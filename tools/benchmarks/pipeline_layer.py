@@ -13,7 +13,8 @@ from tools.benchmarks.paddle_gpt import layers_of
 from tools.benchmarks.workload import LEARNING_RATE, Workload, time_steps
 
 
-def train(workload: Workload, steps: int) -> dict[str, Any]:
+def prepare_for_gloo() -> None:
+    """What Paddle's own launcher would do for two ranks."""
     paddle.distributed.ParallelEnv._device_id = 0  # the CPU build leaves it unset
     os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     master = os.environ["PADDLE_MASTER"]
@@ -21,6 +22,10 @@ def train(workload: Workload, steps: int) -> dict[str, Any]:
     endpoints = [master, f"{host}:{int(port) + 1}"]  # Paddle wants them, but listens on the first
     os.environ["PADDLE_TRAINER_ENDPOINTS"] = ",".join(endpoints)
     os.environ["PADDLE_CURRENT_ENDPOINT"] = endpoints[int(os.environ["PADDLE_TRAINER_ID"])]
+
+
+def train(workload: Workload, steps: int) -> dict[str, Any]:
+    prepare_for_gloo()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"pp_degree": 2, "pp_configs": {"use_batch_p2p_comm": False}}
     strategy.pipeline_configs = {

@@ -41,6 +41,7 @@ class Workload:
 WORKLOADS = {"main": Workload(8, 256, 128, 8), "small": Workload(4, 64, 32, 16)}
 LLAMA = Workload(8, 256, 128, 8, vocabulary=8192, heads=8, key_heads=4)
 TENSOR_LLAMA = Workload(4, 512, 128, 4, vocabulary=8192, heads=8, key_heads=8)
+MIXTURE = Workload(4, 256, 128, 1, rows=32)  # each of its 16 experts is a Llama's MLP
 DEEP_LLAMA = Workload(16, 512, 128, 2, vocabulary=8192, heads=8, key_heads=8)
 
 
