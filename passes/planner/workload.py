@@ -62,9 +62,8 @@ class Workload:
         self.experts = ExpertCosts(graph, kernels, timings, self.rates)
         parameters = self.unshared.parameters.keys()
         self._of_experts = parameters & self.experts.weights.keys()
-        self._totals = [
-            *map(self.unshared.total, (parameters, parameters - self._of_experts, self._of_experts))
-        ]
+        groups = parameters, parameters - self._of_experts, self._of_experts
+        self._totals = [self.unshared.total(sorted(names)) for names in groups]
         self.recomputed, self.gathered = Recomputed(), frozenset[str]()
         made = {name for op in forward_ops(graph) for name in op.outputs}
         self._drop(made.difference(settings.checkpoints) if settings.recompute is True else ())
@@ -109,10 +108,8 @@ class Workload:
                 whole_seconds[segment] += self.whole.seconds[index]
                 whole_bytes[segment] += self.whole.bytes[index]
                 continue
-            seconds, is_forward = (
-                timings.seconds[index] + added.get(index, 0.0),
-                ops[index].role == FORWARD,
-            )
+            seconds = timings.seconds[index] + added.get(index, 0.0)
+            is_forward = ops[index].role == FORWARD
             is_repeated = index in self.repeated or ops[index].key in products
             forward[segment] += seconds if is_forward else 0.0
             backward[segment] += seconds if is_repeated or not is_forward else 0.0
@@ -253,9 +250,8 @@ class Workload:
         has_weights, has_gradients = (self.network.parts(stage) > 1 for stage in (3, 2))
         self.expert_gradients = [0.0] * self.count
         for name in sorted(dealt):
-            self.expert_gradients[min(uses[name])] += (
-                parameters[name].gradient / network.expert_degree
-            )
+            share = parameters[name].gradient / network.expert_degree
+            self.expert_gradients[min(uses[name])] += share
         for name, whole in self.sharded.items():
             size = has_weights * whole.read + has_gradients * whole.gradient
             for segment in uses[name]:

@@ -17,7 +17,7 @@ WORKER = Path(__file__).parent / "workers/expert_checks.py"
     [
         (2, "idle_experts_keep_still"),
         slow(2, " ".join(LOOPS)),
-        slow(2, " ".join(LOOKALIKES)),
+        slow(2, " ".join([*LOOKALIKES, "a_mixture_after_an_op_that_mixes_rows"])),
         slow(2, "statistics idle_experts_in_other_loops idle_experts_keep_their_masters"),
         slow(
             2, "a_replica_without_rows a_replica_without_labels replicas_evaluate_their_own_batches"

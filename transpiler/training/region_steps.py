@@ -110,13 +110,14 @@ class RegionStep:
             raise self._failure
 
     def before_update(self, values: Iterable[tuple[str, Tensor]]) -> None:
-        runner = self._runner
+        runner, values = self._runner, list(values)
         with all_gather(self._call, self._ranks) as found:
             found.arrays = {}
             found.own = {
                 "lessons": {site: each and asdict(each) for site, each in runner.lessons.items()},
                 "error": runner.error and f"{type(runner.error).__name__}: {runner.error}",
                 "reached": sorted(runner.reached),
+                "watched": sorted({name for name, _ in values}),
                 "busy": self._with_tokens(values),
                 "state": codec.encode(self._small_values(), found.arrays),
             }
@@ -135,6 +136,7 @@ class RegionStep:
             self._set(codec.decode(each["state"], dict(arrays)))
         if self._without_gradient:
             reached = {tuple(pair) for each in found.all for pair in each["reached"]}
+            assert self.watched == {name for each in found.all for name in each["watched"]}
             idle = set(self._signs).difference(*(each["busy"] for each in found.all))
             self._spare_unused(reached, idle)
 

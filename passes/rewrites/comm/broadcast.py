@@ -28,9 +28,8 @@ class Broadcast:
             if state.kind != "optimizer" and name in initialised:
                 across = self.replicas > 1 and not program.is_distributed(name)
                 parts = shards[name].parts if name in shards else 1
-                groups[
-                    program.holders[name], across, parts, program.sharding_of(name).expert
-                ].append(name)
+                expert = program.sharding_of(name).expert
+                groups[program.holders[name], across, parts, expert].append(name)
         startup, from_weights = _split_at_optimizer(program)
         table = RingTable(program.rings)
         for (holders, across, parts, expert), names in groups.items():

@@ -17,7 +17,7 @@ from tests.support.block_training import (
     start,
     step,
 )
-from tests.support.blocks import text
+from tests.support.blocks import WIDTH, text
 from tests.support.layers import adam, adamw, assert_same_weights, built, weights_of
 from tests.support.mixtures import LOOKALIKES, LOOPS, MixtureModel, Stacked
 from transpiler.runtime.pipeline import Pipeline
@@ -85,6 +85,18 @@ def a_cut_between_experts():
     trainer, _ = trains(partial(ONE, idle=[3]), adamw, cuts=["blocks.0.mixture.experts.2"])
     held = transpiler.layout(trainer).parameters
     assert [f"blocks.0.mixture.experts.{n}.0.weight" in held for n in (2, 1)][WORLD.rank] is False
+
+
+def a_mixture_after_an_op_that_mixes_rows():
+    def make():
+        model = ONE(idle=[3])
+        model.blocks[0].norms[1] = paddle.nn.BatchNorm1D(WIDTH, data_format="NLC")
+        return model
+
+    for degree in (1, 2):
+        trains(make, adamw, pipeline_degree=degree, tolerance=5e-3)
+    with pytest.raises(transpiler.TranspileError, match="after an op that mixes them"):
+        start(*built(make), **DEALT)
 
 
 def statistics():
