@@ -34,7 +34,7 @@ def pointers_after(
     if not given:
         return [_made(op, dims, inputs, shapes), *none[1:]] if op.outputs else []
     rule, is_whole = rule_of(op.type), op.outputs and "int" in shapes.types[op.outputs[0]].dtype
-    if is_whole and op.type in ("floor_divide", "remainder") and list(given) == [0]:
+    if is_whole and rule.arithmetic in ("//", "%") and list(given) == [0]:
         return [_divided(op, given[0], shapes)]
     if is_whole and rule.arithmetic and len(given) == 1:
         return [_calculated(op, rule.arithmetic, *given.popitem(), shapes)]
@@ -89,7 +89,8 @@ def _divided(op: Op, pointer: Pointer, shapes: Shapes) -> Pointer | None:
     entries = as_size(over(pointer.size, times(Size.of(symbol), pointer.outer or 1)))
     if entries.rows or entries.coefficient % count:
         raise MixesRows(Why.ROW_NUMBERS)
-    return Pointer(over(pointer.size, count), pointer.outer) if op.type == "floor_divide" else None
+    is_quotient = rule_of(op.type).arithmetic == "//"
+    return Pointer(over(pointer.size, count), pointer.outer) if is_quotient else None
 
 
 def _joined(

@@ -60,6 +60,8 @@ def _calculate(
 
 
 def _binary(operator: str, a: Extent, b: Extent, symbols: Symbols) -> Extent | None:
+    if operator == "%":
+        return a % b if isinstance(a, int) and isinstance(b, int) and b else None
     if operator != "//":
         sign = 1 if operator == "+" else -1
         return sizes.times(a, b) if operator == "*" else symbols.add(a, b, sign)

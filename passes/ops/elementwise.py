@@ -12,7 +12,7 @@ rule(
     isnan leaky_relu lgamma log log10 log1p log2 logit logsigmoid mish polygamma pow real reciprocal
     relu relu6 rint round rsqrt selu sigmoid sign silu sin sinh softplus softshrink softsign sqrt
     square stanh swish tan tanh tanh_shrink thresholded_relu trunc gammaln atan2 complex copysign
-    elementwise_pow fmax fmin heaviside lerp maximum minimum nextafter remainder equal not_equal
+    elementwise_pow fmax fmin heaviside lerp maximum minimum nextafter equal not_equal
     less_than less_equal greater_than greater_equal isclose logical_and logical_or logical_xor
     logical_not bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift
     bitwise_right_shift bce_loss huber_loss nonzero_or_one dropout erfinv
@@ -24,6 +24,7 @@ rule("add_n", linear=ALL)(Dims.elementwise)
 rule("multiply", linear=({0}, {1}), arithmetic="*")(Dims.elementwise)
 rule("divide", linear=({0},))(Dims.elementwise)
 rule("floor_divide", arithmetic="//")(Dims.elementwise)
+rule("remainder", arithmetic="%")(Dims.elementwise)
 rule("scale", linear=({0},), arithmetic="scale")(Dims.elementwise)
 rule("where", linear=({1, 2},))(Dims.elementwise)
 rule("masked_fill", linear=({0, 2},))(Dims.elementwise)

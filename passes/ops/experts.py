@@ -48,6 +48,6 @@ def _expert_matmul(op: Op, types: Types) -> Dims:
     return Dims((("m", "k"), ("m",), *weights), (("m", "n"),), frozenset("k"))
 
 
-@rule(VECTORS, picks=True, level_2="follows", gradient_needs_only_shapes=True)
+@rule(VECTORS, picks=True, level_2="follows")
 def _expert_vectors(op: Op, types: Types) -> Dims:
     return Dims((("m",), *_weights(op, "n")), (("m", "n"),))

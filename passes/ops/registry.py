@@ -23,7 +23,7 @@ class ValueTraits:
     keeps_order: bool = False  # and they stay in their order, perhaps repeated or cast
     permutes: bool = False  # or it only changes the order of the dimensions
     joins: bool = False  # it puts its operands side by side
-    arithmetic: str | None = None  # "+", "-", "*", "//", "scale" or "prod", for sums on sizes
+    arithmetic: str | None = None  # "+", "-", "*", "//", "%", "scale" or "prod", on sizes
     divides: bool = False  # its first operand by its second
     sums_operands: bool = False  # as autodiff does with the gradients of one value
     sums_elements: bool = False

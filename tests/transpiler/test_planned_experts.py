@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+import paddle
 import pytest
 
 import transpiler
@@ -21,6 +22,7 @@ ROWS, TOKENS, TOP = 4096, 5, 2
 
 @functools.cache
 def traced(count):
+    paddle.disable_static()
     make = functools.partial(MixtureModel, 1, loop=over_the_hit, experts=Stacked, count=count)
     trainer = transpiler.parallelize(*built(make, adam), text(0), micro_batch_size=ROWS)
     return Pipeline.find(trainer).compiled.plan
