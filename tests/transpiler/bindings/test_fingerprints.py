@@ -34,9 +34,9 @@ def test_control_flow_has_none():
     assert of(branches=True) is None
 
 
-def test_nor_has_an_op_whose_attributes_paddle_cannot_list():
+@pytest.mark.parametrize("marked", [0, 1])
+def test_nor_has_an_op_whose_attributes_paddle_cannot_list(marked):
     main = paddle.static.Program()
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(main, paddle.static.Program()):
-        _, places = paddle.topk(pir.declare("x", Type("float32", (4,))), 2)
-        places.persistable = True
+        paddle.topk(pir.declare("x", Type("float32", (4,))), 2)[marked].persistable = True
     assert fingerprint(main) is None
