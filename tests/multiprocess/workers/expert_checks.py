@@ -138,7 +138,7 @@ def gradient_norm():
 
 
 def checkpoints():
-    layouts = [DEALT, STAGES, {"expert_degree": WORLD.size, "sharding": True}, DEALT]
+    layouts = [DEALT, {"expert_degree": WORLD.size, "sharding": True}, STAGES, DEALT]
     for number, make in enumerate(BOTH):
         assert_resumes_under_each(make, layouts, FOLDER / f"saved{number}")
 
