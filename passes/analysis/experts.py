@@ -101,10 +101,8 @@ class ExpertSearch:
         self.ops = [op for op in graph.ops if id(op) in needed or _has_effect(op)]
         self.makers = {name: op for op in self.ops for name in op.outputs}
         self.readers: dict[str, list[int]] = defaultdict(list)
-        self.weights: dict[
-            str, frozenset[str]
-        ] = {}  # behind each value that follows from them alone
-        self.weights.update((name, frozenset([name])) for name in graph.state)
+        # Those behind each value that follows from them alone.
+        self.weights = {name: frozenset([name]) for name in graph.state}
         for index, op in enumerate(self.ops):
             for name in op.inputs:
                 self.readers[name].append(index)

@@ -39,9 +39,8 @@ class EvenStages:
         One more rung stands for offload.
         """
         seconds, size = price(self._work(settings, 0), settings, mesh)
-        for rung in range(
-            1, RUNGS + 1 + settings.can_offload if settings.recompute == "auto" else 0
-        ):
+        highest = RUNGS + settings.can_offload if settings.recompute == "auto" else 0
+        for rung in range(1, highest + 1):
             if (limit := settings.budget) is None or size <= limit:
                 break
             slower, smaller = price(self._work(settings, rung), settings, mesh)

@@ -208,10 +208,8 @@ class Workload:
             remade = Remade(self._kernels, self.located, self._needed, set(dropped) - results)
             saved = remade.saved | {name: self._needed[name] for name in self._tapes}
             self.repeated, self._remade = remade.ops, remade.live(self._sizes, self.count)
-        self._offloaded, by_block = (
-            self._results_of(self.recomputed),
-            defaultdict[int, float](float),
-        )
+        self._offloaded = self._results_of(self.recomputed)
+        by_block = defaultdict[int, float](float)
         on_host = {name: saved.pop(name) for name in self._offloaded if name in saved}
         for name in on_host:
             by_block[self._offloaded[name]] += self._sizes[name]

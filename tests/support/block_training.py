@@ -6,6 +6,10 @@ from tests.support.blocks import text
 from tests.support.layers import adam, assert_same_weights, built, weights_of
 
 
+def stage(number, **configs):
+    return {"sharding": True, "sharding_configs": {"stage": number, **configs}}
+
+
 def start(model, optimizer, **options):
     return transpiler.parallelize(model, optimizer, text(0), accumulate_steps=2, **options)
 

@@ -197,18 +197,28 @@ def tried(step):
     """
     if step.call.name.startswith(_WRONG):
         return None
+    for _ in range(2):  # the child may hang on a lock that one of our threads held at the fork
+        with contextlib.suppress(TimeoutError):
+            found = _found_by_a_child(step)
+            return found and replace(step, **found)
+    return None
+
+
+def _found_by_a_child(step):
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=lambda: theirs.send(_found_by_trying(step)))
     child.start()
     theirs.close()
     try:
-        found = ours.recv() if ours.poll(30) else None
+        if not ours.poll(30):
+            raise TimeoutError
+        return ours.recv()
     except EOFError:
-        found = None
-    child.kill()
-    child.join()
-    return found and replace(step, **found)
+        return None
+    finally:
+        child.kill()
+        child.join()
 
 
 def _found_by_trying(step):

@@ -170,10 +170,8 @@ class Importer:
         elif note:
             made_op, has_blocks = as_region_gradient(made_op, op, note), False
         elif op.num_regions() and forward in self._by_expert:
-            made_op, has_blocks = (
-                expert_ops.as_gradient(made_op, op, self._by_expert[forward]),
-                False,
-            )
+            made_op = expert_ops.as_gradient(made_op, op, self._by_expert[forward])
+            has_blocks = False
         elif expert_ops.is_by_expert(op):
             made_op, has_blocks = expert_ops.as_forward(made_op, op), False
             self._by_expert[key] = made_op

@@ -86,11 +86,8 @@ def ops_at_the_experts(graph: Program, plan: ExpertPlan | None = None) -> dict[i
 
     Those are the experts' own ops, those between them, and those that need no other rows.
     """
-    ops, types, plan = (
-        forward_ops(graph),
-        graph.types,
-        plan or ExpertPlan(1, dealt_weights(graph, 1)),
-    )
+    ops, types = forward_ops(graph), graph.types
+    plan = plan or ExpertPlan(1, dealt_weights(graph, 1))
     if not plan.weights:
         return {}
     makers = {name: op.key for op in ops for name in op.outputs}

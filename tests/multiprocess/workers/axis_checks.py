@@ -16,6 +16,7 @@ from tests.support import layers
 from tests.support.block_training import (
     assert_merges_gradients,
     assert_resumes_under_each,
+    stage,
     start,
     step,
 )
@@ -28,10 +29,6 @@ WORLD.barrier()
 paddle.set_device("cpu")  # for the eager reference; the ranks keep their devices
 DEEP = partial(Model, blocks=2, project=sliced, attend=fused, keys=2, gated=True)
 CONTEXT = {"context_degree": 2}
-
-
-def stage(number, **configs):
-    return {"sharding": True, "sharding_configs": {"stage": number, **configs}}
 
 
 def trains(make=DEEP, optimizer=layers.sgd, batch=text, **options):

@@ -14,6 +14,7 @@ from tests.support import layers, mixtures, own_steps
 from tests.support.block_training import (
     assert_merges_gradients,
     assert_resumes_under_each,
+    stage,
     start,
     step,
 )
@@ -170,10 +171,6 @@ def degrees_that_do_not_fit():
 
 def an_optimizer_with_its_own_step():
     trains(optimizer=own_steps.OPTIMIZERS["lion"], **DEALT)
-
-
-def stage(number):
-    return {"sharding": True, "sharding_configs": {"stage": number}}
 
 
 def sixteen_bits(is_pure):

@@ -1,5 +1,7 @@
 """What a gradient op needs only the shape of is not kept for it."""
 
+from dataclasses import replace
+
 import paddle
 from paddle import nn
 
@@ -27,6 +29,6 @@ def kept(run):
 
 def test_only_a_factor_whose_partner_learns_is_kept():
     case = Case("unread", model, m.vectors, 1)
-    result = train(Case("unread", model, m.vectors, 1, after=kept), 0)
+    result = train(replace(case, after=kept), 0)
     assert result["kept"] & {"sin", "cos", "asinh", "atan", "erf"} == {"atan", "erf"}
     assert_matches(case, [result])
