@@ -35,7 +35,7 @@ TORCH_LLAMA_CUTS = {
 }
 DOORS = ("static", "eager")
 PARTS = (*STEPS, "transpile", "check", "memory", "layers", "weights", "tensor", "replicas")
-PARTS += ("regions", "fitting", "sharded", "experts", "experts-search")
+PARTS += ("regions", "fitting", "sharded", "experts", "experts-search", "models", "start")
 PLAIN = "plain Paddle, 1 process"
 # Each takes the whole batch and waits for nobody: what it costs to depend on two cores at once.
 ALONE, SIDE_BY_SIDE = "ours, 1F1B, world of one", "two of our 1F1B worlds of one at once"
@@ -92,6 +92,7 @@ def speed(size: str, rounds: int) -> None:
         print(f"Speed-up over {name}: {quartiles(speedups[name], 2)}")
     ceiling = 2 * times[ALONE] / times[SIDE_BY_SIDE]
     print(f"Speed-up of two worlds that never meet: {quartiles(ceiling, 2)}")
+    print(f"Our speed-up as a share of that: {quartiles(speedups[alone] / ceiling, 2)}")
 
 
 def transpile(rounds: int) -> None:
@@ -128,10 +129,18 @@ def check() -> None:
     for size, ranks in (("7B", "8"), ("70B", "512")):
         figures = timed("check", "large_llama.py", "--world-size", ranks, "--", size)
         print(f"check of a {size} Llama for {ranks} ranks: {figures}")
-    figures = timed("check", "large_llama.py", "--world-size", "8", "--", "7B", "regions")
+    figures = timed("check", "large_llama.py", "--world-size", "8", "--", "7B", "--regions")
     print(f"check of that 7B Llama with an eager region in each block: {figures}")
     search = "--world-size 64 --hardware h100 --search --global-batch 512 -- 7B".split()
     print(f"plan --search for a 7B Llama on 64 GPUs: {timed('plan', 'large_llama.py', *search)}")
+
+
+def start() -> None:
+    for layers in ("8", "80"):
+        figures = timed("check", "large_llama.py", "--world-size", "8", "--", "7B", "--layers", layers)
+        print(f"check of a Llama of {layers} layers: {figures}")
+    search = "--world-size 256 --hardware h100 --search --global-batch 1024 -- 70B".split()
+    print(f"plan --search for a 70B Llama on 256 GPUs: {timed('plan', 'large_llama.py', *search)}")
 
 
 def tensor(rounds: int) -> None:
@@ -146,16 +155,32 @@ def tensor(rounds: int) -> None:
 
 
 def replicas(rounds: int) -> None:
-    ours, options = "ours, 2 replicas", {"steps": 1, "rows": 32}
+    ours, options = "ours, 2 replicas", {"steps": 1, "name": "ResNet-18", "rows": 32}
     jobs = {
-        ours: Contender("resnet.ours", 2, options),
-        "ours, world of one": Contender("resnet.ours", 1, options),
-        "eager Paddle, 1 process": Contender("resnet.eager", 1, options),
+        ours: Contender("stock_models.ours", 2, options),
+        "ours, world of one": Contender("stock_models.ours", 1, options),
+        "eager Paddle, 1 process": Contender("stock_models.eager", 1, options),
         "two unrelated eager processes, on half the rows each": Contender(
-            "resnet.eager", 1, {**options, "rows": 16}, copies=2
+            "stock_models.eager", 1, {**options, "rows": 16}, copies=2
         ),
     }
     beside_ours("ResNet-18", ours, measure_in_turns(jobs, WORKLOADS["main"], rounds * TURNS))
+
+
+def models(rounds: int) -> None:
+    ours, eager = "ours, world of one", "eager Paddle"
+    for name, rows in {"ResNet-18": 16, "ViT": 8, "BERT": 16}.items():
+        options = {"steps": 1, "name": name, "rows": rows}
+        jobs = {
+            ours: Contender("stock_models.ours", 1, options),
+            eager: Contender("stock_models.eager", 1, options),
+        }
+        results = measure_in_turns(jobs, WORKLOADS["main"], rounds * TURNS)
+        own, theirs = (step_times(each, results[each]) for each in jobs)
+        print(
+            f"{name} on {rows} rows: {quartiles(own * 1e3, 0)} ms, which is "
+            f"{quartiles(own / theirs, 2)} of eager Paddle's time"
+        )
 
 
 def regions(rounds: int) -> None:
@@ -306,9 +331,9 @@ def fitting() -> None:
 )
 def main(parts: tuple[str, ...], rounds: int) -> None:
     repeated = {"transpile": transpile, "layers": layers, "tensor": tensor, "replicas": replicas}
-    repeated |= {"regions": regions, "sharded": sharded, "experts": experts}
+    repeated |= {"regions": regions, "sharded": sharded, "experts": experts, "models": models}
     once = {"check": check, "memory": memory, "fitting": fitting, "weights": weights}
-    once |= {"experts-search": experts_search}
+    once |= {"experts-search": experts_search, "start": start}
     for part in parts or PARTS:
         if part in STEPS:
             speed(part, rounds)

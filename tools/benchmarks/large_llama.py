@@ -1,9 +1,6 @@
-"""A script for `transpiler check`: Llama 2, 7B or 70B, which never gets its weights.
+"""A script for `transpiler check`: Llama 2, 7B or 70B, which never gets its weights."""
 
-A second argument gives each block an eager region.
-"""
-
-import sys
+import argparse
 from typing import Any
 
 import numpy as np
@@ -13,7 +10,13 @@ import transpiler
 from examples.llama import MLP, Config, Llama
 
 SIZES = {"7B": (Config(), 1), "70B": (Config(32000, 8192, 28672, 80, 64, 8), 8)}
-config, tensor_degree = SIZES[sys.argv[1]]
+parser = argparse.ArgumentParser()
+parser.add_argument("size", choices=SIZES)
+parser.add_argument("--layers", type=int)
+parser.add_argument("--regions", action="store_true", help="an eager region in each block")
+given = parser.parse_args()
+config, tensor_degree = SIZES[given.size]
+config.num_hidden_layers = given.layers or config.num_hidden_layers
 
 
 def checked(layer: Any, x: Any, forward: Any = MLP.forward) -> Any:
@@ -22,7 +25,7 @@ def checked(layer: Any, x: Any, forward: Any = MLP.forward) -> Any:
     return forward(layer, x)
 
 
-if sys.argv[2:]:
+if given.regions:
     setattr(MLP, "forward", checked)  # noqa: B010
 with paddle.LazyGuard():
     model = Llama(config)
