@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from passes import progress
 from passes.analysis.batch import BatchAnalysis
 from passes.analysis.batch_facts import Kind
 from passes.analysis.dataflow import forward_ops, needed_for, random_streams
@@ -12,6 +13,7 @@ from passes.analysis.phases import Phases
 from passes.analysis.sharding.own_rows import RowPlan, plan_rows
 from passes.analysis.steady_shapes import Edge, steady_edges, steady_sizes
 from passes.errors import TranspileError
+from passes.garbage import without_cycle_collection
 from passes.ir import Op, Pass, Program
 from passes.mesh import Mesh
 from passes.ops.eager import regions_in
@@ -132,6 +134,8 @@ def compile_job(
     return compile_training(make_plan(graph, settings, mesh, observe), observe=observe)
 
 
+@without_cycle_collection()
+@progress.doing("compiling")
 def compile_training(
     plan: Plan,
     batch_inputs: Collection[str] | None = None,
@@ -244,6 +248,8 @@ def _strategy_passes(settings: Settings, mesh: Mesh, analysis: BatchAnalysis) ->
         yield AverageParameters(mesh.data, period, begin, settings.bucket_bytes)
 
 
+@without_cycle_collection()
+@progress.doing("compiling")
 def compile_evaluation(
     plan: Plan,
     wanted: Collection[str],
@@ -322,6 +328,7 @@ def pass_name(rewrite: Pass) -> str:
 
 def _apply(rewrites: Iterable[Pass], program: Program, observe: Observer | None) -> Program:
     for rewrite in rewrites:
+        progress.at(pass_name(rewrite))
         program = rewrite(program)
         if not isinstance(program, Program):
             raise TranspileError(

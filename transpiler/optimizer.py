@@ -7,10 +7,12 @@ from typing import Any
 
 import paddle
 
+from passes import progress
 from passes.analysis.sharding.summary import too_little
 from passes.compile import Compiled, compile_job
 from passes.doubts import doubts
 from passes.errors import TranspileError, TranspileWarning
+from passes.garbage import without_cycle_collection
 from passes.layout import resolve_mesh
 from passes.settings import Settings
 from transpiler.bindings import pir
@@ -20,7 +22,7 @@ from transpiler.compat.idioms import MissingAttribute
 from transpiler.compat.lost_marks import check_marks_were_seen
 from transpiler.devices import accelerator
 from transpiler.frontend import amp, optimizers
-from transpiler.frontend.program import ImportedProgram, import_program, without_cycle_collection
+from transpiler.frontend.program import ImportedProgram, import_program
 from transpiler.runtime import unpipelined
 from transpiler.runtime.pipeline import Pipeline
 from transpiler.runtime.startup import Startup
@@ -72,7 +74,7 @@ class PipelineOptimizer:
         if self._settings.pipeline:
             check_marks_were_seen(main, job.membership.size)
         settings = on_this_device(self._settings)
-        with without_cycle_collection():
+        with without_cycle_collection(), progress.doing("minimize"):
             imported = import_program(
                 self._optimizers, loss, startup, settings, parameter_list or parameters, no_grad_set
             )

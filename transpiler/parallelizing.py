@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.distributed.fleet import DistributedStrategy
 
+from passes import progress
 from passes.errors import TranspileError
+from passes.garbage import without_cycle_collection
 from passes.settings import Settings
 from transpiler.bindings.precision import without_auto_cast
 from transpiler.cluster import session
@@ -32,7 +34,7 @@ class LayerJob(NamedTuple):
     def trainer(self) -> Trainer:
         settings = on_this_device(self.settings)
         programs = LayerPrograms(self.model, self.optimizers, self.loss, settings, self.cuts or ())
-        with without_auto_cast():
+        with without_auto_cast(), without_cycle_collection(), progress.doing("parallelize"):
             return Trainer(programs, self.example, self.cuts)
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-import networkx as nx
-
 from passes.ir import BACKWARD, FORWARD, Op, Program
 from passes.ops.registry import forward_rule_of
 
@@ -28,13 +26,15 @@ def needed_for(ops: Sequence[Op], names: Iterable[str], given: Collection[str] =
 
 def downstream(ops: Sequence[Op], names: Iterable[str]) -> list[Op]:
     """The ops, in order, that depend on any of `names`."""
-    sources, graph = set(names), nx.DiGraph()
-    writer = dict.fromkeys(sources, -1)
-    graph.add_node(-1)
-    for index, op in enumerate(ops):
-        graph.add_edges_from([(writer[name], index) for name in op.inputs if name in writer])
-        writer.update((name, index) for name in op.outputs if name not in sources)
-    return [ops[index] for index in sorted(nx.descendants(graph, -1))]
+    sources, found = frozenset(names), []
+    reached = set(sources)
+    for op in ops:
+        if reached.isdisjoint(op.inputs):
+            reached -= reached.intersection(op.outputs) - sources
+        else:
+            reached.update(op.outputs)
+            found.append(op)
+    return found
 
 
 def fed_ops(program: Program) -> list[Op]:

@@ -73,6 +73,7 @@ class Dims:
         return _bind(self, _ranks(op.inputs, types), _ranks(op.outputs, types), slots)
 
 
+@functools.cache
 def labels_for(rank: int) -> Labels:
     """The labels that `...` stands for."""
     return tuple(f".{n}" for n in reversed(range(rank)))

@@ -25,6 +25,7 @@ from passes.planner.segments import Cuts, Segments, linearise
 from passes.planner.sublayers import at_sublayers
 from passes.planner.tensor_ranks import on_parts, split_alone
 from passes.planner.timings import Timings, estimate_timings
+from passes.planner.whole_batch import WholeBatch
 from passes.planner.workload import Workload
 from passes.rewrites.placement.place_stages import PlaceStages
 from passes.schedules import fixed, modes
@@ -59,6 +60,9 @@ class Findings:
     """What the planners of one graph can share, if their settings differ only in the layout."""
 
     def __init__(self, graph: Program, settings: Settings) -> None:
+        self.as_marked = functools.cache(lambda stages: PlaceStages(stages)(graph))
+        self.segments = functools.cache(lambda: linearise(graph, settings.loss_weight))
+        self.whole_batch = WholeBatch(graph)
         self.splits = functools.cache(functools.partial(find_splits, graph))  # by the degree
         self.tokens = functools.cache(lambda x: find_token_splits(graph, x, self.splits(x.tensor)))
         self.split_alone = functools.cache(
@@ -81,11 +85,12 @@ class Planner:
         self.layout = layout = resolve_layout(graph.marks, settings, mesh)
         self.chunks = layout.stages // layout.degree
         modes.check_size(layout.degree, self.chunks, settings.accumulate_steps)
+        found = found or Findings(graph, settings)
         # With marks, this also refuses a value that flows to an earlier stage.
         if graph.marks or not layout.planned:
-            self._as_marked = PlaceStages(layout.stages)(graph)
+            self._as_marked = found.as_marked(layout.stages)
         if layout.planned:
-            self.segments = linearise(graph, settings.loss_weight)
+            self.segments = found.segments()
             if regions_in(graph):  # which no cut can part, so that some stages may stay idle
                 self.segments = self.segments.padded(layout.stages)
             self.segments.refuse_too_few(layout.stages)
@@ -93,7 +98,6 @@ class Planner:
                 self.segments = named
         else:
             self.segments = Segments.of_stages(self._as_marked, layout.stages)
-        found = found or Findings(graph, settings)
         stage_ranks = Mesh(context=mesh.context, tensor=mesh.tensor)
         self.tensors, self.tokens = found.splits(mesh.tensor), found.tokens(stage_ranks)
         self.experts = plan_experts(graph, settings.expert_degree if mesh.size > 1 else 1)
@@ -111,7 +115,9 @@ class Planner:
             split = found.split_alone(stage_ranks)
             whole = found.timings(self.rows), priced
             kernels, priced = on_parts(graph, split, kernels, *whole, settings.rates, mesh)
-        self.work = Workload(graph, self.segments, kernels, priced, settings, mesh)
+        self.work = Workload(
+            graph, self.segments, kernels, priced, settings, mesh, found.whole_batch
+        )
 
     def choose(self) -> Choice:
         """The fastest that fits the memory limit, or else the one that comes closest.

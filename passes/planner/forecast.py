@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 from passes.analysis.dataflow import forward_ops
 from passes.analysis.flops import model_flops, utilization
-from passes.analysis.likely_shapes import likely_shapes
 from passes.analysis.shapes import likely_batch_inputs
-from passes.ir import Op, Trait
+from passes.ir import Op, Program, Trait
 from passes.planner.choose import Choice, Planner
 from passes.planner.sublayers import by_stage, names_of
 from passes.schedules.simulator import simulate
 from passes.schedules.tasks import Schedule
-from passes.schedules.timeline import Span
+from passes.schedules.timeline import Span, Timeline
 from passes.schedules.transfers import place_transfers
 from passes.sections import Section
 
@@ -45,24 +44,30 @@ class Forecast:
     utilization: float
 
 
+def timeline_of(choice: Choice) -> Timeline:
+    """Unlike the search for cuts, it puts each transfer where training will."""
+    schedule, costs = choice.schedule, choice.estimate.costs
+    return simulate(schedule, costs, place_transfers(schedule, sorted(costs.transfer), costs))
+
+
 def forecast(planner: Planner, choice: Choice) -> Forecast:
-    """Unlike the search, it puts each transfer where training will."""
-    schedule, priced, costs = choice.schedule, choice.estimate, choice.estimate.costs
-    timeline = simulate(schedule, costs, place_transfers(schedule, sorted(costs.transfer), costs))
+    schedule, priced, timeline = choice.schedule, choice.estimate, timeline_of(choice)
     step_seconds = priced.step_seconds(timeline)
     busy = sum(timeline.busy) + sum(priced.update) + sum(priced.whole)
     idle_share = max(0.0, 1 - busy / step_seconds / len(schedule.ranks)) if step_seconds else 0.0
     spans = _with_whole([*timeline.spans(), *priced.ending(timeline)], choice)
     peak_bytes = [round(peak) for peak in timeline.peak_memory]
-    stages, cuts = _stages(planner, choice), names_of(planner.graph, planner.segments, choice.cuts)
-    rest = cuts, by_stage(planner.placed(choice.cuts)), *_speed(planner, step_seconds)
+    placed = planner.placed(choice.cuts)
+    cuts = names_of(planner.graph, planner.segments, choice.cuts)
+    stages = _stages(planner, choice, placed)
+    rest = cuts, by_stage(placed), *_speed(planner, step_seconds)
     return Forecast(schedule, stages, spans, step_seconds, idle_share, peak_bytes, *rest)
 
 
 def _speed(planner: Planner, seconds: float) -> tuple[float, float | None, float]:
     graph, settings, mesh = planner.graph, planner.settings, planner.layout.mesh
     size, seconds = settings.rows, seconds or math.inf
-    shapes, count = likely_shapes(graph, size), settings.accumulate_steps * mesh.data
+    shapes, count = planner.kernels.shapes, settings.accumulate_steps * mesh.data
     with_rows = likely_batch_inputs(graph)
     inputs = [name for name in graph.feeds if name in with_rows]
     rows = count * (shapes[inputs[0]][graph.batch_axis(inputs[0]) or 0] if inputs else 1)
@@ -94,8 +99,8 @@ def _with_whole(spans: list[Span], choice: Choice) -> list[Span]:
     return moved
 
 
-def _stages(planner: Planner, choice: Choice) -> list[Stage]:
-    placed, costs = planner.placed(choice.cuts), choice.estimate.costs
+def _stages(planner: Planner, choice: Choice, placed: Program) -> list[Stage]:
+    costs = choice.estimate.costs
     ops_of: list[list[Op]] = [[] for _ in range(costs.stages)]
     for op in forward_ops(placed):
         ops_of[op.stage or 0].append(op)

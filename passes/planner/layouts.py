@@ -10,17 +10,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 
+from passes import progress
 from passes.analysis.shapes import likely_batch_inputs
 from passes.analysis.sharding.experts import expert_degrees
 from passes.analysis.sharding.summary import too_little
 from passes.errors import TranspileError
+from passes.garbage import without_cycle_collection
 from passes.ir import Program
 from passes.layout import resolve_layout
 from passes.mesh import AXES, Mesh
 from passes.planner.advice import format_bytes
 from passes.planner.choose import Choice, Findings, Planner
 from passes.planner.even import EvenStages
-from passes.planner.forecast import Forecast, forecast
+from passes.planner.forecast import Forecast, forecast, timeline_of
 from passes.planner.plan import Plan, plan_of
 from passes.settings import HybridConfigs, Settings, ShardingConfigs
 
@@ -82,22 +84,25 @@ class LayoutSearch:
         self._refusal: TranspileError | None = None
         self._unfit: list[tuple[float, Candidate]] = []
 
+    @without_cycle_collection()
+    @progress.doing("searching")
     def best(self, check: Callable[[Plan], object]) -> list[Ranked]:
         """The fastest few that fit, and that `check` does not refuse."""
         limit = self.settings.memory_limit or math.inf
-        hoped = [self._even.hoped(*self._job(each)) for each in self.candidates]
+        layouts = progress.counted(self.candidates, "estimating layout")
+        hoped = [self._even.hoped(*self._job(each)) for each in layouts]
         queue = [(seconds, 0, n) for n, (seconds, size) in enumerate(hoped) if size <= limit]
         heapq.heapify(queue)
-        plans: dict[int, tuple[Planner, Choice, Forecast]] = {}
+        plans: dict[int, tuple[Planner, Choice]] = {}
         found: list[Ranked] = []
         while queue and len(found) < SHOWN:
             _, level, number = heapq.heappop(queue)
             candidate = self.candidates[number]
+            progress.at(f"{self.planned} planned, {len(found)} of the best {SHOWN} verified")
             try:
                 if level == 2:
-                    planner, choice, expected = plans.pop(number)
-                    check(plan_of(planner, choice))
-                    found.append(_ranked(candidate, planner, expected))
+                    check(plan_of(*(best := plans.pop(number))))
+                    found.append(_ranked(candidate, *best))
                 elif self.planned >= _MOST_PLANS:
                     continue
                 elif level == 0:
@@ -106,7 +111,8 @@ class LayoutSearch:
                         heapq.heappush(queue, (seconds, 1, number))
                 elif plan := self._plan(candidate):
                     plans[number] = plan
-                    heapq.heappush(queue, (plan[2].step_seconds, 2, number))
+                    seconds = plan[1].estimate.step_seconds(timeline_of(plan[1]))
+                    heapq.heappush(queue, (seconds, 2, number))
             except TranspileError as error:
                 self._refusal = self._refusal or error
                 if level == 2 and not found and not plans:
@@ -115,14 +121,14 @@ class LayoutSearch:
             [size for _, size in hoped], check
         )
 
-    def _plan(self, candidate: Candidate) -> tuple[Planner, Choice, Forecast] | None:
+    def _plan(self, candidate: Candidate) -> tuple[Planner, Choice] | None:
         planner = Planner(self.graph, *self._job(candidate), found=self._found)
         choice = planner.choose()
         self.planned += 1
         if not planner.fits(choice):
             self._unfit.append((choice.peak_bytes, candidate))
             return None
-        return planner, choice, forecast(planner, choice)
+        return planner, choice
 
     def _leanest(self, sizes: list[float], check: Callable[[Plan], object]) -> list[Ranked]:
         """When no fast layout fits: the first of the smallest that does, or how far they miss."""
@@ -135,8 +141,8 @@ class LayoutSearch:
                 self._refusal = self._refusal or error
                 continue
             if plan:
-                check(plan_of(*plan[:2]))
-                return [_ranked(candidate, plan[0], plan[2])]
+                check(plan_of(*plan))
+                return [_ranked(candidate, *plan)]
             if (tried := tried + 1) == SHOWN:
                 break
         if not self._unfit:
@@ -218,10 +224,10 @@ class LayoutSearch:
         return sizes[:: math.ceil(len(sizes) / _MOST_SIZES) or 1]
 
 
-def _ranked(candidate: Candidate, planner: Planner, expected: Forecast) -> Ranked:
+def _ranked(candidate: Candidate, planner: Planner, choice: Choice) -> Ranked:
     if not (planner.work.recomputes or planner.settings.checkpoints):
         candidate = replace(candidate, recompute=False)
-    return Ranked(candidate, planner.layout.mesh, expected)
+    return Ranked(candidate, planner.layout.mesh, forecast(planner, choice))
 
 
 def as_keywords(options: dict[str, object]) -> str:

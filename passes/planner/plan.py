@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
+from passes import progress
 from passes.analysis.phases import Phases, likely_inputs
 from passes.analysis.recomputed import Ladder, Recomputed
 from passes.analysis.sharding.experts import ExpertPlan
@@ -83,6 +84,7 @@ class Plan:
         return Plan(placed, self.layout, self.schedule, self.costs, settings, *chosen)
 
 
+@progress.doing("planning")
 def make_plan(
     graph: Program, settings: Settings, mesh: Mesh, observe: Observer | None = None
 ) -> Plan:

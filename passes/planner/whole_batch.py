@@ -24,17 +24,29 @@ class WholeCosts:
     bytes: Mapping[int, float] = field(default_factory=dict)
 
 
-def whole_costs(
-    graph: Program, settings: Settings, replicas: Sequence[int], timings: Timings
-) -> WholeCosts:
-    """`replicas` are the ranks of one stage. `timings` are those of one micro-batch."""
-    if settings.whole_batch is False or not graph.gradients:
+class WholeBatch:
+    """For one graph, under settings that differ only in the layout."""
+
+    def __init__(self, graph: Program) -> None:
+        self._graph = graph
+        self._pipelined: set[tuple[bool, ...]] = set()  # the ways to split that leave no such op
+
+    def costs(self, settings: Settings, replicas: Sequence[int], timings: Timings) -> WholeCosts:
+        """`replicas` are the ranks of one stage. `timings` are those of one micro-batch."""
+        graph, sharing = self._graph, replicas[:1] if settings.localsgd else replicas
+        counts = len(sharing), len(replicas)
+        way = tuple(count > 1 for count in (settings.accumulate_steps, *counts))
+        if settings.whole_batch is False or not graph.gradients or way in self._pipelined:
+            return WholeCosts()
+        phases = Phases(graph, likely_inputs(graph, settings, counts), settings, counts)
+        if phases.tail.moved:
+            return _costs(phases, sharing, timings)
+        self._pipelined.add(way)
         return WholeCosts()
-    sharing = replicas[:1] if settings.localsgd else replicas
-    counts = len(sharing), len(replicas)
-    phases = Phases(graph, likely_inputs(graph, settings, counts), settings, counts)
-    if not phases.tail.moved:
-        return WholeCosts()
+
+
+def _costs(phases: Phases, sharing: Sequence[int], timings: Timings) -> WholeCosts:
+    graph, settings = phases.program, phases.settings
     rows, plan = settings.rows, plan_rows(phases)
     own_rows = rows * settings.accumulate_steps
     _, of_few = _estimated(graph, settings, rows)

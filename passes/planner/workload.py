@@ -21,7 +21,7 @@ from passes.planner.prefix_sums import PrefixSums
 from passes.planner.remade import Remade
 from passes.planner.segments import Segments
 from passes.planner.timings import Timings, joins_gradients, weight_gradients
-from passes.planner.whole_batch import whole_costs
+from passes.planner.whole_batch import WholeBatch
 from passes.rewrites.graph.fuse_attention import runs_of_heads
 from passes.rewrites.graph.heads import chunk_of
 from passes.settings import Settings
@@ -42,13 +42,14 @@ class Workload:
         timings: Timings,
         settings: Settings,
         mesh: Mesh,
+        whole_batch: WholeBatch,
     ) -> None:
         self.segments, self.rates, self.settings = segments, settings.rates, settings
         self.count, self.network = segments.count, Network(settings, mesh)
         self._kernels, self._timings = kernels, timings
         late = weight_gradients(kernels.graph)
         self.located = _locate(kernels.graph, segments, late)
-        self.whole = whole_costs(graph, settings, self.network.replicas[-1], timings)
+        self.whole = whole_batch.costs(settings, self.network.replicas[-1], timings)
         once = [name for index in self.whole.seconds for name in graph.ops[index].outputs]
         self._tapes = {
             _tape_of(op): tape_elements(op, kernels.shapes) * Type("float32").item_bytes

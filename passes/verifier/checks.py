@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 
+from passes import progress
 from passes.analysis.dataflow import random_streams
 from passes.errors import VerificationError
 from passes.ir import Program
@@ -56,6 +57,7 @@ def verify(
         if plan.settings.passes
         else "The program cannot be pipelined as it is, or this is a fault of the transpiler."
     )
+    progress.at("verifying")
     try:
         return _verify(program, plan, inputs, fetched)
     except VerificationError as error:

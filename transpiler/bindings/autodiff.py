@@ -11,7 +11,7 @@ import paddle
 from paddle.base import core
 
 from passes.errors import TranspileError
-from transpiler.bindings import pir, precision
+from transpiler.bindings import long_programs, pir, precision
 from transpiler.bindings.patching import Patch, Plain, applied
 
 
@@ -117,6 +117,7 @@ def _widen_for_updates(seen: AutodiffTrace) -> None:
 PATCHES = (
     Patch("paddle.base.core", "call_vjp", _watch_vjp, "Ties gradient ops to their forward ops."),
     Patch("paddle.autograd.ir_backward", "grad", _watch_grad, "Finds each parameter's gradient."),
+    *long_programs.PATCHES,
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from passes import progress
 from passes.errors import CheckpointError
 from transpiler import files
 from transpiler.bindings.arrays import typed
@@ -18,6 +19,7 @@ from transpiler.checkpoint.signs import sign_of_checkpoint
 _NAME_TABLE = "StructuredToParameterName@@"  # which paddle.save adds
 
 
+@progress.doing("exporting")
 def export_weights(directory: Path, file: Path, replica: int = 0) -> tuple[int, int]:
     """Returns the checkpoint's step, and the number of tensors written."""
     if file.suffix not in (".pdparams", ".safetensors"):
@@ -43,7 +45,7 @@ def _export(directory: Path, manifest: Manifest, file: Path, replica: int) -> in
         reader = Reader(directory, manifest)
         reader.check(manifest.files)
         names = [name for name, entry in manifest.tensors.items() if entry.kind != "optimizer"]
-        weights = {name: reader.tensor(name, replica) for name in names}
+        weights = {name: reader.tensor(name, replica) for name in progress.counted(names, "tensor")}
         if file.is_file() and file.stat().st_size:
             _refuse_losses(file, weights, manifest)
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from passes import progress
 from passes.errors import CheckpointError
 from passes.ir import Type
 from transpiler.bindings.arrays import array_dtype, typed
@@ -90,6 +91,7 @@ def _load_weights(
 
         def read(key: str, into: np.ndarray | None = None) -> np.ndarray:
             """This rank's part."""
+            progress.at(key)
             type = pipeline.here.types[names[key]]
             region = state[names[key]].parts_on(pipeline.here.rank)[0].region
             array = np.empty(type.shape, array_dtype(type.dtype)) if into is None else into

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from passes import progress
 from passes.errors import CheckpointError, TranspileWarning
 from transpiler import files
 from transpiler.bindings.arrays import typed
@@ -93,6 +94,7 @@ def save_weights(
 
         def read(key: str) -> np.ndarray:
             del pending[key]
+            progress.at(key)
             if (name := names[key]) not in latest:
                 latest.clear()
                 latest[name] = whole(name)

@@ -5,6 +5,7 @@ import json
 import click
 from rich.console import Console
 
+from passes import progress
 from passes.schedules.costs import Costs, check_cost
 from passes.schedules.modes import MODES, build_schedule, canonical_mode, check_size
 from passes.schedules.simulator import simulate
@@ -65,9 +66,10 @@ def schedule(
         latency=latency,
         blocking=blocking,
     )
-    built = build_schedule(mode, ranks, micro_batches, chunks, costs, memory_limit)
-    orders = place_transfers(built, chain_edges(built.placement), costs) if blocking else None
-    timeline = simulate(built, costs, orders)
+    with progress.doing("scheduling"):
+        built = build_schedule(mode, ranks, micro_batches, chunks, costs, memory_limit)
+        orders = place_transfers(built, chain_edges(built.placement), costs) if blocking else None
+        timeline = simulate(built, costs, orders)
     title = (
         f"{mode}: {ranks} ranks, {ranks * chunks} stages, {micro_batches} micro-batches. "
         f"Makespan {timeline.makespan:,.10g}, idle {timeline.idle_share:.1%}, "

@@ -1,16 +1,16 @@
 """Differentiates a copy of the user's program, adds the optimizer's ops, and imports the result."""
 
 import bisect
-import contextlib
-import gc
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import paddle
 
+from passes import progress
 from passes.compile import prepare
 from passes.errors import TranspileError
+from passes.garbage import without_cycle_collection
 from passes.ir import (
     BACKWARD,
     EVERYWHERE,
@@ -80,18 +80,6 @@ class ImportedProgram:
         return name
 
 
-@contextlib.contextmanager
-def without_cycle_collection() -> Iterator[None]:
-    """Transpiling makes millions of lasting objects, which Python would scan over and over."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @without_cycle_collection()
 def import_program(
     optimizer: Any,
@@ -141,6 +129,7 @@ def import_program(
         isolate_branches(main)
         own_loss = latest.get(pir.identity(mapping.look_up(loss)), mapping.look_up(loss))
         try:
+            progress.at("building the gradients and the update")
             objective = with_side_losses(own_loss, mapping)
             trace = autodiff.minimize(shares, objective, startup, frozen, zeroed)
         except Exception as error:
@@ -297,7 +286,7 @@ def _import(
     importer.gradient_of = trace.gradient_of
     ends = [end for _, end, _ in trace.spans]
     role = FORWARD
-    for op in main.global_block().ops:
+    for op in progress.counted(main.global_block().ops, "reading op"):
         number, forward = op.id(), None
         if role == BACKWARD and (index := bisect.bisect_left(ends, number)) < len(ends):
             start, _, forward_id = trace.spans[index]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from passes import progress
 from passes.analysis.dataflow import producers
 from passes.analysis.idle import idle_version
 from passes.analysis.sharding.experts import ops_at
@@ -51,6 +52,12 @@ class StepRecord:
     batch: Batch
     shapes: Mapping[str, tuple[int, ...]]  # of this rank's inputs
     fetched: dict[str, np.ndarray]  # the loss, and what metrics are made of
+
+
+@contextlib.contextmanager
+def _building_executors() -> Iterator[None]:
+    with heap.tensors_apart(), progress.doing("the first step"):
+        yield
 
 
 class Runner:
@@ -112,11 +119,10 @@ class Runner:
             step.number + 1
         ) % self.compiled.plan.settings.gradient_merge_configs.k_steps == 0
         undo = undone_on_overflow(self.interpreter, self._statistics, found_inf, updates)
-        # The first step builds the executors.
-        apart = contextlib.nullcontext() if self._has_run else heap.tensors_apart()
+        first = contextlib.nullcontext() if self._has_run else _building_executors()
         self._has_run = True
         try:
-            with ops_in_order(), apart, undo:
+            with ops_in_order(), first, undo:
                 self._run_sections(frames, keep)
         finally:
             self.device.set_rng_state(generator)
@@ -205,6 +211,7 @@ class Runner:
         if key in self.interpreter.sections:
             context, start = self.interpreter.host.context, time.perf_counter()
             context.task, context.micro_batch = task, micro_batch or 0
+            progress.at(task)
             if frame and context.steady:
                 rows = self._batch.rows_of(context.micro_batch)
                 context.shapes = self._program_id, self._batch, rows

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from passes import progress
 from passes.analysis.dataflow import needed_for
 from passes.analysis.sharding.experts import ops_at
 from passes.errors import TranspileError
@@ -104,6 +105,7 @@ def _is_transfer(op: Op) -> bool:
     return op.type in (*COMMUNICATION, *SYNCS)
 
 
+@progress.doing("giving the state its first values")
 def run_once(ops: Iterable[Op], program: Program, backend: Backend) -> None:
     """Runs ops of the startup program."""
     key = SectionKey(Section.STARTUP)

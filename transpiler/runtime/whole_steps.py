@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from passes import progress
 from passes.errors import CheckpointError
 from transpiler.bindings import device_memory, tensors
 from transpiler.bindings.arrays import widened
@@ -34,7 +35,7 @@ def between_steps(call: str) -> Iterator[None]:
             f"{call} was called in the middle of {other}, from a signal handler or another "
             f"thread. {USE_STOP_REQUESTED}"
         )
-    with running(call):
+    with running(call), progress.doing(call):
         yield
 
 

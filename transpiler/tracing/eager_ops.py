@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import paddle
 
+from passes import progress
 from transpiler.bindings import autodiff, pir
 from transpiler.bindings.patching import BuiltIns, Patch, Patches, Plain
 from transpiler.frontend.eager_regions import note_on
@@ -370,6 +371,7 @@ def register_buffer(
 def call_layer(run: Recording, plain: Plain, layer: Any, *args: Any, **kwargs: Any) -> Any:
     if (path := run.paths.get(id(layer))) is None:
         return plain(layer, *args, **kwargs)
+    progress.at(path)
     with run.within(path):
         result = plain(layer, *args, **kwargs)
     if not run.answer:

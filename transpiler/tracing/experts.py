@@ -18,7 +18,6 @@ import paddle
 from passes.analysis.experts import Expert, ValueNumbers, mixtures_among, sort_behind
 from transpiler.bindings import eager, guards, pir
 from transpiler.frontend.mixtures import ForwardGraph, erase_unused, fuse_mixtures, may_have_experts
-from transpiler.frontend.program import without_cycle_collection
 from transpiler.tracing import nests
 from transpiler.tracing.recording import Recording
 from transpiler.tracing.regions.plan import RegionPlan
@@ -118,7 +117,7 @@ def _to_fuse(graph: ForwardGraph, evidence: Evidence, plan: RegionPlan) -> Itera
 
 
 def _graph_of(main: pir.Program, result: Any) -> ForwardGraph:
-    with eager.building(), paddle.static.program_guard(main), without_cycle_collection():
+    with eager.building(), paddle.static.program_guard(main):
         return ForwardGraph(main, nests.values_in([result]))
 
 

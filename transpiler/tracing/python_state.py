@@ -26,9 +26,9 @@ from typing import Any
 import numpy as np
 import paddle
 
+from passes.garbage import without_cycle_collection
 from transpiler.bindings import eager
 from transpiler.bindings.patching import Patch, Plain, applied
-from transpiler.frontend.program import without_cycle_collection
 from transpiler.tracing import slots as kinds
 from transpiler.tracing.callers import is_users, is_users_class, is_users_module, users_line
 from transpiler.tracing.code_names import CodeNames

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,9 @@ from typing import Any, NoReturn
 
 import paddle
 
+from passes import progress
 from passes.errors import TranspileError
+from passes.garbage import without_cycle_collection
 from passes.ir import Type
 from transpiler.bindings import eager, guards, pir
 from transpiler.bindings.patching import applied
@@ -117,6 +120,8 @@ class Tracer:
 
         return Sizes(shapes, find_reads)
 
+    @without_cycle_collection()
+    @progress.doing("tracing")
     def trace(
         self, batch: ModelBatch, sizes: Sizes, few: Shapes | None, declared: Shapes, is_last: bool
     ) -> Trace:
@@ -151,6 +156,7 @@ class Tracer:
             except Untraceable as error:
                 if (is_free and not is_last) or not self.plan.mend(error):
                     raise
+            gc.collect(0)  # the failed attempt, and nothing that was there before it
         raise TranspileError(
             f"The model has been traced {_MOST_RUNS} times, and each time needs another eager "
             "region. List the sublayers that hold them in `eager`."

@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from passes import progress
 from passes.analysis.dataflow import forward_ops, needed_for
 from passes.compile import compile_job, compile_training
 from passes.errors import FeedError, TranspileError
+from passes.garbage import without_cycle_collection
 from passes.ir import BACKWARD, Program
 from passes.layout import resolve_mesh
 from passes.ops.eager import REGION
@@ -16,7 +18,6 @@ from passes.rewrites.placement.place_stages import PlaceStages
 from passes.settings import Settings
 from transpiler.cluster import session
 from transpiler.cluster.all_gather import all_gather
-from transpiler.frontend.program import without_cycle_collection
 from transpiler.optimizer import check_precision, warn_of_doubts
 from transpiler.runtime import unpipelined
 from transpiler.runtime.pipeline import Pipeline
@@ -54,6 +55,7 @@ def first(programs: LayerPrograms, trace: Trace, cuts: Sequence[str] | None) -> 
 
 
 @without_cycle_collection()
+@progress.doing("compiling a new trace")
 def further(programs: LayerPrograms, call: TrainerCall, trace: Trace, first: Pipeline) -> Pipeline:
     trains, plan = call is TrainerCall.STEP, first.compiled.plan
     imported = import_trace(
