@@ -136,9 +136,9 @@ def check() -> None:
 
 
 def start() -> None:
-    for layers in ("8", "80"):
-        figures = timed("check", "large_llama.py", "--world-size", "8", "--", "7B", "--layers", layers)
-        print(f"check of a Llama of {layers} layers: {figures}")
+    for layers in (8, 80):
+        arguments = f"--world-size 8 -- 7B --layers {layers}".split()
+        print(f"check of {layers} layers: {timed('check', 'large_llama.py', *arguments)}")
     search = "--world-size 256 --hardware h100 --search --global-batch 1024 -- 70B".split()
     print(f"plan --search for a 70B Llama on 256 GPUs: {timed('plan', 'large_llama.py', *search)}")
 

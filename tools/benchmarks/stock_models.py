@@ -69,16 +69,19 @@ def _resnet(rows: int) -> Job:
     return model, paddle.optimizer.Momentum(0.01, parameters=model.parameters()), _images(rows)
 
 
+def _adamw(model: nn.Layer) -> paddle.optimizer.Optimizer:
+    return paddle.optimizer.AdamW(LEARNING_RATE, parameters=model.parameters())
+
+
 def _vit(rows: int) -> Job:
-    model = ViT()
-    return model, paddle.optimizer.AdamW(LEARNING_RATE, parameters=model.parameters()), _images(rows)
+    return (model := ViT()), _adamw(model), _images(rows)
 
 
 def _bert(rows: int) -> Job:
     model, rng = Bert(), np.random.default_rng(0)
     is_text = np.arange(TOKENS) < rng.integers(TOKENS // 2, TOKENS + 1, (rows, 1))
     batch = rng.integers(1, WORDS, (rows, TOKENS)) * is_text, rng.integers(2, size=rows)
-    return model, paddle.optimizer.AdamW(LEARNING_RATE, parameters=model.parameters()), batch
+    return model, _adamw(model), batch
 
 
 JOBS: dict[str, Callable[[int], Job]] = {"ResNet-18": _resnet, "ViT": _vit, "BERT": _bert}

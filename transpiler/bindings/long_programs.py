@@ -50,12 +50,12 @@ class _GrowingBlock:
         return [found[each] for each in sorted(found)] if is_whole else self._block.ops[-count:]
 
 
-def append_backward(_: Any, plain: Plain, base_op: Any, *args: Any) -> Any:
+def append_backward(_: Any, plain: Plain, base_op: Any, *args: Any, **named: Any) -> Any:
     if base_op is not None:  # the block of a branch or a loop
-        return plain(base_op, *args)
+        return plain(base_op, *args, **named)
     inputs, gradients, _, block, *rest = args
     growing = _GrowingBlock(block)
-    return plain(None, inputs, gradients, growing, growing, *rest)
+    return plain(None, inputs, gradients, growing, growing, *rest, **named)
 
 
 def readers_first(_: Any, plain: Plain, given: Iterable[pir.Operation]) -> list[pir.Operation]:
