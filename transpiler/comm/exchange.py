@@ -33,7 +33,7 @@ def exchange(
     A carrier thread gives no `task`, and a `topic` that keeps its messages apart.
     """
     peers.check(task)
-    members, shared_topic = _meeting(tuple(ranks))
+    members, shared_topic = meeting_of(tuple(ranks))
     topic = topic or shared_topic
     line = encode(topic, [tag, task, payload])
     if task is not None:
@@ -74,7 +74,8 @@ def exchange(
 
 
 @functools.lru_cache(maxsize=256)
-def _meeting(ranks: tuple[int, ...]) -> tuple[tuple[int, ...], str]:
+def meeting_of(ranks: tuple[int, ...]) -> tuple[tuple[int, ...], str]:
+    """The ranks in order, and the topic of their exchanges."""
     members = tuple(sorted(ranks))
     return members, f"{members[0]}+{len(members)}/{zlib.crc32(repr(members).encode()):x}"
 

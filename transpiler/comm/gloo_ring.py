@@ -14,8 +14,9 @@ from transpiler.comm import chains
 from transpiler.comm.chains import Chain
 from transpiler.comm.exchange import exchange
 from transpiler.comm.group import Group, Parts, Tensor
+from transpiler.comm.meetings import Meetings
 from transpiler.comm.peers import Peers
-from transpiler.comm.shared_memory import Meet, SharedSlots
+from transpiler.comm.shared_memory import Barrier, SharedSlots
 from transpiler.comm.socket_mesh import SocketMesh
 from transpiler.comm.stores import End, connect_end
 
@@ -36,6 +37,7 @@ class GlooRing(Group):
         self._gloo: End | None = None  # connected on first use
         self._mesh: SocketMesh | None = None  # likewise
         self._slots: SharedSlots | None = None
+        self._meetings: Meetings | None = None  # for the turns of the slots
         self._may_share = len(ranks) <= _SHARED_UP_TO  # until a first try has failed
 
     def all_reduce(
@@ -54,9 +56,8 @@ class GlooRing(Group):
                 found = exchange(self._peers, self._ranks, tag, values.tolist(), task)
                 values[:] = getattr(np.array(found, values.dtype), op)(axis=0)
                 return
-            meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
-            if is_native and (slots := self._shared(meet)):
-                slots.all_reduce(values, op, meet)
+            if is_native and (slots := self._shared(tag, task)):
+                slots.all_reduce(values, op, self._barrier(tag, task))
                 return
             with self._meet(tag, task) as end:
                 if is_native:
@@ -77,10 +78,9 @@ class GlooRing(Group):
         joined = np.concatenate(small) if small else np.empty(0, np.uint8)
         tag = f"broadcast from {root} of {sum(part.size for part in parts)} bytes ({layout:x})"
         sent = [joined, *(part for part in parts if part.size >= _JOIN_BELOW_BYTES)]
-        meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
-        if parts and (slots := self._shared(meet)):
+        if parts and (slots := self._shared(tag, task)):
             for part in sent:
-                slots.broadcast(part, root, meet)
+                slots.broadcast(part, root, self._barrier(tag, task))
         else:
             with self._meet(tag, task) as end:
                 for chunk in (chunk for part in sent for chunk in _chunks(part)):
@@ -146,15 +146,14 @@ class GlooRing(Group):
 
         No rank sends another more than `longest` elements, so all take as many turns.
         """
-        meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
-        slots = self._shared(meet) if longest else None
+        slots = self._shared(tag, task) if longest else None
         step = (slots.lane_bytes if slots else _CHUNK_BYTES // len(sent)) // dtype.itemsize
         for start in range(0, longest, step):
             outgoing = [chains.as_bytes(chains.window(each, start, start + step)) for each in sent]
             incoming = [chains.window(each, start, start + step) for each in received]
             sizes = [chains.length(each) * dtype.itemsize for each in incoming]
             if slots:
-                arrivals = slots.all_to_all(outgoing, sizes, meet)
+                arrivals = slots.all_to_all(outgoing, sizes, self._barrier(tag, task))
             else:
                 arrivals = self._all_to_all(outgoing, sizes, tag, task)
             for rank, data in arrivals:
@@ -187,11 +186,17 @@ class GlooRing(Group):
         except gloo.ERRORS as error:
             raise self._peers.explain(error, self._ranks, task) from None
 
-    def _shared(self, meet: Meet) -> SharedSlots | None:
+    def _shared(self, tag: str, task: str) -> SharedSlots | None:
         if self._may_share and not self._slots:
-            self._slots = SharedSlots.among(meet, self._own)
+            meet = functools.partial(exchange, self._peers, self._ranks, tag, task=task)
+            self._meetings = Meetings.among(self._peers, self._ranks, meet)
+            self._slots = SharedSlots.among(meet, self._own) if self._meetings else None
             self._may_share = bool(self._slots)
         return self._slots
+
+    def _barrier(self, tag: str, task: str) -> Barrier:
+        assert self._meetings
+        return functools.partial(self._meetings.meet, tag, task)
 
     def _reduce_converted(
         self, end: End, values: np.ndarray, op: str, wire_dtype: str | None

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 from passes.errors import PeerError
 from transpiler.comm.links import Links, encode
@@ -18,6 +18,11 @@ _LATE_CAUSE = 2.0  # seconds that a fault's notice may come after its effect
 _PROBE_INTERVAL = 1.0
 _LAST_TRANSFER = 5.0  # seconds that data may still be on its way from a rank that has finished
 _NAMED_AT_MOST = 8
+
+
+class Inbox(Protocol):
+    def get(self, *, timeout: float) -> Any:
+        """Raises `queue.Empty` if nothing has come by then."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Peers:
         except Empty:
             return self.take(queue, Wait(task, lambda: (peer,), time.monotonic()))
 
-    def take(self, queue: SimpleQueue[Any], wait: Wait) -> Any:
+    def take(self, queue: Inbox, wait: Wait) -> Any:
         """The queue's next item. Raises a PeerError once it cannot come, or is overdue."""
         try:
             return queue.get(timeout=_TICK)
@@ -181,7 +186,7 @@ class Peers:
         error.culprit = self.fault.rank
         return error
 
-    def _take_slowly(self, queue: SimpleQueue[Any], wait: Wait) -> Any:
+    def _take_slowly(self, queue: Inbox, wait: Wait) -> Any:
         probed = 0.0
         while True:
             missing, now = wait.missing(), time.monotonic()

@@ -14,6 +14,7 @@ import numpy as np
 SLOT_BYTES = 2 << 20  # more takes several turns, each of which stays in the cache
 _ALIGNMENT = 64
 Meet = Callable[[Any], list[Any]]  # an all-gather among the ring's ranks
+Barrier = Callable[[], None]  # returns once they have all come to it
 
 
 class SharedSlots:
@@ -38,20 +39,20 @@ class SharedSlots:
             os.close(theirs)
         return SharedSlots(buffers, own)
 
-    def all_reduce(self, values: np.ndarray, op: str, meet: Meet) -> None:
+    def all_reduce(self, values: np.ndarray, op: str, barrier: Barrier) -> None:
         """All ranks add in the same order, and so get the same bits."""
         for part, slots in self._turns(values):
             slots[self._own][:] = part
-            meet(None)
+            barrier()
             total, *others = slots
             for slot in others:
                 total = (np.add if op == "sum" else np.maximum)(total, slot, out=part)
 
-    def broadcast(self, values: np.ndarray, root: int, meet: Meet) -> None:
+    def broadcast(self, values: np.ndarray, root: int, barrier: Barrier) -> None:
         for part, slots in self._turns(values):
             if self._own == root:
                 slots[root][:] = part
-            meet(None)
+            barrier()
             if self._own != root:
                 part[:] = slots[root]
 
@@ -61,7 +62,7 @@ class SharedSlots:
         return SLOT_BYTES // (len(self._buffers) - 1) // _ALIGNMENT * _ALIGNMENT
 
     def all_to_all(
-        self, sent: Sequence[Sequence[np.ndarray]], sizes: Sequence[int], meet: Meet
+        self, sent: Sequence[Sequence[np.ndarray]], sizes: Sequence[int], barrier: Barrier
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Yields the `sizes[rank]` bytes that each other rank has for this one, in its own slot."""
         others = [rank for rank in range(len(self._buffers)) if rank != self._own]
@@ -69,7 +70,7 @@ class SharedSlots:
             if sent[rank]:
                 size = sum(piece.size for piece in sent[rank])
                 np.concatenate(sent[rank], out=self._lane(self._own, rank, size))
-        meet(None)
+        barrier()
         arrived = [(rank, self._lane(rank, self._own, sizes[rank])) for rank in others]
         self._turn ^= 1
         return iter(arrived)

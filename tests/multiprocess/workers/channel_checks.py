@@ -119,6 +119,14 @@ def check_parts_of_other_sizes_are_refused_on_every_rank():
         ring.all_to_all(uneven, uneven, "deal")
 
 
+def check_a_sum_that_meets_another_call_is_refused_and_the_next_is_right():
+    ones = tensor(np.ones(100, "float32"))
+    with pytest.raises(PeerError, match="doing different things"):
+        channels.exchange(ALL, "other", None, "other") if RANK else ring.all_reduce(ones, "reduce")
+    ring.all_reduce(ones, "reduce")
+    same(to_array(ones), np.full(100, SIZE, "float32"))
+
+
 def check_memory_that_one_rank_cannot_open_is_shared_by_none():
     def meet(payload):
         if RANK == 1 and isinstance(payload, list):
