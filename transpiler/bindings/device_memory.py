@@ -166,6 +166,11 @@ def elements(tensor: Tensor, start: int, stop: int) -> Tensor:
     return reshaped(tensor, [tensor._numel()])._slice(start, stop)
 
 
+def row_of(matrix: Tensor, row: int) -> Tensor:
+    """A view."""
+    return matrix._slice(row, row + 1)
+
+
 def take(tensor: Tensor, places: Tensor, dim: int, place: Any) -> Tensor:
     """The entries at these places along a dim."""
     with paddle.base.dygraph.guard(place):
@@ -180,7 +185,7 @@ def join_columns(tensors: Sequence[Tensor], rows: int, place: Any) -> Tensor:
     if isinstance(place, paddle.CPUPlace):
         width = sum(each._numel() for each in tensors) // rows
         joined = empty((int(tensors[0]._dtype()), [rows, width]), place)
-        np.concatenate([_matrix(each, rows) for each in tensors], 1, out=_matrix(joined, rows))
+        np.concatenate([as_matrix(each, rows) for each in tensors], 1, out=as_matrix(joined, rows))
         return joined
     with paddle.base.dygraph.guard(place):
         matrices = [_eager(each, [rows, each._numel() // rows]) for each in tensors]
@@ -193,17 +198,17 @@ def split_columns(tensor: Tensor, widths: Sequence[int], place: Any) -> list[Ten
         return [tensor]
     if isinstance(place, paddle.CPUPlace):
         rows = tensor._numel() // sum(widths)
-        source = _matrix(tensor, rows)
+        source = as_matrix(tensor, rows)
         parts = [empty((int(tensor._dtype()), [rows, width]), place) for width in widths]
         for part, stop, width in zip(parts, accumulate(widths), widths):
-            _matrix(part, rows)[...] = source[:, stop - width : stop]
+            as_matrix(part, rows)[...] = source[:, stop - width : stop]
         return parts
     with paddle.base.dygraph.guard(place):
         matrix = _eager(tensor, [tensor._numel() // sum(widths), sum(widths)])
         return [_dense(each.contiguous()) for each in paddle.split(matrix, list(widths), axis=1)]
 
 
-def _matrix(tensor: Tensor, rows: int) -> np.ndarray:
+def as_matrix(tensor: Tensor, rows: int) -> np.ndarray:
     """A host tensor's own memory. NumPy copies it with far less overhead than an eager op."""
     return memory_of(tensor, dtype_of(signature(tensor))).reshape(rows, -1)
 

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+import paddle
+
 from passes.ops.inserted import axis_of
 from passes.sharding import Ranges, Rows, Shard
 from transpiler.bindings import device_memory as memory
 from transpiler.bindings.tensors import Tensor
 from transpiler.comm.group import Parts
 from transpiler.runtime.host_ops import HOST_OPS, Host
+
+_FEW_ROWS = 8  # each costs a collective about as much as to copy 100 KiB
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,20 @@ class Cut:
         periods = self.shape[self.dim] // (self._period or 1)
         size = periods * sum(stop - start for start, stop in self.ranges[part])
         return (*self.shape[: self.dim], size, *self.shape[self.dim + 1 :])
+
+    def as_rows(self, whole: Tensor, place: Any) -> list[Parts]:
+        """Views whose parts are one after another, if the host can do with a few of those."""
+        is_simple = len(self.ranges[0]) == 1 and all(self.counts) and self._rows <= _FEW_ROWS
+        if self.is_contiguous or not (is_simple and isinstance(place, paddle.CPUPlace)):
+            return []
+        counts = [count // self._rows for count in self.counts]
+        matrix = memory.reshaped(whole, [self._rows, sum(counts)])
+        return [Parts(memory.row_of(matrix, row), counts) for row in range(self._rows)]
+
+    def own_columns(self, whole: Tensor) -> np.ndarray:
+        """This rank's part, in the same memory, of a tensor that can be had `as_rows`."""
+        start, count = sum(self.counts[: self.index]) // self._rows, self.counts[self.index]
+        return memory.as_matrix(whole, self._rows)[:, start : start + count // self._rows]
 
     def by_rank(self, whole: Tensor, place: Any) -> Tensor:
         if self.is_contiguous:
@@ -178,6 +197,11 @@ def view_shards(host: Host, *wholes: Tensor, axis: str) -> list[Tensor]:
 def reduce_scatter(host: Host, *wholes: Tensor, ring_id: int, wire_dtype: str) -> list[Tensor]:
     cuts = _cuts_of(host, wholes)
     place = host.device.place
+    if len(cuts) == 1 and (rows := cuts[0].as_rows(wholes[0], place)):
+        host.groups[ring_id].reduce_scatter(rows, host.context.task, wire_dtype)
+        own = memory.empty((memory.signature(wholes[0])[0], cuts[0].shape_of(cuts[0].index)), place)
+        memory.as_matrix(own, len(rows))[...] = cuts[0].own_columns(wholes[0])
+        return [own]
     sent = [Parts(cut.by_rank(whole, place), cut.counts) for cut, whole in zip(cuts, wholes)]
     host.await_kernels()
     host.groups[ring_id].reduce_scatter(sent, host.context.task, wire_dtype)
@@ -206,6 +230,12 @@ def _gathered(
     """In the targets' own memory, where the parts are contiguous in it."""
     names, place = host.op.inputs[-len(parts) :], host.device.place
     cuts = [_cut_of_part(host, *each) for each in zip(parts, names, host.op.outputs)]
+    if len(cuts) == 1 and targets[0] is None and not cuts[0].is_contiguous:
+        whole = memory.empty((memory.signature(parts[0])[0], cuts[0].shape), place)
+        if rows := cuts[0].as_rows(whole, place):
+            cuts[0].own_columns(whole)[...] = memory.as_matrix(parts[0], len(rows))
+            host.groups[ring_id].all_gather(rows, host.context.task)
+            return [whole]
     buffers = []
     for cut, part, buffer in zip(cuts, parts, targets):
         if buffer is None or not cut.is_contiguous:
