@@ -1,6 +1,6 @@
 """Spares a program on the CPU most of the cost of freeing and allocating its tensors."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import paddle
 from paddle.base import core
@@ -35,8 +35,10 @@ class CpuExecutable:
         scope: Scope,
         share: float,
         is_steady: bool,
+        constants: Mapping[str, Tensor] | None = None,
     ) -> None:
         self._arguments = inputs, outputs, persistent, scope, paddle.CPUPlace()
+        self._constants = constants
         self._program, self._allowance = program, int(_MOST_GARBAGE * share)
         # A branch or a loop collects its own garbage, which no ballast reaches.
         has_blocks = any(op.num_regions() for op in program.global_block().ops)
@@ -48,7 +50,7 @@ class CpuExecutable:
         if not has_blocks:
             _add_ballast(program, garbage // _MOST_RUNS_PER_BATCH)
         flags = {} if has_blocks else {_GARBAGE_BATCH: garbage / 2**30}
-        self._freeing = Executable(program, *self._arguments, flags)
+        self._freeing = Executable(program, *self._arguments, flags, constants)
 
     def run(self, inputs: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
         if not self._may_keep:
@@ -61,7 +63,8 @@ class CpuExecutable:
         self._latest = sizes
         if self._streak == _RUNS_BEFORE_KEEPING and self._is_small():
             flags = {_GARBAGE_BATCH: -1.0}
-            self._keeping = self._keeping or _Keeping(self._program, *self._arguments, flags)
+            arguments = self._program, *self._arguments, flags, self._constants
+            self._keeping = self._keeping or _Keeping(*arguments)
             self._keeping.start_over(sizes)
         return results
 

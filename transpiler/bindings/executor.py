@@ -36,7 +36,7 @@ def ops_in_order() -> contextlib.AbstractContextManager[None]:
 class Executable:
     """Make and run it under `ops_in_order`. It finds persistent values in `scope`.
 
-    Paddle reads the `first_flags` once, in the first run.
+    Paddle reads the `first_flags` once, in the first run. `constants` are persistent values too.
     """
 
     def __init__(
@@ -48,11 +48,14 @@ class Executable:
         scope: Scope,
         place: Any,
         first_flags: Mapping[str, object] | None = None,
+        constants: Mapping[str, Tensor] | None = None,
     ) -> None:
         self._program, self._scope = program, scope.new_scope()
         self._inputs = [self._scope.var(name).get_tensor() for name in inputs]
+        for name, tensor in (constants or {}).items():
+            self._scope.var(name).get_tensor()._share_data_nocheck_with(tensor)
         job, where = core.Job("default"), core.Place()
-        job.set_skip_gc_vars({*outputs, *persistent})
+        job.set_skip_gc_vars({*outputs, *persistent, *(constants or ())})
         where.set_place(place)
         plan = core.Plan([job], {"default": program})
         self._executor = [core.StandaloneExecutor(where, plan, self._scope)]  # `_free` empties it

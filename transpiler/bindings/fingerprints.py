@@ -31,10 +31,8 @@ def fingerprint(program: pir.Program) -> bytes | None:
 
 
 def _attributes(op: pir.Operation) -> list[tuple[str, Any]] | None:
-    # A mark on only some of its results leaves holes in a list, on which `attrs` would crash.
-    if op.num_results() > 1 and "AttrNull" in str(op):
+    if (attrs := pir.attributes(op)) is None:
         return None
-    attrs = op.attrs()
     ignored = (*_LABELS, _NAMES.get(op.name()))
     counted = sorted(each for each in attrs.items() if each[0] not in ignored)
     return counted if all(_is_exact(value) for _, value in counted) else None

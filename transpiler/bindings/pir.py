@@ -139,17 +139,29 @@ def read_by(op: Operation) -> Iterator[Value]:
     return (x for x in (*op.operands_source(), *captured) if x.initialized())
 
 
+def attributes(op: Operation) -> dict[str, Any] | None:
+    """None if a mark on only some results has left holes in a list, on which Paddle would crash."""
+    return None if op.num_results() > 1 and "AttrNull" in str(op) else dict(op.attrs())
+
+
 @contextlib.contextmanager
-def inserting_before(op: Operation) -> Iterator[None]:
-    """Ops that are built meanwhile go before this one, with its stage mark, line and sublayer."""
-    block = op.get_parent_block()
-    known = {each.id() for each in block.ops}
+def inserting_at(op: Operation) -> Iterator[None]:
+    """Ops that are built meanwhile go before this one."""
     point = pir.get_current_insertion_point()
     pir.set_insertion_point(op)
     try:
         yield
     finally:
         pir.set_insertion_point(point)
+
+
+@contextlib.contextmanager
+def inserting_before(op: Operation) -> Iterator[None]:
+    """As `inserting_at`, and they get its stage mark, line and sublayer."""
+    block = op.get_parent_block()
+    known = {each.id() for each in block.ops}
+    with inserting_at(op):
+        yield
     for new in block.ops:
         if new.id() not in known:
             new.chunk_id = op.chunk_id

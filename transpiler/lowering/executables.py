@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from passes.errors import TranspileError
 from passes.ir import OPAQUE, Op, Trait
+from passes.sections import TASKS
 from transpiler.bindings.cpu_executor import CpuExecutable
 from transpiler.bindings.device_executor import DeviceExecutable, lost_inside
 from transpiler.bindings.device_memory import is_on_host
@@ -16,6 +17,7 @@ from transpiler.bindings.fingerprints import fingerprint
 from transpiler.bindings.host_sizes import keep_sizes_on_host
 from transpiler.bindings.tensors import Tensor
 from transpiler.devices import Accelerator
+from transpiler.lowering.constants import fold_constants
 from transpiler.lowering.lowering import Block, Lowering, published
 
 
@@ -94,7 +96,8 @@ def _on_cpu(lowering: Lowering, block: Block, scope: Scope, among: int) -> Runna
     is_steady = all(_is_steady(op, lowering) for op in ops)
 
     def build(given: Sequence[str], share: float) -> CpuExecutable:
-        return CpuExecutable(program, given, names, state, scope, share, is_steady)
+        constants = fold_constants(program, scope) if ops[0].section in TASKS else {}
+        return CpuExecutable(program, given, names, state, scope, share, is_steady, constants)
 
     if among == 1 or not (digest := fingerprint(program)):
         return build(inputs, 1 / among)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from passes.analysis.likely_shapes import ASSUMED_SIZE
 from passes.ir import Op, Type
 
-_LEAST_ELEMENTS = 1 << 16  # in a row. For fewer, the extra op costs more than it saves.
+_LEAST_ELEMENTS = 1 << 14  # in a row. For fewer, the extra op costs more than it saves.
 
 
 def elements_in_row(type: Type) -> int:
