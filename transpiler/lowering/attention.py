@@ -1,7 +1,9 @@
 """Builds the ops of `fuse-attention`: from the device's flash kernel, or else from single ops."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -15,19 +17,20 @@ from transpiler.frontend.amp import lacks_kernel
 
 FORMS = ("attention", "attention_grad")
 _MASKED = -1e4  # what Paddle's own causal mask adds to a score
+_BLOCKS = 4
 _DROPOUT = "upscale_in_train"
 _ops = pir.ops
 
 
 def lower(op: Op, types: Mapping[str, Type], operands: list[pir.Value]) -> list[pir.Value]:
     if op.type == "attention":
-        results = _flash(op, *operands) if "flash" in op.attrs else _plain_by_heads(op, *operands)
+        results = _flash(op, *operands) if "flash" in op.attrs else _plain_in_parts(op, *operands)
     else:
         mask = operands.pop(3) if op.attrs["masked"] else None
         if "flash" in op.attrs:
             gradients = _flash_grad(op, mask, *operands)
         else:
-            gradients = _plain_grad_by_heads(op, mask, *operands)
+            gradients = _plain_grad_in_parts(op, mask, *operands)
         results = [gradients[position] for position in op.attrs["wanted"]]
     results = [cast(each, types[name].dtype) for name, each in zip(op.outputs, results)]
     for name, each in zip(op.outputs, results):
@@ -133,12 +136,14 @@ def _sizes(sizes: list[int | pir.Value]) -> list[int] | list[pir.Value]:
 
 
 def _weights(
-    op: Op, q: pir.Value, k: pir.Value, mask: pir.Value | None, heads: int | pir.Value
+    op: Op, q: pir.Value, k: pir.Value, mask: pir.Value | None, heads: int | pir.Value, queries: int
 ) -> pir.Value:
     """The softmax of the scores, for queries that have been scaled and regrouped."""
+    lengths = [queries, k.shape[2]]
     scores = widen(_regrouped(op, _ops.matmul(q, k, False, True), heads))
     if op.attrs["causal"]:
-        mask = _ops.triu(paddle.full(paddle.shape(scores)[2:], _MASKED, scores.dtype), 1)
+        sizes = lengths if min(lengths) > 0 else paddle.shape(scores)[2:]
+        mask = _ops.triu(paddle.full(sizes, _MASKED, scores.dtype), 1 + op.attrs.get("start", 0))
     if mask is not None:
         mask = cast(mask, pir.type_of(scores).dtype)
         if accelerator().name == "cpu":  # whose `add` broadcasts slowly
@@ -154,6 +159,37 @@ def _runs_of_heads(op: Op, q: pir.Value, k: pir.Value, mask: pir.Value | None) -
     return runs_of_heads(k.shape[2])
 
 
+class _Queries(NamedTuple):
+    """A run of the queries of causal attention. No key after it is computed with."""
+
+    op: Op
+    stop: int
+
+    def queries(self, x: pir.Value) -> pir.Value:
+        return _ops.slice(x, [1], [self.op.attrs["start"]], [self.stop], [1], [])
+
+    def keys(self, x: pir.Value) -> pir.Value:
+        return _ops.slice(x, [1], [0], [self.stop], [1], [])
+
+    def gradients(
+        self, q: pir.Value, k: pir.Value, v: pir.Value, gradient: pir.Value
+    ) -> list[pir.Value]:
+        """Of its queries, and of all keys and values."""
+        given = self.queries(q), self.keys(k), self.keys(v), self.queries(gradient)
+        of_q, *others = _plain_grad(self.op, None, *given)
+        zeros = [0, 0, 0, k.shape[1] - self.stop, 0, 0, 0, 0]
+        return [of_q, *(_ops.pad(each, zeros, 0.0) for each in others)]
+
+
+def _causal_blocks(op: Op, q: pir.Value, k: pir.Value) -> list[_Queries]:
+    """For long rows of a known length. They skip three eighths of the scores."""
+    is_plain = op.attrs["causal"] and not (op.attrs["keeps_scores"] or op.attrs["dropout"])
+    if not (is_plain and q.shape[1] == k.shape[1] > _BLOCKS):
+        return []
+    bounds = pairwise(q.shape[1] * number // _BLOCKS for number in range(_BLOCKS + 1))
+    return [_Queries(replace(op, attrs={**op.attrs, "start": a}), b) for a, b in bounds]
+
+
 def _cut(x: pir.Value | None, dim: int, runs: int) -> list[Any]:
     """A mask may be the same for all heads."""
     if x is None or x.ndim < -dim or x.shape[dim] == 1:
@@ -161,9 +197,12 @@ def _cut(x: pir.Value | None, dim: int, runs: int) -> list[Any]:
     return list(paddle.split(x, runs, dim))
 
 
-def _plain_by_heads(
+def _plain_in_parts(
     op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
 ) -> list[pir.Value]:
+    if blocks := _causal_blocks(op, q, k):
+        found = (_plain(each.op, each.queries(q), each.keys(k), each.keys(v)) for each in blocks)
+        return [paddle.concat([result for (result,) in found], 1)]
     runs = _runs_of_heads(op, q, k, mask)
     if runs == 1:
         return _plain(op, q, k, v, mask)
@@ -172,8 +211,11 @@ def _plain_by_heads(
     return [paddle.concat(results, 2), *(paddle.concat(each, 1) for each in kept)]
 
 
-def _plain_grad_by_heads(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
+def _plain_grad_in_parts(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
     q, k, v, *kept, gradient = given
+    if blocks := _causal_blocks(op, q, k):
+        of_q, *of_keys = zip(*(each.gradients(q, k, v, gradient) for each in blocks))
+        return [paddle.concat(of_q, 1), *(paddle.add_n(list(each)) for each in of_keys)]
     runs = _runs_of_heads(op, q, k, mask)
     if runs == 1:
         return _plain_grad(op, mask, *given)
@@ -193,10 +235,10 @@ def _has_unknown_heads(mask: pir.Value | None) -> bool:
 def _plain(
     op: Op, q: pir.Value, k: pir.Value, v: pir.Value, mask: pir.Value | None = None
 ) -> list[pir.Value]:
-    heads, groups = _heads(q), _heads(k)
+    heads, groups, queries = _heads(q), _heads(k), q.shape[1]
     q, k, v = (_swapped(for_products(each)) for each in (q, k, v))
     q = _regrouped(op, _scaled(q, op.attrs["scale"]), groups)
-    weights = used = _weights(op, q, k, mask, heads)
+    weights = used = _weights(op, q, k, mask, heads, queries)
     saved = [weights] if op.attrs["keeps_scores"] else []
     if rate := op.attrs["dropout"]:
         is_test = op.attrs.get("is_test", False)
@@ -210,13 +252,13 @@ def _plain(
 
 def _plain_grad(op: Op, mask: pir.Value | None, *given: pir.Value) -> list[pir.Value]:
     q, k, v, *kept, gradient = given
-    heads, groups, scale = _heads(q), _heads(k), op.attrs["scale"]
+    heads, groups, queries, scale = _heads(q), _heads(k), q.shape[1], op.attrs["scale"]
     q, k, v, gradient = (_swapped(for_products(each)) for each in (q, k, v, gradient))
     q, gradient = _regrouped(op, q, groups), _regrouped(op, gradient, groups)
     if op.attrs["keeps_scores"]:
         weights = cast(kept.pop(0), pir.type_of(v).dtype)
     else:
-        weights = _weights(op, _scaled(q, scale), k, mask, heads)
+        weights = _weights(op, _scaled(q, scale), k, mask, heads, queries)
 
     def dropped(x: pir.Value) -> pir.Value:
         """Dropout is linear, so its gradient op repeats it."""

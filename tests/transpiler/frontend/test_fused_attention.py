@@ -78,6 +78,18 @@ def test_learns_what_paddles_own_ops_learn(name):
     assert ("attention" in types, "softmax" in types) == (name not in LEFT, name in LEFT)
 
 
+@pytest.mark.parametrize("groups", [4, 2, 1])
+def test_long_causal_attention_in_blocks_of_queries(groups):
+    def long(x, y, known):
+        rows = known.tile([1, 33, 1, 1])[:, 1:] * paddle.arange(131.0).sin().reshape([131, 1, 1])
+        return attend(rows, rows.cos()[:, :, :groups], rows[:, :, -groups:, :6], None, 0.0, True)
+
+    case = case_of(long)
+    assert_matches(case, [train(case, 0)], 1e-4)
+    (op,) = (op for op in compile_case(case).program.ops if op.type == "attention")
+    assert op.attrs["causal"] and not op.attrs["keeps_scores"]
+
+
 @pytest.mark.parametrize("name", FLASH | PLAIN)
 def test_flash_takes_only_the_calls_whose_result_it_keeps(name):
     with fresh_programs() as (_, startup):
