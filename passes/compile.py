@@ -214,7 +214,7 @@ def _training_passes(
         yield ShardWeights(weights, settings.bucket_bytes, settings.overlaps, wire_dtype)
         yield ShardUpdates(weights.group, settings.bucket_bytes)
     if settings.cpu_speedups:
-        yield from (FuseLinear(), FasterKernels(), FastForms())
+        yield from (FuseLinear(), FasterKernels(), FastForms(settings.rows))
     if chosen.offloaded:
         yield OffloadActivations(chosen.offloaded, chosen.blocks)
     yield SeedRandom(random_streams(plan.placed))

@@ -8,15 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 from passes.ir import Op, Trait, Type
 from passes.ops.dims import Types
-from passes.sections import TASKS
+from passes.sections import TASKS, Section
 
 Makers = Mapping[str, Op]  # the op that defines each name
 _MOST_AXES = 6  # that `expand` takes
+_FOR_ANY_ROWS = ("conv2d_grad", "log_softmax", "log_softmax_grad")
 
 
 def has_fast_form(op: Op, types: Types, makers: Makers) -> bool:
     # Outside the tasks, a value may have more rows than it declares.
-    is_usual = op.key is not None and op.section in TASKS and Trait.MAY_BE_EMPTY not in op.traits
+    is_placed = op.section in TASKS or (op.section == Section.WHOLE and op.type in _FOR_ANY_ROWS)
+    is_usual = op.key is not None and is_placed and Trait.MAY_BE_EMPTY not in op.traits
     if not is_usual or op.type not in _CONDITIONS or not is_full_precision(op, types):
         return False
     shapes = [types[name].shape for name in (*op.inputs, *op.outputs) if name]
@@ -85,6 +87,21 @@ def _has_known_pieces(op: Op, types: Types, makers: Makers) -> bool:
     return all(min(shape) > 0 for shape in pieces_of(op, types))
 
 
+def _has_an_axis(op: Op, types: Types, makers: Makers) -> bool:
+    """Its formula, op by op."""
+    return bool(types[op.inputs[0]].shape)
+
+
+def _keeps_the_image_size(op: Op, types: Types, makers: Makers) -> bool:
+    """The image's gradient is a convolution too, with the filters turned round."""
+    attrs, (_, _, *window) = op.attrs, types[op.inputs[1]].shape
+    is_plain = (attrs["groups"], attrs["data_format"]) == (1, "NCHW")
+    is_dense = {*attrs["strides"], *attrs["dilations"]} == {1} and window == [3, 3]
+    padding = attrs["padding_algorithm"]
+    is_padded = padding == "SAME" or (padding == "EXPLICIT" and {*attrs["paddings"]} == {1})
+    return is_plain and is_dense and is_padded
+
+
 _CONDITIONS: dict[str, Callable[[Op, Types, Makers], bool]] = {
     type: condition
     for types, condition in {
@@ -94,6 +111,8 @@ _CONDITIONS: dict[str, Callable[[Op, Types, Makers], bool]] = {
         "triu tril triu_grad tril_grad": _has_matrices,
         "tile_grad": _adds_whole_tiles,
         "split split_with_num concat_grad": _has_known_pieces,
+        "log_softmax log_softmax_grad": _has_an_axis,
+        "conv2d_grad": _keeps_the_image_size,
     }.items()
     for type in types.split()
 }

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from transpiler.bindings import pir
 from transpiler.frontend.originals import Clone
 
 _ops = pir.ops
+_LEAST_LOGIT = -64.0  # below the largest, as in the CPU's kernel
 
 
 class _Site(NamedTuple):
@@ -65,8 +67,11 @@ def _by_products(power: float, x: pir.Value, *gradient: pir.Value) -> list[pir.V
 @_form_of("add", "subtract", "multiply", "divide")
 def _broadcast(site: _Site, x: pir.Value, y: pir.Value) -> list[pir.Value]:
     shape = site.types[site.op.outputs[0]].shape
-    first, second = (_sizes(each, len(shape)) for each in (x, y))
-    sizes = _ops.where(_ops.equal(first, paddle.full([len(shape)], 1, "int64")), second, first)
+    if whole := [a for a, b in ((x, y), (y, x)) if _covers(a, b)]:
+        sizes = _ops.shape64(whole[0])
+    else:
+        first, second = (_sizes(each, len(shape)) for each in (x, y))
+        sizes = _ops.where(_ops.equal(first, paddle.full([len(shape)], 1, "int64")), second, first)
     return site.clone([_expanded(each, sizes, shape) for each in (x, y)])
 
 
@@ -76,8 +81,16 @@ def _broadcast_grad(
 ) -> list[pir.Value]:
     constant = [not result.initialized() for result in site.original.results()]
     sizes = _ops.shape64(gradient)
-    factors = (_expanded(v, sizes, gradient.shape) if c else v for v, c in zip((x, y), constant))
+    factors = [_expanded(v, sizes, gradient.shape) if c else v for v, c in zip((x, y), constant)]
+    if sum(constant) == 1 and _covers(*((y, x) if constant[0] else (x, y))):
+        return [_ops.multiply(gradient, factors[constant.index(True)])]
     return site.clone([*factors, gradient])
+
+
+def _covers(x: pir.Value, y: pir.Value) -> bool:
+    """Whether broadcasting leaves x as it is, whatever the unknown sizes are."""
+    pairs = zip(reversed(x.shape), reversed(y.shape))
+    return len(x.shape) >= len(y.shape) and all(own > 1 or other == 1 for own, other in pairs)
 
 
 @_form_of("mean")
@@ -85,6 +98,42 @@ def _mean(site: _Site, x: pir.Value) -> list[pir.Value]:
     width = x.shape[-1]
     ones = paddle.full([width, 1] if site.op.attrs["keepdim"] else [width], 1, x.dtype)
     return [_ops.divide(_ops.matmul(x, ones, False, False), paddle.full([], width, x.dtype))]
+
+
+@_form_of("log_softmax")
+def _log_softmax(site: _Site, x: pir.Value) -> list[pir.Value]:
+    axis = site.op.attrs["axis"]
+    shifted = (x - x.max(axis, keepdim=True)).clip(min=_LEAST_LOGIT, max=math.inf)
+    result = shifted - shifted.exp().sum(axis, keepdim=True).log()
+    pir.set_shape(result, x.shape)
+    return [result]
+
+
+@_form_of("log_softmax_grad")
+def _log_softmax_grad(site: _Site, y: pir.Value, gradient: pir.Value) -> list[pir.Value]:
+    result = gradient - y.exp() * gradient.sum(site.op.attrs["axis"], keepdim=True)
+    pir.set_shape(result, y.shape)
+    return [result]
+
+
+@_form_of("conv2d_grad")
+def _convolution_grad(
+    site: _Site, x: pir.Value, filters: pir.Value, gradient: pir.Value
+) -> list[pir.Value]:
+    """Paddle's own op still makes the filters' gradient."""
+    results = site.clone([x, filters, gradient])
+    if not (site.original.result(0).initialized() and site.op.outputs[0]):
+        return results
+    if any(site.op.outputs[1:]):
+        pir.drop_result(results[0])
+    else:
+        results[0].get_defining_op().erase()
+    reverse = paddle.eye(9, dtype=filters.dtype).flip([0])  # `flip` itself is far slower
+    flipped = _ops.matmul(filters.reshape([0, 0, 9]), reverse, False, False)
+    turned = flipped.transpose([1, 0, 2]).reshape([0, 0, 3, 3])
+    of_x = _ops.conv2d(gradient, turned, [1, 1], [1, 1], "EXPLICIT", [1, 1], 1, "NCHW")
+    pir.set_shape(of_x, x.shape)
+    return [of_x, *results[1:]]
 
 
 def _sizes(x: pir.Value, axes: int) -> pir.Value:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from passes.analysis.dataflow import producers
+from passes.analysis.symbols import ASSUMED_SIZE
 from passes.ir import Op, Program, Trait
 from passes.mesh import FIRST
 from passes.ops.dims import Types
@@ -12,6 +13,8 @@ from passes.ops.fast_forms import has_fast_form, pieces_of, tiled_axis
 _LARGE = 2048  # for fewer elements, one slow op beats several fast ones
 _MOST_PIECES = 8
 _SHORT_RUN = 128  # `split` makes a call for each run of adjacent elements
+_MANY_CLASSES = 32
+_PLACES_PER_FILTER = 3
 
 
 @dataclass(frozen=True)
@@ -22,17 +25,19 @@ class FastForms:
     After:  y = pow(x, y=2) {fast_form}
     """
 
+    rows: int = 1  # that a micro-batch is likely to have
+
     def __call__(self, program: Program) -> Program:
         makers, types = producers(program.ops), program.types_on(FIRST)
         return program.with_ops(
             replace(op, traits=op.traits | {Trait.FAST_FORM})
-            if has_fast_form(op, program.types, makers) and _pays(op, types)
+            if has_fast_form(op, program.types, makers) and _pays(op, types, self.rows)
             else op
             for op in program.ops
         )
 
 
-def _pays(op: Op, types: Types) -> bool:
+def _pays(op: Op, types: Types, rows: int) -> bool:
     shapes = [types[name].shape for name in (*op.inputs, *op.outputs) if name]
     if not any(map(_is_large, shapes)):
         return False
@@ -41,6 +46,12 @@ def _pays(op: Op, types: Types) -> bool:
             return _broadcasts_slowly(*shapes[:2])
         case "triu" | "tril":  # the kernel divides for each element
             return set(shapes[0][:-2]) != {1}
+        case "log_softmax":  # the kernel's time grows with the square of the axis
+            return not 0 < shapes[0][op.attrs["axis"]] < _MANY_CLASSES
+        case "conv2d":  # the kernel folds its patches up slowly, but the form turns the filters
+            (_, channels, *image), (filters, *_) = shapes[:2]
+            places = rows * math.prod(ASSUMED_SIZE if size < 0 else size for size in image)
+            return filters <= 2 * channels and places >= _PLACES_PER_FILTER * filters
         case "tile":
             return bool(op.attrs["repeat_times"][tiled_axis(op)] <= _MOST_PIECES)
         case "split" | "split_with_num" | "concat":

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 
 from passes.analysis.dataflow import needed_for
@@ -21,6 +22,7 @@ HEADS, SCORES = (-1, -1, 4, 8), (-1, 4, -1, -1)
 # A function, and for each operand its declared shape and its shape when it runs. Only the first
 # operand gets a gradient.
 X = HEADS, (3, 5, 4, 8)
+IMAGE, FILTERS = ((-1, 2, -1, -1), (3, 2, 5, 4)), ((3, 2, 3, 3),) * 2
 CASES = {
     "square": (lambda x: x.pow(2), X),
     "cube": (lambda x: x.pow(3), X),
@@ -52,6 +54,12 @@ CASES = {
     "tile, few repeats given": (lambda x: x.tile([2, 1]), X),
     "halves": (lambda x: paddle.concat(x.split(2, -1)[::-1], -1), X),
     "sections": (lambda x: paddle.concat(x.split([1, -1, 2], 2)[::-1], 2), X),
+    "log softmax": (lambda x: F.log_softmax(x), (SCORES, (2, 4, 5, 40))),
+    "log softmax of channels": (lambda x: F.log_softmax(x, 1), X),
+    "log softmax, masked": (lambda x: F.log_softmax(x + masked(x)), (SCORES, (2, 4, 5, 7))),
+    "convolution": (lambda x, w: F.conv2d(x, w, padding=1), IMAGE, FILTERS),
+    "convolution of the same size": (lambda x, w: F.conv2d(x, w, padding="SAME"), IMAGE, FILTERS),
+    "filters that learn": (lambda x, w: F.conv2d(x, w * x[0, 0, 0, 0], padding=1), IMAGE, FILTERS),
     "one part is unused": (lambda x: x.split(4, -1)[2] * 2, X),
 }
 LEFT_ALONE = {
@@ -65,6 +73,10 @@ LEFT_ALONE = {
     "two tiled axes": (lambda x: x.tile([2, 2]), X),
     "a tiled length": (lambda x: x.tile([1, 2, 1, 1]), X),
     "a split length": (lambda x: x.split(5, 1)[1] * 2, X),
+    "few classes": (lambda x: F.log_softmax(x), X),
+    "a strided convolution": (lambda x, w: F.conv2d(x, w, stride=2, padding=1), IMAGE, FILTERS),
+    "an unpadded convolution": (lambda x, w: F.conv2d(x, w), IMAGE, FILTERS),
+    "a dilated convolution": (lambda x, w: F.conv2d(x, w, padding=1, dilation=2), IMAGE, FILTERS),
     "a constant is joined": (lambda x, c: paddle.concat([c, x], -1), X, X),
 }
 
@@ -75,6 +87,10 @@ def number(value):
 
 def constant(x):
     return paddle.full_like(x, -3.0)
+
+
+def masked(x):
+    return paddle.full(paddle.shape(x), -float("inf"), x.dtype).triu(1)
 
 
 def overwritten(value, then):
