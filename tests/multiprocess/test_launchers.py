@@ -78,7 +78,7 @@ def on_one_host(launcher):
 def running(commands, folder, env=None):
     environment = job_environment(env)
     environment.pop("GLOO_SOCKET_IFNAME", None)
-    with (folder / "log").open("a") as log:
+    with (folder / "output").open("a") as log:
         options = {"env": environment, "cwd": folder, "stdout": log, "stderr": log}
         processes = [subprocess.Popen(c, start_new_session=True, **options) for c in commands]
     try:
@@ -99,7 +99,7 @@ def report_of(prefixes, folder, env=None):
     script.write_text(SCRIPT)
     with running([[*prefix, str(script)] for prefix in prefixes], folder, env) as processes:
         codes = [process.wait(120) for process in processes]
-    assert not any(codes), (folder / "log").read_text()[-5000:]
+    assert not any(codes), (folder / "output").read_text()[-5000:]
     return (folder / "report").read_text().splitlines()
 
 
@@ -170,7 +170,7 @@ def test_slurm(hosts, tmp_path):
             subprocess.run(states, env=job_environment(env), capture_output=True).stdout
             != b"idle\n"
         ):
-            assert all(each.poll() is None for each in processes), (tmp_path / "log").read_text()
+            assert all(each.poll() is None for each in processes), (tmp_path / "output").read_text()
             time.sleep(0.5)
         assert report_of([[*srun, "-n2", sys.executable]], tmp_path, env) == on_one_host("slurm")
         nested = [*srun, "-n1", *torchrun("--master-addr=127.0.0.1")]
@@ -221,7 +221,8 @@ def test_one_host_listens_on_loopback_whatever_its_launcher_calls_it(hosts, tmp_
 
 
 def test_ranks_that_turn_out_to_share_a_host_move_to_loopback(hosts, tmp_path):
-    report = report_of([across(hosts[:1] * 2, rank, 2) for rank in range(2)], tmp_path)
+    ranks = [across(hosts[:1] * 2, rank, 2) for rank in range(2)]
+    report = report_of(ranks, tmp_path, {"TRANSPILER_SHARED_MEMORY": "0"})  # so that Gloo listens
     assert report == ["torchrun 0 0 10.77.0.1 127.0.0.1", "torchrun 1 1 127.0.0.1"]
 
 
@@ -266,9 +267,9 @@ def test_a_lost_host_ends_the_job(doing, hosts, tmp_path):
     commands = [[*across(hosts, rank, 2), "-c", LOSING_A_HOST, doing] for rank in range(2)]
     with running(commands, tmp_path) as ranks:
         while len(list(tmp_path.glob("up?"))) < 2:
-            assert all(rank.poll() is None for rank in ranks), (tmp_path / "log").read_text()
+            assert all(rank.poll() is None for rank in ranks), (tmp_path / "output").read_text()
             time.sleep(0.2)
         subprocess.run([*hosts[1], "ip", "link", "set", "wire1", "down"], check=True)
         (tmp_path / "cut").touch()
         assert [rank.wait(90) for rank in ranks] == [1, 1]
-    assert "rank 1 died" in (tmp_path / "log").read_text()
+    assert "rank 1 died" in (tmp_path / "output").read_text()
