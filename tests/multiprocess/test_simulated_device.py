@@ -65,7 +65,7 @@ def test_two_by_two_on_a_lazy_device_needs_its_waits_for_compute(failures):
 
 def test_updates_that_fall_back_to_the_host_reach_the_device(failures):
     kernels = KERNELS - {"momentum", "adamw", "add"}
-    cases = ["mlp", "mixed", "batch_norm", "update_in_a_branch"]
+    cases = ["mlp", "mixed", "batch_norm", "update_in_a_branch", "merged"]
     assert not failures(*cases, ranks=1, kernels=kernels)
 
 

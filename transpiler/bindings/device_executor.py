@@ -1,7 +1,9 @@
-"""Guards against two ways in which Paddle's executor goes wrong on a device, with no error.
+"""Guards against three ways in which Paddle's executor goes wrong on a device, with no error.
 
 It runs an op that has no kernel for the device on the host, and one whose operand is on the host on
 the device, both times on a copy. An in-place op then changes only that copy.
+
+It takes such a copy of a persistable value for persistable too, and leaves it in the user's scope.
 
 And it copies host values to a plug-in's device on a stream of their own, but by default reuses a
 copy's memory as soon as its reader is enqueued. The next copy can overwrite it before it is read.
@@ -15,7 +17,7 @@ import paddle
 from paddle.base import core
 
 from transpiler.bindings import device_memory, pir, tensors
-from transpiler.bindings.executor import Executable, Scope, flags_set
+from transpiler.bindings.executor import Executable, Scope, flags_set, tensors_in
 from transpiler.bindings.tensors import Tensor
 
 # When off, memory is freed only once an event shows that its last reader has run.
@@ -38,7 +40,9 @@ class DeviceExecutable(Executable):
         place: Any,
         overwritten: Sequence[str],
     ) -> None:
+        before = set(scope.local_var_names())
         super().__init__(program, inputs, outputs, persistent, scope, place)
+        self._copies = tensors_in(scope, set(scope.local_var_names()) - before)
         positions = {name: index for index, name in enumerate(inputs)}
         self._flags = {_FREE_EARLY: False} if isinstance(place, paddle.CustomPlace) else {}
         self._targets = [positions.get(name, name) for name in overwritten]
@@ -54,6 +58,8 @@ class DeviceExecutable(Executable):
             result = results.pop()
             if target._numel() and result._ptr() != target._ptr():
                 device_memory.copy_into(target, result)
+        for copy in self._copies:
+            copy._clear()
         return results
 
 

@@ -33,6 +33,14 @@ def ops_in_order() -> contextlib.AbstractContextManager[None]:
     return flags_set(dict.fromkeys(_IN_ORDER, True))
 
 
+def tensors_in(scope: Scope, names: Iterable[str]) -> list[Tensor]:
+    found = []
+    for name in names:
+        with contextlib.suppress(ValueError):  # it is a list of tensors
+            found.append(scope.find_var(name).get_tensor())
+    return found
+
+
 class Executable:
     """Make and run it under `ops_in_order`. It finds persistent values in `scope`.
 
@@ -97,13 +105,7 @@ class Executable:
 
     def temporaries(self) -> list[Tensor]:
         """The tensors of the program's own values, once it has run."""
-        if self._inner is None:
-            return []
-        found = []
-        for name in self._inner.local_var_names():
-            with contextlib.suppress(ValueError):  # it is a list of tensors
-                found.append(self._inner.find_var(name).get_tensor())
-        return found
+        return [] if self._inner is None else tensors_in(self._inner, self._inner.local_var_names())
 
     def _find_outputs(self) -> list[Tensor]:
         (self._inner,) = self._scope._kids()

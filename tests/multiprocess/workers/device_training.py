@@ -19,6 +19,7 @@ import paddle.nn.functional as F
 import pytest
 
 import transpiler
+from tests.support.checkpointing import scope_of
 from tests.support.simulated_device.h100 import counting_waits
 from transpiler import fleet
 from transpiler.bindings import tensors
@@ -111,6 +112,7 @@ def train(model, make_optimizer, options=None, load=False):
             scheduler.step()
     if options is not None:
         assert load or all(tensor._place().is_custom_place() for tensor in held.values())
+        assert not [name for name in scope_of() if "inner_var" in name], "a temporary was left"
         losses = transpiler.world().reduce_mean(np.array(losses))
     return {"losses": np.array(losses), **{name: np.array(t) for name, t in held.items()}}
 
@@ -176,6 +178,15 @@ def float16_without_a_kernel():
     """The device lists float16, but its matmul has no such kernel."""
     gap = difference(amp=True, amp_configs={"init_loss_scaling": 8.0})
     assert 1e-6 < gap < 5e-3, gap
+    return 0.0
+
+
+def merged():
+    """Its gradients are written in place and then copied, and `train` finds no copy left."""
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        options = {"gradient_merge": True, "gradient_merge_configs": {"k_steps": 2}}
+        options |= {"amp": True, "amp_configs": {"use_pure_bf16": True}}
+        train(mlp, adamw, {"accumulate_steps": 2, **options})
     return 0.0
 
 
@@ -283,6 +294,7 @@ CASES = {
         amp=True,
         amp_configs={"use_pure_bf16": True, "custom_black_list": ["matmul"]},
     ),
+    "merged": merged,
     "update_in_a_branch": update_in_a_branch,
 }
 
