@@ -17,8 +17,11 @@ from tests.support.jobs import free_port, job_environment
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import os, pathlib, socket, sys, numpy as np, paddle
-bound = set()
+import os, pathlib, socket, sys
+def open_files():
+    return {os.path.realpath(each).rpartition("/")[2] for each in pathlib.Path("/dev/fd").iterdir()}
+bound, inherited = set(), open_files()  # MPICH's launcher leaves its own listener open in a rank
+import numpy as np, paddle
 sys.addaudithook(lambda event, a: event == 'socket.bind' and a[0].type == 1 and bound.add(a[1][0]))
 from transpiler.bindings.tensors import from_array, to_array
 from transpiler.cluster import session
@@ -32,7 +35,7 @@ for pair in current.channels.open([(20, (here.size - 1, 0), True)]).values():
         pair.send([from_array(np.arange(3), paddle.CPUPlace())], "send")
     else:
         assert to_array(pair.recv("recv")[0]).tolist() == [0, 1, 2]
-files = {os.path.realpath(each).rpartition("/")[2] for each in pathlib.Path("/dev/fd").iterdir()}
+files = open_files() - inherited
 for row in map(str.split, [*open("/proc/net/tcp"), *open("/proc/net/tcp6")]):
     if row[3] == "0A" and f"socket:[{row[9]}]" in files:
         bound.add(socket.inet_ntoa(bytes.fromhex(row[1].partition(":")[0])[::-1]))

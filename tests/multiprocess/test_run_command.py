@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.jobs import job_environment
+from transpiler.cluster.environment import EXPORTED
 
 RUN = [sys.executable, "-c", "from transpiler.cli.run import run; run()"]
+OUTER_RANK = {"RANK": "5", "WORLD_SIZE": "9", EXPORTED: "5/9"}  # of a job that starts another
 
 # Starts a child, reports both, and then ignores every polite request to stop.
 STUBBORN = """
@@ -29,7 +31,7 @@ def launcher(folder, source, *arguments, ranks=2):
     script.write_text(source)
     with subprocess.Popen(
         [*RUN, "-n", str(ranks), script, *arguments],
-        env=job_environment({"RANK": "5", "WORLD_SIZE": "9"}),  # from some outer launcher
+        env=job_environment(OUTER_RANK),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

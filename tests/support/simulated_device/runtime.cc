@@ -5,7 +5,20 @@
 
 #include "device.h"
 
+// An executor's collector queries an event on a thread of its own, while the next run records it.
 struct C_Event_st {
+  void Record(std::shared_future<void> tail) {
+    std::lock_guard<std::mutex> lock(mutex);
+    point = std::move(tail);
+  }
+
+  std::shared_future<void> Point() {
+    std::lock_guard<std::mutex> lock(mutex);
+    return point;
+  }
+
+ private:
+  std::mutex mutex;
   std::shared_future<void> point;
 };
 
@@ -93,14 +106,15 @@ void FillStreams(C_DeviceInterface* api) {
   api->create_event = [](C_Device, C_Event* event) { return *event = new C_Event_st, C_SUCCESS; };
   api->destroy_event = [](C_Device, C_Event event) { return delete event, C_SUCCESS; };
   api->record_event = [](C_Device, C_Stream stream, C_Event event) {
-    return event->point = stream->Tail(), C_SUCCESS;
+    return event->Record(stream->Tail()), C_SUCCESS;
   };
-  api->query_event = [](C_Device, C_Event event) { return Query(event->point); };
+  api->query_event = [](C_Device, C_Event event) { return Query(event->Point()); };
   api->synchronize_event = [](C_Device, C_Event event) {
-    return ++waits, Await(event->point), C_SUCCESS;
+    return ++waits, Await(event->Point()), C_SUCCESS;
   };
   api->stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
-    if (Query(event->point) != C_SUCCESS) stream->Enqueue([point = event->point] { Await(point); });
+    auto point = event->Point();
+    if (Query(point) != C_SUCCESS) stream->Enqueue([point] { Await(point); });
     return C_SUCCESS;
   };
 }
