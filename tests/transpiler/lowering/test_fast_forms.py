@@ -129,7 +129,8 @@ def test_it_gives_what_paddles_kernel_gives(name, dtype):
     assert faster != plain
     tolerance = 200 * np.finfo(dtype).eps
     for ours, paddles in zip(found, wanted, strict=True):
-        np.testing.assert_allclose(ours, paddles, tolerance, tolerance, strict=True)
+        assert (ours.shape, ours.dtype) == (paddles.shape, paddles.dtype)
+        np.testing.assert_allclose(ours, paddles, tolerance, tolerance)
 
 
 @pytest.mark.parametrize("name", LEFT_ALONE)
