@@ -72,6 +72,12 @@ def not_translating() -> Iterator[None]:
         yield
 
 
+def calls_only_forward(layer: Any) -> bool:
+    """Whether a call in eager mode goes straight there."""
+    is_built = type(layer)._build_once is paddle.nn.Layer._build_once or layer._built
+    return is_built and not layer._forward_pre_hooks and not layer._forward_post_hooks
+
+
 def is_parameter(tensor: Any) -> bool:
     return isinstance(tensor, framework.EagerParamBase)
 

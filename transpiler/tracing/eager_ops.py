@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 from passes import progress
-from transpiler.bindings import autodiff, pir
+from transpiler.bindings import autodiff, eager, pir
 from transpiler.bindings.patching import BuiltIns, Patch, Patches, Plain
 from transpiler.frontend.eager_regions import note_on
 from transpiler.tracing import folding, nests, py_layers, routing, scalars
@@ -369,11 +369,13 @@ def register_buffer(
 
 
 def call_layer(run: Recording, plain: Plain, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    # Paddle's own would set `_built` in every Layer, and the search for regions would watch each.
+    call = layer.forward if eager.calls_only_forward(layer) else functools.partial(plain, layer)
     if (path := run.paths.get(id(layer))) is None:
-        return plain(layer, *args, **kwargs)
+        return call(*args, **kwargs)
     progress.at(path)
     with run.within(path):
-        result = plain(layer, *args, **kwargs)
+        result = call(*args, **kwargs)
     if not run.answer:
         run.results[path] = result
     return result

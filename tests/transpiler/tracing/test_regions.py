@@ -88,6 +88,15 @@ def test_a_scratch_dict_needs_no_region():
     assert_trains_as_eager(lambda: Net(middle, memo={}), eager=False)
 
 
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_trace_leaves_paddles_mark_of_a_first_call_as_eager_mode_does(eager):
+    def middle(net, h):
+        h = net.b(h) * (3.0 if net.a._built else 1.0)
+        return net.d(h) if eager else h
+
+    assert_trains_as_eager(lambda: Net(middle, d=Wrapped(on_the_mean)), eager=eager)
+
+
 def test_flat_positions():
     def batch(step):
         return vectors(step)[0], np.array([3, 17, 9])
