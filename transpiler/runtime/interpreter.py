@@ -201,8 +201,7 @@ class Interpreter:
 
         state = [n for n in unit.reads if n in self.state]
         inputs = tuple(name for name in unit.reads if name not in state)
-        names, lengths = tuple(x.name for x in outputs), self.lowering.lengths_for(unit.ops)
-        types = self.lowering.types
+        names, types = tuple(x.name for x in outputs), self.lowering.types
         hollow = {
             place: types[x.name].dtype
             for place, x in enumerate(outputs)
@@ -210,6 +209,7 @@ class Interpreter:
         }
         ops = tuple(with_shapes(unit.ops, {names[place] for place in hollow}))
         returned = [shape_name(x) if place in hollow else x for place, x in enumerate(names)]
+        lengths = self.lowering.lengths_for(ops)
         block = Block(ops, (*inputs, *lengths), returned, state)
         shapes = {returned[n]: Type("int64", (len(types[names[n]].shape),)) for n in hollow}
         lowering = replace(self.lowering, types=ChainMap(shapes, types))  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
+from paddle import nn
 
 import transpiler
 from tests.support import layers
@@ -55,6 +56,20 @@ def attention_is_split_by_heads():
     types = Pipeline.find(trainer).program.types
     gathered = [types[op.outputs[0]].shape for op in calls_in(trainer, "all_gather")]
     assert set(gathered) <= {(-1,), (-1, 1)}, gathered  # the tokens' losses
+
+
+def wide_values_keep_only_their_shapes():
+    """No other op of this model needs the number of tokens."""
+
+    def make():
+        return nn.Sequential(nn.Embedding(19, 512), nn.Tanh(), nn.Linear(512, 19))
+
+    def loss(model, batch):
+        table, squash, head = model
+        x = table(batch["tokens"])
+        return F.cross_entropy(head(squash(x * 2 + x)), batch["labels"])
+
+    trains(make, loss=loss, steps=2, **CONTEXT)
 
 
 def frozen_weights_are_sharded_too():
