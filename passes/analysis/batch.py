@@ -237,6 +237,8 @@ class _Analyser:
     def _from_rows(
         self, op: Op, dims: Dims, inputs: list[BatchFact], feed_only: bool, early: bool
     ) -> list[BatchFact]:
+        if rule_of(op.type).needs_rows and Trait.MAY_BE_EMPTY in op.traits:
+            raise MixesRows(Why.NEEDS_ROWS)
         slots = op.slots or [""] * len(inputs)
         data = [n for n in range(len(inputs)) if not (dims.structure and slots[n] in _SIZE_SLOTS)]
         if (

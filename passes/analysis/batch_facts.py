@@ -88,6 +88,7 @@ class Why(StrEnum):
     GRADIENT = "is a gradient whose rows cannot be matched with those of its forward op"
     OWN_BACKWARD = "has a backward function that may need the whole batch's gradient"
     EAGER = "runs Python that is not known to keep rows apart"
+    NEEDS_ROWS = "has a kernel that fails if a micro-batch selects no rows"
     STATE = "changes state by the rows that it sees"
 
 

@@ -123,6 +123,7 @@ def _searchsorted(op: Op, types: Types) -> Dims:
 
 note("nonzero arange range_v2 nms if while pylayer", sized_by=0)
 note("masked_select slice strided_slice split repeat_interleave_with_tensor_index", sized_by=1)
+note("baddbmm full_batch_size_like lu_solve multiplex qr svdvals warpctc", needs_rows=True)
 note("index_add scatter_nd_add", adds_back=True)
 note(
     "scatter scatter_nd_add index_add index_put put_along_axis set_value_with_tensor",

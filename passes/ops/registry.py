@@ -42,6 +42,7 @@ class ShapeTraits:
     """What its `Dims` do not say of its results' sizes."""
 
     sized_by: int | None = None  # the first of the operands that may make its results empty
+    needs_rows: bool = False  # its kernel, or its gradient's, fails on a selection of none
     slides: bool = False  # a window or a grid makes its sizes from those of its first operand
     enlarges: bool = False  # by its strides, where others shrink
     puts_back: bool = False  # it writes into its first operand, and the result has that shape

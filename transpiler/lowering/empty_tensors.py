@@ -23,6 +23,8 @@ def lower(
     """The op's outputs. `clone` builds the op itself on some operands."""
     if op.type in ("rnn", "rnn_grad"):
         return _with_a_row(operands, clone)
+    if op.type == "topk":  # it would leave -1 for the size along its axis
+        return _top_of_some(operands, int(op.attrs["axis"]), clone)
     if op.type == "reshape" and 0 in op.attrs.get("shape", ()):
         return [_reshape(operands[0], op.attrs["shape"], types[op.outputs[0]].shape)]
     if op.type == "gather" and op.attrs.get("axis") and len(operands[1].shape) == 1:
@@ -59,6 +61,25 @@ def _with_a_row(operands: list[pir.Value], clone: Clone) -> list[pir.Value]:
         return paddle.slice(x, [1], [0], [rows]) if has_rows else x
 
     return list(map(trimmed, clone(list(map(padded, operands)))))
+
+
+def _top_of_some(operands: list[pir.Value], axis: int, clone: Clone) -> list[pir.Value]:
+    """Each other axis that is empty gets a slice of zeros, which the results then lose."""
+    x, declared = operands[0], operands[0].shape
+    free = [n for n, size in enumerate(declared) if size < 0 and n != axis % len(declared)]
+    if not free:
+        return clone(operands)
+    sizes = [paddle.shape(x)[n] for n in free]
+    for n, size in zip(free, sizes):
+        shape = [paddle.shape(x)[each] for each in range(len(declared))]
+        shape[n] = (size == 0).astype(size.dtype)
+        x = paddle.concat([x, paddle.zeros(shape, x.dtype)], n)
+        pir.set_shape(x, declared)
+    found = clone([x, *operands[1:]])
+    results = [paddle.slice(each, free, [0] * len(free), sizes) for each in found]
+    for result, each in zip(results, found):
+        pir.set_shape(result, each.shape)
+    return results
 
 
 def _reshape(x: pir.Value, asked: tuple[int, ...], declared: tuple[int, ...]) -> pir.Value:

@@ -47,3 +47,53 @@ def test_columns_are_gathered_from_a_selection_of_no_rows():
         return m.classify(x) + columns.square().sum()
 
     assert verdict(Case("empty", build, m.vectors, 1, micro_batches=8, rows=(16, 16))) == "exact"
+
+
+@pytest.mark.parametrize(("shape", "axis"), [([-1, 8], -1), ([-1, 4, 2], 1)])
+def test_the_largest_are_taken_from_a_selection_of_no_rows(shape, axis):
+    def build():
+        x = m.features()
+        values, places = m.dense(x)[x[:, 0] > 1].reshape(shape).topk(2, axis)
+        weighted = values * places.astype("float32")
+        return m.classify(x) + m.dense(weighted.flatten(1)).square().sum()
+
+    assert verdict(Case("empty", build, m.vectors, 1, micro_batches=8, rows=(16, 16))) == "exact"
+
+
+def _spelling(h):
+    counts = paddle.ones_like(h[:, 0]).astype("int64")
+    labels = counts.astype("int32").unsqueeze(1)
+    steps = h.reshape([-1, 2, 4]).transpose([1, 0, 2])
+    return paddle.nn.functional.ctc_loss(steps, labels, 2 * counts, counts, reduction="none")
+
+
+def _matrices(h):
+    return 0.2 * h.reshape([-1, 2, 2, 2]).sum(1) + paddle.diag(paddle.to_tensor([1.0, 3.0]))
+
+
+NEED_ROWS = {
+    "ctc_loss": _spelling,
+    "qr": lambda h: paddle.linalg.qr(_matrices(h))[1],
+    "svdvals": lambda h: paddle.linalg.svdvals(_matrices(h)),
+    "baddbmm": lambda h: paddle.baddbmm(*[_matrices(h)] * 3),
+    "multiplex": lambda h: paddle.multiplex([h, h.sin()], (h[:, :1] > 0).astype("int32")),
+}
+
+
+@pytest.mark.parametrize("name", NEED_ROWS)
+@pytest.mark.parametrize(("selects", "wanted"), [(True, "whole batch"), (False, "exact")])
+def test_a_kernel_that_needs_rows_gets_a_selection_whole(name, selects, wanted):
+    def build():
+        x = m.features()
+        h = m.dense(x)[x[:, 0] > 0.5] if selects else m.dense(x)
+        return m.classify(x) + 0.01 * m.dense(NEED_ROWS[name](h).reshape([-1, 1])).square().sum()
+
+    assert verdict(Case(name, build, m.vectors, 1, micro_batches=8, rows=(16, 16))) == wanted
+
+
+def test_eigenvalues_have_the_gradient_that_paddle_gives_the_whole_stack():
+    def build():
+        x = m.features()
+        return m.classify(x) + m.dense(paddle.linalg.eigvalsh(_matrices(m.dense(x)))).mean()
+
+    assert_exact(Case("eigvalsh", build, m.vectors, 1, micro_batches=8, rows=(8, 8)))
