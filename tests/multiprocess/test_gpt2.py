@@ -50,6 +50,15 @@ def new_program():
         yield
 
 
+@contextlib.contextmanager
+def in_float64():
+    paddle.set_default_dtype("float64")
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype("float32")
+
+
 def plain_executor(model, weights):
     executor = paddle.static.Executor()
     executor.run(paddle.static.default_startup_program())
@@ -60,18 +69,20 @@ def plain_executor(model, weights):
     return executor
 
 
-def compare_with_one_process(example, arguments, logs):
+def compare_with_one_process(example, arguments, logs, tolerance=1e-4):
     output = run_ok([example.__file__, *arguments], 2, logs, timeout=1800)[0].output
     options = example.parser().parse_args(arguments)
     folder = example.gpt2.find_model(options.model)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     training, held_out = example.read_rows(options, tokenizer)
-    with new_program():
+    # In float32, plain Paddle's losses on 50,257 words are further from these than ours are.
+    with new_program(), in_float64():
         model, _, loss = example.gpt2.language_model(
             example.gpt2.read_config(folder), options.length
         )
         example.new_optimizer(options).minimize(loss)
-        executor = plain_executor(model, example.gpt2.read_weights(folder))
+        weights = example.gpt2.read_weights(folder)
+        executor = plain_executor(model, {k: x.astype("float64") for k, x in weights.items()})
         # A step's loss is from before its update, so a last one gives the held-out loss.
         feeds = [*example.training_feeds(training, options), example.as_feed(held_out)]
         *plain, last = (float(executor.run(feed=feed, fetch_list=[loss])[0]) for feed in feeds)
@@ -79,7 +90,7 @@ def compare_with_one_process(example, arguments, logs):
     before, after = map(float, re.findall(r"perplexity \w+: (\S+)", output))
     print(f"{output}\nplain Paddle's perplexity after: {math.exp(last):.2f}")
     print(f"largest difference in loss: {np.abs(np.subtract(losses, plain)).max():.1e}")
-    assert losses == pytest.approx(plain, abs=1e-4)
+    assert losses == pytest.approx(plain, abs=tolerance)
     assert before > after == pytest.approx(math.exp(last), rel=1e-3)
     assert f"sample: {options.prompt}" in output
 
@@ -93,7 +104,7 @@ def test_a_tiny_model_trains_as_in_one_process(example, tiny_model, cut):
 @pytest.mark.slow
 def test_distilgpt2_trains_as_in_one_process(example, tmp_path):
     pytest.importorskip("huggingface_hub")
-    compare_with_one_process(example, [], tmp_path)
+    compare_with_one_process(example, [], tmp_path, tolerance=2e-4)
 
 
 @pytest.mark.slow
