@@ -15,10 +15,8 @@ WORKER = Path(__file__).parent / "workers/axis_checks.py"
     [
         (2, "separate attention_is_split_by_heads dropout_differs_between_tokens"),
         (2, "frozen_weights_are_sharded_too replicas_evaluate_their_own_batches"),
-        (
-            2,
-            "wide_values_keep_only_their_shapes one_budget partial_gradients_are_added_before_they_travel",
-        ),
+        (2, "one_budget partial_gradients_are_added_before_they_travel"),
+        (2, "wide_values_keep_only_their_shapes"),
         slow(2, "a_replica_without_rows one_budget_on_other_axes"),
         slow(2, " ".join([*SPELLINGS, *AWKWARD])),
         slow(4, "gradient_norm checkpoints weights all_axes context_ranks_at_each_stage"),
