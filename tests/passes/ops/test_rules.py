@@ -110,8 +110,9 @@ def test_rules_hold_on_the_kernels():
     faults, was_cut, too_careful = faults_of(calls)
     assert faults == []
     assert len(was_cut) > 80
-    # One works on memory, and the other guesses from the sizes whether it has vectors.
-    assert too_careful == {"coalesce_tensor", "solve"}
+    # The first works on memory, and the second guesses from the sizes whether it has vectors.
+    # The others mix the matrices of a stack only in their gradients.
+    assert too_careful == {"coalesce_tensor", "solve", "eigh", "eigvalsh"}
 
 
 @pytest.mark.slow
