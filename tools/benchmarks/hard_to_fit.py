@@ -1,11 +1,14 @@
 """A script for `transpiler plan --search`: Llama 3 8B on long rows, or LoRA on its 70B."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
 
 import transpiler
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from examples.llama import Config, Llama
 from examples.lora import WithAdapters
 
