@@ -71,12 +71,24 @@ def _matrices(h):
     return 0.2 * h.reshape([-1, 2, 2, 2]).sum(1) + paddle.diag(paddle.to_tensor([1.0, 3.0]))
 
 
+def _solved(h):
+    matrices = _matrices(h)
+    return paddle.linalg.lu_solve(matrices.sin(), *paddle.linalg.lu(matrices.detach()))
+
+
+def _filled(h):
+    like = paddle._C_ops.full_batch_size_like
+    return h * like(h.detach(), [8, 1], paddle.float32, 2.0, 0, 1, paddle.CPUPlace()).T
+
+
 NEED_ROWS = {
     "ctc_loss": _spelling,
     "qr": lambda h: paddle.linalg.qr(_matrices(h))[1],
     "svdvals": lambda h: paddle.linalg.svdvals(_matrices(h)),
     "baddbmm": lambda h: paddle.baddbmm(*[_matrices(h)] * 3),
     "multiplex": lambda h: paddle.multiplex([h, h.sin()], (h[:, :1] > 0).astype("int32")),
+    "lu_solve": _solved,
+    "full_batch_size_like": _filled,
 }
 
 
