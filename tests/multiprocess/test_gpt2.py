@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.support.jobs import ROOT, run_ok
+from tests.support.layers import default_dtype
 
 tokenizers = pytest.importorskip("tokenizers")
 TINY = {"vocab_size": 256, "n_positions": 16, "n_embd": 16, "n_head": 2, "n_layer": 2}
@@ -50,15 +51,6 @@ def new_program():
         yield
 
 
-@contextlib.contextmanager
-def in_float64():
-    paddle.set_default_dtype("float64")
-    try:
-        yield
-    finally:
-        paddle.set_default_dtype("float32")
-
-
 def plain_executor(model, weights):
     executor = paddle.static.Executor()
     executor.run(paddle.static.default_startup_program())
@@ -76,7 +68,7 @@ def compare_with_one_process(example, arguments, logs, tolerance=1e-4):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     training, held_out = example.read_rows(options, tokenizer)
     # In float32, plain Paddle's losses on 50,257 words are further from these than ours are.
-    with new_program(), in_float64():
+    with new_program(), default_dtype("float64"):
         model, _, loss = example.gpt2.language_model(
             example.gpt2.read_config(folder), options.length
         )

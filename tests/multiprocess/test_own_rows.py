@@ -12,6 +12,7 @@ from paddle.static import data
 import transpiler.fleet  # noqa: F401  (it must see the guards)
 from tests.support import models as m
 from tests.support.harness import Case, assert_copies_agree, assert_matches, train
+from tests.support.layers import default_dtype
 from tests.support.programs import AMP, PURE
 
 UNEVEN = ((5, 3), (1, 6), (4, 0), (2, 2))
@@ -38,11 +39,8 @@ def residual_network(layout="NCHW", **norm):
 
 
 def in_float64():
-    paddle.set_default_dtype("float64")
-    try:
+    with default_dtype("float64"):
         return residual_network()
-    finally:
-        paddle.set_default_dtype("float32")
 
 
 def of_vectors(between=lambda h: h, width=m.WIDTH):

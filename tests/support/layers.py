@@ -1,5 +1,7 @@
 """Small eager Layers, and their training by plain eager Paddle as the reference."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -53,6 +55,15 @@ class LanguageModel(nn.Layer):
             x = block(x, mask)
         logits = paddle.matmul(x, self.table.weight, transpose_y=True)
         return {"logits": logits} if labels is None else (F.cross_entropy(logits, labels), logits)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    paddle.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype("float32")
 
 
 def vectors(step, rows=None):

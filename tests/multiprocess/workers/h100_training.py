@@ -12,9 +12,10 @@ import transpiler
 from passes.ops.inserted import OFFLOADING
 from tests.support import layers
 from tests.support.harness import on_ladder
+from tests.support.layers import default_dtype
 from tests.support.simulated_device import decoder, h100
 from tests.support.simulated_device.decoder import Decoder, packed
-from tests.support.simulated_device.following import assert_follows_eager, default_dtype, momentum
+from tests.support.simulated_device.following import assert_follows_eager, momentum
 from transpiler.bindings import tensors
 from transpiler.runtime.pipeline import Pipeline
 

@@ -1,6 +1,5 @@
 """Trains in 16 bits on the simulated H100, beside float32 eager training on the CPU."""
 
-import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ import paddle
 
 import transpiler
 from tests.support import layers
+from tests.support.layers import default_dtype
 from tests.support.simulated_device import h100
 from transpiler.bindings.arrays import widened
 
@@ -16,15 +16,6 @@ class Run(NamedTuple):
     trainer: object
     traffic: dict  # of the last step
     waits: list  # of each step
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    paddle.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        paddle.set_default_dtype("float32")
 
 
 def momentum(model):
