@@ -16,6 +16,8 @@ from typing import Any
 
 import paddle
 
+from transpiler.bindings.patching import Plain
+
 _collector_was_on: list[bool] = []  # for each fork that is under way
 
 
@@ -46,6 +48,14 @@ def scope_for(owner: object) -> Any:
 
 def erase_variables(scope: Any) -> None:
     scope.erase(scope.local_var_names())
+
+
+def own_arguments(plain: Plain, owner: Any) -> Any:
+    """Copies a block's arguments, because Paddle's objects for them point into the block.
+
+    If one outlives it, pybind gives that object out again for the next value at its address.
+    """
+    return paddle.utils.map_structure(paddle.pir.Value, plain(owner))
 
 
 def exit_without_destructors() -> None:

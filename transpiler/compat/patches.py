@@ -2,7 +2,7 @@
 
 import functools
 
-from transpiler.bindings import autodiff, eager_access, guards, in_place, steady_draws
+from transpiler.bindings import autodiff, eager_access, guards, in_place, lifetimes, steady_draws
 from transpiler.bindings.patching import Patch
 from transpiler.compat import clones, executor_run, idioms, plain_training
 from transpiler.compat import paddle_calls as calls
@@ -19,6 +19,8 @@ _STRATEGY = "paddle.distributed.fleet.base.distributed_strategy"
 _UNMARKED = "A stage mark on this op would make the program impossible to save."
 _WRITES = "Gives a write in place its eager gradient, in any program."
 _DATASET = "Names its replacement, for a transpiled program."
+_BLOCK, _WHILE = "paddle.pir.Block", "paddle.base.libpaddle.pir.WhileOp"
+_COPIES = "Gives copies, since an argument that outlives its block corrupts later programs."
 _WHOLE, _SHARE = "Refuses to take only a part of a model.", "Loads only this rank's share."
 
 AT_IMPORT = (
@@ -29,6 +31,9 @@ AT_IMPORT = (
     Patch("paddle.pir.Value", "__setitem__", in_place.set_item, _WRITES),
     Patch("paddle._C_ops", "assign_out_", in_place.assign_out, _WRITES),
     Patch("paddle.autograd.ir_backward", "calc_gradient_helper", in_place.differentiate, _WRITES),
+    Patch(_BLOCK, "args", lifetimes.own_arguments, _COPIES),
+    Patch(_BLOCK, "kwargs", lifetimes.own_arguments, _COPIES),
+    Patch(_WHILE, "block_arguments", lifetimes.own_arguments, _COPIES),
     Patch(_PROGRAM, "__getattr__", idioms.missing_attribute, "Explains old attributes."),
     Patch("paddle.static.CompiledProgram", "__init__", idioms.compiled_program, "Takes pipelines."),
     Patch(_LOADERS, "from_generator", idioms.from_generator, "Explains `iterable=False`."),

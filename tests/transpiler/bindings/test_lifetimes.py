@@ -8,6 +8,7 @@ import pytest
 from paddle.base import core
 
 import transpiler
+from tests.support.scripting import fresh_programs
 from transpiler.bindings import call_stacks, lifetimes, tensors
 
 
@@ -46,6 +47,26 @@ def test_a_scopes_tensors_go_with_its_owner():
     assert scope.local_var_names() == ["weight"]
     del owner
     assert scope.local_var_names() == []
+
+
+READERS = {
+    "args": lambda loop: loop.body().args()[0],
+    "kwargs": lambda loop: loop.body().kwargs()["extra"],
+    "block_arguments": lambda loop: loop.block_arguments()[0],
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_loops_arguments_do_not_point_into_its_block(name):
+    """Pybind has one object for an address, so two objects are copies."""
+    with fresh_programs():
+        x = paddle.static.data("x", [2])
+        (result,) = paddle.static.nn.while_loop(lambda h: h.sum() < 9, lambda h: [h + 1], [x])
+        loop = result.get_defining_op().as_while_op()
+        loop.body().add_kwarg("extra", x.type())
+        first, second = READERS[name](loop), READERS[name](loop)
+        are_copies = first is not second and first.is_same(second)
+    assert are_copies
 
 
 def test_other_callers_get_stacks_of_their_own():
