@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from passes.errors import TranspileError
@@ -71,10 +71,11 @@ _FORMS: WeakValueDictionary[Hashable, _Form] = WeakValueDictionary()
 
 class _OfForm(NamedTuple):
     form: _Form
-    state: Sequence[Tensor]
+    # Not their tensors: if one outlived the scope, pybind would give it out again for a new one.
+    variables: Sequence[Any]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        return self.form.executable.run(inputs, self.state)
+        return self.form.executable.run(inputs, [each.get_tensor() for each in self.variables])
 
 
 Runnable = CpuExecutable | _OfForm | _OnDevice
@@ -104,7 +105,7 @@ def _on_cpu(lowering: Lowering, block: Block, scope: Scope, among: int) -> Runna
     new = _Form(functools.partial(build, (*inputs, *state)))
     form = _FORMS.setdefault((digest, scope.raw_address(), is_steady), new)
     form.share += 1 / among
-    return _OfForm(form, [scope.find_var(name).get_tensor() for name in state])
+    return _OfForm(form, [*map(scope.find_var, state)])
 
 
 def _is_steady(op: Op, lowering: Lowering) -> bool:
