@@ -225,6 +225,10 @@ def _found_by_trying(step):
     gc.disable()  # the parent's executors cannot be freed without their threads
     with fresh_programs() as (main, _), warnings.catch_warnings(), contextlib.suppress(Exception):
         warnings.simplefilter("ignore")
+        for rows in PROBES:  # Paddle checks only the sizes that it knows, and kernels trust it
+            with fresh_programs():
+                x = paddle.static.data("x", [rows, m.WIDTH])
+                step.compute(m.dense(x), x)
         x = m.features()
         h = m.dense(x)
         y = step.compute(h, x)

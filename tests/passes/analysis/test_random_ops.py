@@ -2,12 +2,14 @@
 
 from collections import Counter
 
+import numpy as np
 import paddle
 import pytest
 
 from passes.ops import Dims
 from passes.ops.registry import RULES, OpRule
 from tests.support import models as m
+from tests.support.api_calls import call
 from tests.support.harness import Case
 from tests.support.registry_graphs import PLAIN, Step, case_from, case_of, tried
 from tests.support.verdicts import assert_exact, verdict
@@ -31,6 +33,15 @@ def test_a_wrong_rule_is_found(use, monkeypatch):
     step = tried(Step(PLAIN, (0,), True, 0, (("flip", 0, 0),), "rows", use))
     with pytest.raises(AssertionError, match=r"is off by|step 0"):
         verdict(case_from([step]))
+
+
+def test_a_step_whose_operands_do_not_fit_is_not_drawn():
+    def take(x, index):
+        return paddle.take_along_axis(x, index, 0, broadcast=False)
+
+    each = call("take", take, np.ones((12, 4), "float32"), np.zeros((2, 4), "int64"))
+    assert tried(Step(each, (None, 0), False, 0, (), "rows", "fetch"))
+    assert not tried(Step(each, (None, 1), False, 0, (), "rows", "fetch"))
 
 
 def test_an_op_on_the_sizes_of_the_whole_batchs_rows_runs_once():
